@@ -1,0 +1,89 @@
+"""Times `step()` beside the peer's and the limit, interleaved in one process."""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+import downslope as ds
+from benchmarks.limit import Limit
+from benchmarks.rows import ROWS
+from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
+
+WARMUP = 3
+
+
+def median_times(contenders, seconds):
+    """The median milliseconds of each (parameters, stepper), with new gradients at each step."""
+    pool = [0.01 * torch.randn_like(param) for param in contenders[0][0]]
+    times = [[] for _ in contenders]
+    end = time.perf_counter() + seconds
+    while len(times[0]) < WARMUP + 7 or time.perf_counter() < end:
+        for (params, stepper), record in zip(contenders, times, strict=True):
+            for param, values in zip(params, pool, strict=True):
+                param.grad = values.clone()
+            if isinstance(stepper, Limit):
+                stepper.prepare()
+            start = time.perf_counter()
+            stepper.step()
+            record.append(time.perf_counter() - start)
+    return [1e3 * statistics.median(record[WARMUP:]) for record in times]
+
+
+def measure(row, workload, seconds):
+    makers = [lambda params: ds.build(params, row.recipe), *row.peers]
+    if row.passes:
+        makers.append(lambda params: Limit(params, row.passes, row.widths))
+    sets = [make_params(WORKLOADS[workload], row.dtype) for _ in makers]
+    contenders = [(params, make(params)) for params, make in zip(sets, makers, strict=True)]
+    ours, *others = median_times(contenders, seconds)
+    limit = others.pop() if row.passes else None
+    peer, target = min(others), row.targets[workload]
+    verdict = "met" if peer / ours >= target else "missed"
+    if verdict == "missed" and limit and limit / ours >= 0.9:
+        verdict = "at the limit"
+    limit_cells = (f"{limit:.2f}", f"{limit / ours:.0%}") if limit else ("", "")
+    print_row(
+        row.name,
+        workload,
+        row.peer_name,
+        f"{ours:.2f}",
+        f"{peer:.2f}",
+        f"{peer / ours:.2f}x",
+        f"{target}x",
+        *limit_cells,
+        verdict,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = [row.name for row in ROWS]
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default all")
+    parser.add_argument("--workload", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=8, help="least time for each line")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(names):
+        parser.error(f"no row is called {min(unknown)}")
+    print(hardware(), end="\n\n")
+    print_header(
+        "row",
+        "workload",
+        "peer",
+        "ours, ms",
+        "peer, ms",
+        "ratio",
+        "target",
+        "limit, ms",
+        "of limit",
+        "verdict",
+    )
+    for row in ROWS:
+        for workload in row.targets:
+            if row.name in (args.rows or names) and args.workload in (None, workload):
+                measure(row, workload, args.seconds)
+
+
+if __name__ == "__main__":
+    main()

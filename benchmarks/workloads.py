@@ -1,0 +1,42 @@
+"""The parameter shapes that are measured, and the hardware that they are measured on."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+_LINEAR = [(1536, 512), (512, 512), (2048, 512), (512, 2048)]
+_LAYER = [shape for matrix in _LINEAR for shape in (matrix, matrix[:1])] + 4 * [(512,)]
+
+WORKLOADS = {
+    "gpt": [(16384, 512), (1024, 512), *8 * _LAYER, (512,), (512,)],
+    "lora": 200 * [(8, 768), (768, 8)],
+}
+
+
+def make_params(shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.nn.Parameter((0.02 * torch.randn(shape, generator=generator)).to(dtype))
+        for shape in shapes
+    ]
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return (
+        f"{found[1] if found else platform.processor()}, "
+        f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}"
+    )
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells):
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

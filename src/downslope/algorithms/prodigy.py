@@ -1,0 +1,178 @@
+"""Prodigy (Mishchenko and Defazio, arXiv 2306.06101): Adam that estimates its own rate.
+
+The first pass gathers the sums that the estimate `d` is made of, and the second takes the step.
+A group's `lr` multiplies `d`. Groups that share an estimate weight the sums by their own `lr`.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from downslope.algorithms.base import (
+    Algorithm,
+    Coefficients,
+    Elements,
+    Joint,
+    Pass,
+    Sample,
+    Shape,
+    Slot,
+    Slots,
+    Stage,
+    Step,
+)
+from downslope.algorithms.options import (
+    Beta,
+    Betas,
+    Count,
+    NonNegative,
+    Options,
+    Positive,
+    PositiveCount,
+)
+from downslope.algorithms.registry import register_optimizer
+from downslope.errors import ConfigError
+from downslope.kernels.graph import Value
+from downslope.kernels.ops import average, sqrt
+
+
+class ProdigyOptions(Options):
+    lr: NonNegative = 1.0
+    """A multiplier on the estimated rate. Leave it at 1, or let a schedule lower it."""
+    betas: Betas = (0.9, 0.999)
+    beta3: Beta | None = None
+    """Decay of the estimate's sums. By default, the square root of the second beta."""
+    eps: Positive = 1e-8
+    """Times `d`, it is added to the denominator."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled decay at the estimated rate, or an L2 penalty without `decouple`."""
+    decouple: bool = True
+    """Shrink the weights directly instead of adding to the gradient."""
+    use_bias_correction: bool = False
+    """Apply Adam's bias correction to the rate."""
+    safeguard_warmup: bool = False
+    """Keep the rate out of the estimate's denominator, so that a warmup cannot inflate `d`."""
+    d0: Positive = 1e-6
+    """The first estimate. Also spelled `initial_d`."""
+    d_coef: Positive = 1.0
+    """Scales the estimate. This is the option to tune, from 0.5 to 2."""
+    growth_rate: Annotated[float, Field(gt=0, allow_inf_nan=True)] = math.inf
+    """The most that `d` may grow by in one step, as a factor."""
+    slice_p: PositiveCount = 1
+    """Estimate from every so-many-th weight only, which shrinks two of the four slots."""
+    warmup_steps: Count = 0
+    """Raise `lr` linearly over this many steps."""
+    shared_estimate: bool = True
+    """Share one `d` with the other Prodigy groups. If false, the group has its own."""
+
+    @field_validator("growth_rate")
+    @classmethod
+    def _warn_if_frozen(cls, rate: float) -> float:
+        if rate <= 1:
+            message = f"growth_rate={rate} keeps Prodigy's d from growing; use a value above 1"
+            warnings.warn(message, stacklevel=2)
+        return rate
+
+
+def _gradient(x: Elements, k: Coefficients) -> Value:
+    return x.g if k.decouple else x.g + x.p * k.weight_decay
+
+
+def measure(x: Elements, k: Coefficients) -> None:
+    g = _gradient(x, k)
+    x.sum("progress", g * (x.p0 - x.p))
+    x.s = x.s * k.keep + g * k.take
+    x.sum("s_norm", abs(x.s))
+
+
+def update(x: Elements, k: Coefficients) -> None:
+    g = _gradient(x, k)
+    x.exp_avg_sq = average(x.exp_avg_sq, (g * k.d) ** 2, k.betas[1])
+    if k.has_momentum:
+        x.exp_avg = average(x.exp_avg, g * k.d, k.betas[0])
+    mean = x.exp_avg if k.has_momentum else g * k.new_d
+    rate = k.rate * k.moves
+    p = x.p * (1 - rate * k.weight_decay) if k.decouple else x.p
+    x.p = p - mean * rate / (sqrt(x.exp_avg_sq) + k.new_d * k.eps)
+
+
+def _beta3(o: ProdigyOptions) -> float:
+    return math.sqrt(o.betas[1]) if o.beta3 is None else o.beta3
+
+
+def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
+    """Move one estimate on, from the sums of the batches that share it."""
+    o, now = steps[0].options, dict(steps[0].group)
+    denominator = sum(float(step.values["s_norm"].sum()) for step in steps)
+    if denominator != 0:
+        progress = sum(s.group["effective_lr"] * float(s.values["progress"].sum()) for s in steps)
+        numerator = _beta3(o) * now["d_numerator"] + now["d"] / o.d0 * progress
+        d_hat = o.d_coef * numerator / denominator
+        d = max(now["d"], d_hat) if now["d"] == o.d0 else now["d"]
+        d_max = max(now["d_max"], d_hat)
+        d = min(d_max, d * o.growth_rate)
+        for group in groups:
+            group.update(d=d, d_max=d_max, d_numerator=numerator, k=now["k"] + 1)
+    for step in steps:
+        step.values.update(new_d=step.group["d"], moves=float(denominator != 0))
+
+
+def estimate(steps: Sequence[Step]) -> None:
+    pools: dict[int, list[Step]] = {}
+    for step in steps:
+        pools.setdefault(id(step.group["pool"]), []).append(step)
+    for pool in pools.values():
+        _estimate(pool, pool[0].group["pool"])
+
+
+@register_optimizer
+class Prodigy(Algorithm[ProdigyOptions]):
+    name = "prodigy"
+    options = ProdigyOptions
+    aliases: ClassVar = {"initial_d": "d0"}
+
+    def slots(self, o: ProdigyOptions, shape: Shape) -> Slots:
+        slots: Slots = {"exp_avg": Slot()} if o.betas[0] else {}
+        sampled = {"s": Slot(every=o.slice_p), "p0": Slot("weights", every=o.slice_p)}
+        return slots | {"exp_avg_sq": Slot("positive")} | sampled
+
+    def running(self, o: ProdigyOptions) -> dict[str, Any]:
+        return {"d": o.d0, "d_max": o.d0, "d_numerator": 0.0, "k": 0, "effective_lr": o.d0 * o.lr}
+
+    def advance(self, groups: Sequence[tuple[ProdigyOptions, dict[str, Any]]]) -> None:
+        sharing = [(o, group) for o, group in groups if o.shared_estimate]
+        pool = [group for _, group in sharing]
+        eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
+        for o, group in groups:
+            if o.shared_estimate:
+                _check_same_estimator(o, sharing[0][0])
+                group.update({key: eldest[key] for key in ("d", "d_max", "d_numerator", "k")})
+            t = group["k"] + 1
+            rate = group["d"] * o.lr * min(1, t / max(1, o.warmup_steps))
+            if o.use_bias_correction:
+                rate *= math.sqrt(1 - o.betas[1] ** t) / (1 - o.betas[0] ** t)
+            group.update(effective_lr=rate, pool=pool if o.shared_estimate else [group])
+
+    def stages(self, o: ProdigyOptions, step: Step) -> list[Stage]:
+        d, rate = step.group["d"], step.group["effective_lr"]
+        if rate == 0:  # A group at lr 0 rests, and takes no part in the estimate.
+            return []
+        take = d / o.d0 * (d if o.safeguard_warmup else rate)
+        return [
+            Sample(o.slice_p, Pass(measure, keep=_beta3(o), take=take)),
+            Joint(estimate),
+            Pass(update, d=d, rate=rate, has_momentum=o.betas[0] > 0),
+        ]
+
+
+def _check_same_estimator(o: ProdigyOptions, first: ProdigyOptions) -> None:
+    for name in ("d0", "d_coef", "growth_rate", "beta3"):
+        if (own := getattr(o, name)) != (theirs := getattr(first, name)):
+            raise ConfigError.at(
+                name,
+                f"got {own} and {theirs} in Prodigy groups that share one estimate; "
+                "make them equal, or set shared_estimate=False",
+            )

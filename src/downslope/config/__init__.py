@@ -1,0 +1,1 @@
+"""Recipes: reading them, checking them, and routing parameters by them."""

@@ -1,0 +1,96 @@
+"""An optimizer block: a type and its options, as a recipe or a parameter group gives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from downslope.algorithms.base import Algorithm
+from downslope.algorithms.options import Options
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.errors import ConfigError, Path, choices
+from downslope.validation import Problems, brief, validate
+
+TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+"""torch's choices of implementation. We have one, which is fused, so only two can be true."""
+
+
+@dataclass(frozen=True)
+class OptimizerBlock:
+    """A checked block. `given` has the options that were stated, under their proper names."""
+
+    type: str
+    given: dict[str, Any]
+    options: Options
+
+    @property
+    def algorithm(self) -> Algorithm[Any]:
+        """The algorithm that `type` names."""
+        return ALGORITHMS[self.type]
+
+    def values(self) -> dict[str, Any]:
+        """Every option, as a parameter group holds it."""
+        return dict(self.options) | self.given
+
+
+def _squeezed(name: str) -> str:
+    return name.strip().lower().replace("_", "").replace("-", "")
+
+
+def find_type(name: object, path: Path) -> str:
+    """The registered name for a type, however it is cased."""
+    if isinstance(name, str):
+        if name in ALGORITHMS:
+            return name
+        for known in ALGORITHMS:
+            if _squeezed(known) == _squeezed(name):
+                return known
+    raise ConfigError.at(path, f"unknown optimizer {brief(name)}. {choices(name, ALGORITHMS)}")
+
+
+def spellings(algorithm: Algorithm[Any]) -> dict[str, str]:
+    """Each other spelling of an option, with its proper name."""
+    return {"learning_rate": "lr", **algorithm.aliases}
+
+
+def _holds_tensor(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, Tensor) for item in items)
+
+
+def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> OptimizerBlock:
+    """Check a block. One of its parent's type, or of none, overrides the parent's options."""
+    stated = {"type": data} if isinstance(data, str) else data
+    if not isinstance(stated, Mapping):
+        raise ConfigError.at(path, f"got {brief(data)}; expected a type name or a mapping")
+    stated = dict(stated)
+    if "type" not in stated and parent is None:
+        raise ConfigError.at((*path, "type"), f"is missing. {choices('', ALGORITHMS)}")
+    name = find_type(stated.pop("type", parent.type if parent else None), (*path, "type"))
+    algorithm = ALGORITHMS[name]
+
+    problems = Problems()
+    for flag in TORCH_FLAGS:
+        with problems.gather():
+            check_flag(flag, stated.pop(flag, None), path)
+    for alias, proper in spellings(algorithm).items():
+        if alias in stated:
+            if proper in stated:
+                problems.add((*path, alias), f"means the same as {proper!r}; give only one")
+            stated[proper] = stated.pop(alias)
+    given = (parent.given if parent and parent.type == name else {}) | stated
+    with problems.gather():
+        options = validate(algorithm.options, given, path)
+    problems.check()
+    # A tensor stays the user's own, so that they can go on changing it in place.
+    clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
+    return OptimizerBlock(name, clean, options)
+
+
+def check_flag(flag: str, value: object, path: Path) -> None:
+    """Refuse a value of one of torch's flags that we cannot honour."""
+    if value is not None and not isinstance(value, bool):
+        raise ConfigError.at((*path, flag), f"got {brief(value)}; expected true, false or null")
+    if value and flag in ("capturable", "differentiable"):
+        raise ConfigError.at((*path, flag), "is not supported; leave it out, or use torch.optim")

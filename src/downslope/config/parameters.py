@@ -1,0 +1,87 @@
+"""Reads the many forms in which users hand over parameters."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.blocks import TORCH_FLAGS, OptimizerBlock, parse_block, spellings
+from downslope.config.recipe import SECTIONS
+from downslope.errors import ConfigError, Path, choices, nearest
+from downslope.validation import Problems, brief
+
+Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+
+
+class GivenGroup(NamedTuple):
+    """A torch-style group, taken apart."""
+
+    params: list[Tensor]
+    names: list[str] | None
+    block: OptimizerBlock
+    extras: dict[str, Any]
+    """The user's own keys, such as a name for logs. They stay in the group."""
+
+
+def as_groups(params: Params) -> list[Any]:
+    """Any form of `params` as a list of torch-style groups."""
+    if isinstance(params, nn.Module):
+        params = params.named_parameters()
+    if isinstance(params, Tensor | set | Mapping | str) or not isinstance(params, Iterable):
+        raise TypeError(
+            f"params is a {type(params).__name__}; pass a module, or a list of tensors, "
+            "of (name, tensor) pairs or of groups"
+        )
+    items: list[Any] = list(params)
+    if not items:
+        raise ConfigError.at("params", "got an empty parameter list; pass at least one")
+    return items if isinstance(items[0], Mapping) else [{"params": items}]
+
+
+def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
+    """Check a group, whose options override those of `main`."""
+    if not isinstance(group, Mapping):
+        raise TypeError(f"a parameter group must be a dict, not {type(group).__name__}")
+    if "params" not in group:
+        raise ConfigError.at((*path, "params"), "is missing; list the group's parameters there")
+    params, names = _tensors(group["params"], (*path, "params"))
+    if names is None and len(group.get("param_names", ())) == len(params) > 0:
+        names = list(group["param_names"])
+
+    known = {"type", *TORCH_FLAGS}
+    for algorithm in ALGORITHMS.values():
+        known.update(algorithm.options.model_fields, spellings(algorithm))
+    problems, stated, extras = Problems(), {}, {}
+    for key, value in group.items():
+        if key in SECTIONS:
+            problems.add((*path, key), "holds for the whole optimizer; pass it there instead")
+        elif key in known:
+            stated[key] = value
+        elif key != "initial_lr" and nearest(key, known, cutoff=0.8):
+            hint = choices(key, main.options.__class__.model_fields)
+            problems.add((*path, key), f"unknown option (given {brief(value)}). {hint}")
+        elif key not in ("params", "param_names"):
+            extras[key] = value
+    with problems.gather():
+        block = parse_block(stated, path, main)
+    problems.check()
+    return GivenGroup(params, names, block, extras)
+
+
+def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:
+    if isinstance(given, set):
+        raise TypeError("parameters must be in a list, not a set, whose order differs between runs")
+    if isinstance(given, nn.Module):
+        given = given.named_parameters()
+    items = [given] if isinstance(given, Tensor) else list(given)
+    names = [item[0] for item in items if isinstance(item, tuple)]
+    params = [item[1] if isinstance(item, tuple) else item for item in items]
+    if 0 < len(names) < len(params):
+        raise ConfigError.at(path, "only some parameters have names; name all of them, or none")
+    for at, param in enumerate(params):
+        if not isinstance(param, Tensor):
+            raise TypeError(f"only tensors can be optimized, not {type(param).__name__}")
+        if not (param.is_leaf or param.retains_grad):
+            raise ConfigError.at((*path, at), "can't optimize a non-leaf Tensor; detach it first")
+    return params, names or None

@@ -1,0 +1,40 @@
+"""The parts of a recipe that hold for the whole optimizer."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from downslope.algorithms.options import Positive
+from downslope.errors import ConfigError
+from downslope.kernels.backends import BackendName
+from downslope.validation import Block
+
+NonFinite = Literal["skip", "raise", "propagate"]
+
+
+class Clip(Block):
+    """Gradient clipping. The stages act in this order, and `.grad` is left as it is."""
+
+    global_norm: Positive | None = None
+    """Scale all gradients down together, to this norm at most."""
+    norm_type: Annotated[float, Field(ge=1, allow_inf_nan=True)] = 2.0
+    """The order of the global norm, which may be `inf`."""
+    tensor_norm: Positive | None = None
+    """Scale each gradient down, to this L2 norm at most."""
+    value: Positive | None = None
+    """Limit each element to plus or minus this."""
+
+    @model_validator(mode="after")
+    def _order_needs_a_norm(self) -> Self:
+        if self.norm_type != 2 and self.global_norm is None:
+            raise ConfigError.at("norm_type", "applies to global_norm only; give that too")
+        return self
+
+
+class Settings(Block):
+    """How steps are run."""
+
+    nonfinite: NonFinite | None = None
+    """What an infinite or NaN gradient does. By default `skip` if a norm is clipped."""
+    backend: BackendName = "auto"
+    """What runs the kernels."""

@@ -1,0 +1,142 @@
+"""Checks one parameter, its gradient and its state, and makes them fit for a kernel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.engine.groups import Setup
+from downslope.errors import StepError
+from downslope.storage.layout import WEIGHT_DTYPES, Layout, layout_of
+from downslope.storage.state import Conformed, StateError
+from downslope.storage.tensors import flaw, is_dense, is_lazy, overlaps_itself, same_order
+
+
+def checked_layout(setup: Setup, param: Tensor, name: str) -> Layout:
+    """The parameter's layout, if the algorithm can take it."""
+    if param.dtype not in WEIGHT_DTYPES:
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
+        raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
+    return layout_of(setup.algorithm, setup.options, param.shape, param.dtype)
+
+
+class Binding:
+    """The tensors that kernels use for one parameter. Making one changes nothing.
+
+    Kernels walk all of a parameter's buffers in step, so each must be dense and in the same
+    order. A weight or a gradient that is not is staged: a copy stands in for it.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        param: Tensor,
+        grad: Tensor | None,
+        given: Mapping[str, Any],
+        *,
+        group: int,
+        name: str,
+    ) -> None:
+        self.param, self.group, self.name = param, group, name
+        if problem := flaw(param):
+            raise StepError(f"{name} {problem}")
+        if overlaps_itself(param):
+            raise StepError(f"{name} has elements that share memory; clone it first")
+        self.layout = checked_layout(setup, param, name)
+        try:
+            conformed = Conformed(setup.algorithm, self.layout, param, given)
+        except StateError as error:
+            remedy = "Mend it, or call reset_state()"
+            raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
+        self.state, self.new = conformed.state, frozenset(conformed.new)
+        self.settled = self.holds(given)
+        """Whether the optimizer's state is this one already."""
+
+        tensors = self.layout.tensors
+        self.buffers = {key: self.state[key] for key in tensors if not tensors[key].host}
+        self.buffers["p"] = param
+        self.size = self.layout.size
+        self._homes: dict[str, Tensor] = {}
+        self._rows: Tensor | None = None
+        if grad is not None:
+            grad = self._strided(setup, grad)
+        usable = param.is_contiguous() if self.layout.ordered else is_dense(param)
+        if self._rows is None and (not usable or is_lazy(param)):
+            order = torch.preserve_format if usable else torch.contiguous_format
+            self._homes["p"], self.buffers["p"] = (
+                param,
+                torch.empty_like(param, memory_format=order),
+            )
+        self.stage_in()
+
+        self.grad_dtype = (param if grad is None else grad).dtype.to_real()
+        self.staged_grad: Tensor | None = None
+        weight = self.buffers["p"]
+        if grad is not None and (is_lazy(grad) or not same_order(grad, weight)):
+            self.staged_grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+        elif grad is not None and grad is not param.grad:
+            self.staged_grad = grad
+
+    def _strided(self, setup: Setup, grad: Tensor) -> Tensor:
+        """The gradient as a strided tensor. A sparse one may narrow the binding to its rows."""
+        param, name = self.param, self.name
+        if grad.layout is torch.strided and (problem := flaw(grad)):
+            raise StepError(f"the gradient of {name} {problem}")
+        same_kind = grad.dtype in WEIGHT_DTYPES and grad.is_complex() == param.is_complex()
+        if grad.shape != param.shape or grad.device != param.device or not same_kind:
+            ours, theirs = (f"{tuple(t.shape)}, {t.dtype}, {t.device}" for t in (grad, param))
+            raise StepError(
+                f"the gradient of {name} ({ours}) does not match it ({theirs}); "
+                "call zero_grad() after changing a parameter"
+            )
+        if grad.layout is torch.strided:
+            return grad
+        way = setup.algorithm.sparse(setup.options)
+        if way is None:
+            raise StepError(
+                f"{name} has a sparse gradient, which {setup.algorithm.name} does not take; "
+                "use sgd or adagrad for it, or make its layer with sparse=False"
+            )
+        if way == "dense" or not grad.is_sparse or grad.sparse_dim() != 1 or grad.dim() < 2:
+            return grad.to_dense()
+        grad = grad.coalesce()
+        self._rows, self._homes = grad.indices()[0], dict(self.buffers)
+        for key, home in self._homes.items():
+            shape = (len(self._rows), *home.shape[1:])
+            self.buffers[key] = torch.empty(shape, dtype=home.dtype, device=home.device)
+        self.size = len(self._rows), self.size[1]
+        return grad.values()
+
+    def holds(self, state: Mapping[str, Any]) -> bool:
+        """Whether `state` has exactly the binding's objects."""
+        ours = self.state
+        return len(state) == len(ours) and all(state.get(key) is ours[key] for key in ours)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether kernels write to stand-ins."""
+        return bool(self._homes)
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the next step may use this binding too, if no tensor has changed."""
+        return self.settled and not self.is_staged and self.staged_grad is None
+
+    def watched(self) -> list[Tensor]:
+        """The weight and the state, whose memory must stay as it is for the binding to hold."""
+        return [self.param, *(self.state[key] for key in self.layout.tensors)]
+
+    def stage_in(self) -> None:
+        """Fill the stand-ins."""
+        for key, home in self._homes.items():
+            rows = self._rows
+            self.buffers[key].copy_(home if rows is None else home[rows.to(home.device)])
+
+    def stage_out(self) -> None:
+        """Write the stand-ins back."""
+        for key, home in self._homes.items():
+            if self._rows is None:
+                home.copy_(self.buffers[key])
+            else:
+                home.index_copy_(0, self._rows.to(home.device), self.buffers[key])

@@ -1,0 +1,104 @@
+"""Measures gradients, and works out the factor that each kernel applies as it reads them."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from downslope.config.settings import Clip
+from downslope.engine.plan import Work
+from downslope.engine.program import RESCALE, SCALE, load_gradient
+from downslope.kernels.backends import Backends
+from downslope.kernels.graph import Graph, Program
+from downslope.kernels.launch import PerTensor
+from downslope.kernels.ops import wide
+
+_TINY = 2.0**-60
+
+
+@cache
+def _program(dtype: torch.dtype, order: float) -> Program:
+    graph = Graph()
+    g = load_gradient(graph, dtype)
+    if order == 2:
+        graph.reduce("total", "sum", wide(g) ** 2)
+    else:
+        graph.reduce("total", "peak", abs(g))
+    return graph.finish()
+
+
+def _scaled_norm(grad: Tensor, order: float) -> float:
+    """Slow, but right for any order, for complex values and at any size."""
+    if not grad.numel():
+        return 0.0
+    size = grad.detach().abs().cpu().double()
+    peak = float(size.max())
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * float(torch.linalg.vector_norm(size / peak, order))
+
+
+def _norms(work: Work, order: float, backends: Backends) -> PerTensor:
+    batch, grads = work.batch, work.grads.tensors
+    if order != 2 and (order != math.inf or any(map(Tensor.is_complex, grads))):
+        return np.array([_scaled_norm(grad, order) for grad in grads])
+    kernel = backends.kernel(_program(batch.grad_dtype, order), batch.device)
+    norms = kernel(batch.extent, {"g": work.grads}, {})["total"]
+    if order == 2:
+        norms = np.sqrt(norms)
+        for at in np.flatnonzero(norms == math.inf).tolist():  # float64 squares can overflow.
+            norms[at] = _scaled_norm(grads[at], order)
+    return norms
+
+
+def _overall(norms: PerTensor, order: float) -> float:
+    peak = float(norms.max(initial=0))
+    if order == math.inf or not 0 < peak < math.inf:
+        return peak
+    return peak * float(np.sum((norms / peak) ** order) ** (1 / order))
+
+
+def _factor(limit: float, norm: float | PerTensor) -> PerTensor:
+    """The same factor as torch's `clip_grad_norm_`."""
+    return np.minimum(1.0, limit / (norm + 1e-6))
+
+
+class Measured(NamedTuple):
+    """The norm of all gradients, and of each one of each batch."""
+
+    overall: float
+    norms: list[PerTensor]
+    """In the clip's `norm_type`."""
+
+
+def measure(work: Sequence[Work], clip: Clip, backends: Backends) -> Measured:
+    """Read every gradient once."""
+    norms = [_norms(item, clip.norm_type, backends) for item in work]
+    return Measured(_overall(np.concatenate([[], *norms]), clip.norm_type), norms)
+
+
+def factors(
+    work: Sequence[Work], clip: Clip, measured: Measured, backends: Backends
+) -> list[float | PerTensor]:
+    """What each batch's gradients are multiplied by."""
+    shared = 1.0 if clip.global_norm is None else float(_factor(clip.global_norm, measured.overall))
+    result: list[float | PerTensor] = []
+    for item, own in zip(work, measured.norms, strict=True):
+        factor: float | PerTensor = shared
+        if clip.tensor_norm is not None:
+            norms = own if clip.norm_type == 2 else _norms(item, 2, backends)
+            with np.errstate(invalid="ignore"):
+                factor = shared * _factor(clip.tensor_norm, norms * shared)
+        result.append(factor)
+    return result
+
+
+def scale_arguments(factor: float | PerTensor, maximize: bool) -> dict[str, float | PerTensor]:
+    """A factor as two, because one that tames a huge gradient can be too small for float32."""
+    tiny = factor < _TINY
+    rescale = tiny * _TINY + (1 - tiny)
+    return {SCALE: factor / rescale, RESCALE: -rescale if maximize else rescale}

@@ -1,0 +1,79 @@
+"""Reads parameter groups, which users and schedulers may edit between any two steps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from downslope.algorithms.base import Algorithm
+from downslope.algorithms.options import Options
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.blocks import find_type
+from downslope.engine.program import Values
+from downslope.errors import Path
+from downslope.kernels.fingerprints import identical
+from downslope.validation import validate
+
+Group = dict[str, Any]
+_MISSING = object()
+
+
+def _immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_immutable, value))
+    return value is None or value is _MISSING or isinstance(value, float | int | str)
+
+
+class Setup:
+    """The algorithm and the checked options that a group held at one moment."""
+
+    def __init__(self, group: Mapping[str, Any], path: Path) -> None:
+        self.algorithm: Algorithm[Any] = ALGORITHMS[find_type(group.get("type"), (*path, "type"))]
+        fields = self.algorithm.options.model_fields
+        stated = {key: group[key] for key in fields if key in group}
+        self.options: Options = validate(self.algorithm.options, stated, path)
+        self.values = Values.of(self.options.__dict__)
+        self.running = self.algorithm.running(self.options)
+        self._keys = ("type", *fields)
+        self._seen = self._look(group)
+        self._may_change = not all(map(_immutable, self._seen))
+
+    def _look(self, group: Mapping[str, Any]) -> list[Any]:
+        return [group.get(key, _MISSING) for key in self._keys]
+
+    def describes(self, group: Group) -> bool:
+        """Whether the group certainly still holds these options."""
+        return not self._may_change and identical(self._look(group), self._seen)
+
+    def same_but_for_rate(self, other: "Setup") -> bool:
+        """Whether nothing but `lr` differs."""
+        ours, theirs = (setup.options.__dict__ | {"lr": 0} for setup in (self, other))
+        return self.algorithm is other.algorithm and ours == theirs
+
+
+def read_setups(groups: Sequence[Group], earlier: Sequence[Setup] = ()) -> list[Setup]:
+    """Each group's setup. Only groups that differ from `earlier` are checked again."""
+    return [
+        earlier[at]
+        if at < len(earlier) and earlier[at].describes(group)
+        else Setup(group, ("param_groups", at))
+        for at, group in enumerate(groups)
+    ]
+
+
+def label(groups: Sequence[Mapping[str, Any]], at: int, position: int) -> str:
+    """What messages call a parameter: its name, or else its place."""
+    names = groups[at].get("param_names", ())
+    if len(names) == len(groups[at]["params"]):
+        return str(names[position])
+    return f"param_groups[{at}].params[{position}]"
+
+
+def members(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor]]:
+    """Group number, position and parameter. One that is listed twice comes once."""
+    seen: set[int] = set()
+    for at, group in enumerate(groups):
+        for position, param in enumerate(group["params"]):
+            if id(param) not in seen:
+                seen.add(id(param))
+                yield at, position, param

@@ -1,0 +1,161 @@
+"""One batch's share of a step: prepared in full first, then run stage by stage."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage
+from downslope.engine.groups import Setup
+from downslope.engine.plan import Work
+from downslope.engine.program import LIMIT, PEAK, Context, Values, trace
+from downslope.kernels.backends import Backends
+from downslope.kernels.launch import Column, Extent, Kernel
+from downslope.storage.tensors import as_real
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    extent: Extent
+    columns: Mapping[str, Column]
+    numbers: dict[str, Any]
+
+
+class Job:
+    """The `Step` that an algorithm sees. Nothing is written before `run`."""
+
+    def __init__(self, work: Work, setup: Setup, group: dict[str, Any]) -> None:
+        self.batch, self._setup = work.batch, setup
+        self.options, self.group = setup.options, group
+        self.scalars = dict(work.scalars)
+        self.t = int(self.scalars.pop("step")) + 1
+        self.shape = self.batch.layout.shape
+        self.values: dict[str, Any] = {}
+        self._columns = self.batch.columns | {"g": work.grads}
+        self._scratch: dict[str, Tensor] = {}
+        self._stages: deque[_Launch | Call | Joint] = deque()
+        self.has_scratch = bool(setup.algorithm.scratch)
+        self.limited = False
+        """Whether a gradient value was clipped."""
+
+    def is_new(self, slot: str) -> bool:
+        return self.t == 1 or slot in self.batch.new
+
+    def scratch(self, name: str) -> Tensor:
+        return self._scratch[name].view(len(self.batch.bindings), *self.shape)
+
+    def read(self, slot: str) -> Tensor:
+        return torch.stack(list(self._columns[slot].tensors)).to(self.batch.device)
+
+    def write(self, slot: str, stacked: Tensor) -> None:
+        targets = list(self._columns[slot].tensors)
+        torch._foreach_copy_(targets, stacked.to(targets[0].device).unbind())
+
+    def scratch_bytes(self) -> int:
+        """The size of the workspace that this job needs."""
+        elements = len(self._setup.algorithm.scratch) * int(self.batch.extent.counts.sum())
+        return elements * self.batch.layout.format.compute.itemsize
+
+    def lay_out_scratch(self, workspace: Tensor) -> None:
+        """Take the scratch buffers from the start of `workspace`, which other jobs use too."""
+        names, count = self._setup.algorithm.scratch, len(self.batch.bindings)
+        room = workspace[: self.scratch_bytes()].view(self.batch.layout.format.compute)
+        tables = room.view(len(names), count, math.prod(self.shape))
+        for name, table in zip(names, tables, strict=True):
+            self._scratch[name] = table
+            addresses = table.data_ptr() + np.arange(count) * table[0].nbytes
+            self._columns[name] = Column(table, addresses)
+
+    def prepare(
+        self, stages: Sequence[Stage], clipping: dict[str, Any], backends: Backends
+    ) -> None:
+        """Compile every kernel of the step."""
+        for stage in stages:
+            if isinstance(stage, Call | Joint):
+                self._stages.append(stage)
+                continue
+            every, inner = (1, stage) if isinstance(stage, Pass) else (stage.every, stage.inner)
+            values = Values.of(inner.values).over(self._setup.values)
+            values.numbers.update(clipping)
+            key = inner.rule, values.flags, every
+            kernel = self.batch.kernels.get(key)
+            if kernel is None:
+                kernel = self._compile(inner.rule, values, every, backends)
+                self.batch.kernels[key] = kernel
+            extent, columns = (
+                self._sample(every) if every > 1 else (self.batch.extent, self._columns)
+            )
+            self._stages.append(_Launch(kernel, extent, columns, values.numbers))
+
+    def _compile(self, rule: Rule, values: Values, every: int, backends: Backends) -> Kernel:
+        batch, scratch = self.batch, self._setup.algorithm.scratch
+        limited = LIMIT in values.numbers
+        context = Context(batch.layout.format, batch.grad_dtype, scratch, limited, every)
+        program = trace(rule, values.flags, context)
+        # An earlier stage may supply any coefficient.
+        if not self._stages and (missing := {*program.arguments} - values.numbers.keys()):
+            message = f"{rule.__name__} uses k.{min(missing)}, which nothing supplies"
+            raise AttributeError(f"{message}; make it an option, or give it to the Pass")
+        return backends.kernel(program, batch.device)
+
+    def _sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
+        """Copies of every so-many-th weight and gradient, beside the slots of that size."""
+        columns = dict(self._columns)
+        for key in {"g", *self.batch.layout.format.weight.buffers("p", ())}:
+            flat = [as_real(tensor).view(-1) for tensor in columns[key].tensors]
+            columns[key] = Column.of([tensor[::every].contiguous() for tensor in flat])
+        return Extent([(1, len(tensor)) for tensor in columns["g"].tensors]), columns
+
+    def run(self) -> Joint | None:
+        """Run stages up to the next joint one, and return that; or else finish the job."""
+        for binding in self.batch.staged if self.batch.shares_memory else ():
+            binding.stage_in()
+        while self._stages:
+            stage = self._stages.popleft()
+            if isinstance(stage, Joint):
+                return stage
+            if isinstance(stage, Call):
+                with torch.autocast(self.batch.device.type, enabled=False):
+                    stage.function(self)
+                continue
+            results = stage.kernel(stage.extent, stage.columns, stage.numbers | self.values)
+            if PEAK in results:
+                self.limited |= bool((results.pop(PEAK) > stage.numbers[LIMIT]).any())
+            self.values.update(results)
+        for binding in self.batch.staged:
+            binding.stage_out()
+        return None
+
+    def count(self) -> None:
+        """Write the step count and the other scalars."""
+        for key, value in {**self.scalars, "step": self.t}.items():
+            self.batch.cells[key].write(value)
+
+
+def share_workspace(jobs: Sequence[Job]) -> None:
+    """Give each device one workspace, as large as its largest job needs."""
+    users: dict[torch.device, list[Job]] = {}
+    for job in jobs:
+        if job.has_scratch:
+            users.setdefault(job.batch.device, []).append(job)
+    for device, sharing in users.items():
+        size = max(8, *(job.scratch_bytes() for job in sharing))
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        for job in sharing:
+            job.lay_out_scratch(workspace)
+
+
+def run_all(jobs: Sequence[Job]) -> None:
+    """Run jobs to their end, meeting at their joint stages."""
+    while jobs:
+        waiting: dict[Joint, list[Job]] = {}
+        for job in jobs:
+            if joint := job.run():
+                waiting.setdefault(joint, []).append(job)
+        for joint, arrived in waiting.items():
+            joint.function(arrived)
+        jobs = [job for arrived in waiting.values() for job in arrived]

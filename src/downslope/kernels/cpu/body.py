@@ -1,0 +1,148 @@
+"""Emits a program's loops over one span of a tensor, as explicit vectors with a scalar tail."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numba.core import cgutils
+
+from downslope.kernels.cpu.instructions import TYPES, Lanes
+from downslope.kernels.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
+
+WIDTH = 16
+"""Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed."""
+_I64 = TYPES["i64"]
+_START = {"sum": 0, "peak": 0, "block_max": -(2**31), "block_min": 2**31 - 1}
+_COMBINE = {"sum": "sum", "peak": "max", "block_max": "max", "block_min": "min"}
+
+
+class Body:
+    """The code for `length` elements from `start`, which are block number `block` if it matters.
+
+    A program with block reductions takes two loops. The first updates the elements and finds
+    the reductions; the second encodes, from values that the first one left on the stack.
+    """
+
+    def __init__(self, builder: Any, program: Program, operands: Iterable[Any]) -> None:
+        self._builder, self._program, self._nodes = builder, program, program.nodes
+        addresses, self._arguments, self._results, self._start, self._length, self._block = operands
+        self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH)
+        self._bases = {
+            name: builder.inttoptr(self._fixed(addresses, at), TYPES[buffer.dtype].as_pointer())
+            for at, (name, buffer) in enumerate(program.buffers.items())
+        }
+        self._scalars: dict[int, Any] = {}
+
+    def emit(self) -> None:
+        """Emit the code at the builder's position."""
+        nodes, program = self._nodes, self._program
+        late: set[int] = set()
+        for index, node in nodes.items():
+            if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
+                late.add(index)
+        stores = {n: i for n, i in program.stores.items() if program.buffers[n].level > Level.BLOCK}
+        early_stores = {name: index for name, index in stores.items() if index not in late}
+        late_stores = {name: index for name, index in stores.items() if index in late}
+        blockwise = {i: (n.op, n.args[0]) for i, n in nodes.items() if n.op in BLOCK_REDUCTIONS}
+        folds = [*program.reductions.values(), *blockwise.values()]
+
+        first = self._needs([*early_stores.values(), *(index for _, index in folds)], set())
+        second = self._needs(late_stores.values(), first)
+        carried = {
+            index: cgutils.alloca_once(self._builder, TYPES[nodes[index].dtype], BLOCK)
+            for index in sorted(first & second)
+            if nodes[index].dtype != "bool"
+        }
+        self._emit_scalars(index for index in nodes if index not in late)
+        folded = self._loop(first, early_stores, folds, save=carried, restore={})
+        self._add_to_results(folded)
+        self._scalars.update(zip(blockwise, folded[len(program.reductions) :], strict=True))
+        self._emit_scalars(sorted(late - set(blockwise)))
+        for name, index in program.stores.items():
+            if name not in stores:
+                self._store(self._one, name, self._block, index, self._scalars[index])
+        if late_stores:
+            self._loop(second, late_stores, [], save={}, restore=carried)
+
+    def _needs(self, roots: Iterable[int], given: set[int]) -> set[int]:
+        """The element-level nodes that `roots` depend on, looking no further than `given` ones."""
+        needed = set(roots)
+        for index in reversed(self._nodes):
+            node = self._nodes[index]
+            flag = node.dtype == "bool"  # Cheaper to compute again than to keep.
+            if index in needed and node.level is Level.ELEMENT and (flag or index not in given):
+                needed.update(node.args)
+        return {index for index in needed if self._nodes[index].level is Level.ELEMENT}
+
+    def _fixed(self, table: Any, at: int) -> Any:
+        """Read a table that no kernel writes."""
+        value = self._builder.load(self._builder.gep(table, [_I64(at)]))
+        value.set_metadata("invariant.load", self._builder.module.add_metadata([]))
+        return value
+
+    def _emit_scalars(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            node = self._nodes[index]
+            if node.op == "argument":
+                at = self._program.arguments.index(node.attr)
+                self._scalars[index] = self._fixed(self._arguments, at)
+            elif node.op == "constant":
+                number = int(node.attr) if node.dtype == "i32" else float(node.attr)
+                self._scalars[index] = TYPES[node.dtype](number)
+            elif node.level is not Level.ELEMENT:
+                self._scalars[index] = self._value(self._one, index, self._block, self._scalars)
+
+    def _value(self, lanes: Lanes, index: int, offset: Any, values: dict[int, Any]) -> Any:
+        node = self._nodes[index]
+        if node.op == "load":
+            stored = self._program.buffers[node.attr].dtype
+            return lanes.load(self._bases[node.attr], offset, stored, node.dtype)
+        if node.op == "position":
+            return lanes.positions(offset)
+        args = [values[arg] for arg in node.args]
+        return lanes.compute(node, args, self._nodes[node.args[-1]].dtype)
+
+    def _store(self, lanes: Lanes, name: str, offset: Any, index: int, value: Any) -> None:
+        stored = self._program.buffers[name].dtype
+        lanes.store(self._bases[name], offset, stored, self._nodes[index].dtype, value)
+
+    def _loop(
+        self,
+        indices: set[int],
+        stores: dict[str, int],
+        folds: list[tuple[str, int]],
+        save: dict[int, Any],
+        restore: dict[int, Any],
+    ) -> list[Any]:
+        """Compute nodes for the whole span, write `stores`, and return each fold's result."""
+        builder, nodes = self._builder, self._nodes
+        kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
+        totals = [TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds]
+        whole = builder.and_(self._length, _I64(-WIDTH))
+        for lanes, begin, end in ((self._many, _I64(0), whole), (self._one, whole, self._length)):
+            values = {index: lanes.spread(scalar) for index, scalar in self._scalars.items()}
+            cells = [cgutils.alloca_once_value(builder, lanes.spread(total)) for total in totals]
+            with cgutils.for_range_slice(builder, begin, end, _I64(lanes.width)) as (at, _):
+                offset = builder.add(self._start, at)
+                for index in sorted(indices):
+                    dtype = nodes[index].dtype
+                    if index in restore:
+                        values[index] = lanes.load(restore[index], at, dtype, dtype)
+                    else:
+                        values[index] = self._value(lanes, index, offset, values)
+                    if index in save:
+                        lanes.store(save[index], at, dtype, dtype, values[index])
+                for name, index in stores.items():
+                    self._store(lanes, name, offset, index, values[index])
+                for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
+                    builder.store(lanes.combine(*kind, builder.load(cell), values[index]), cell)
+            totals = [builder.load(cell) for cell in cells]
+            if lanes.width > 1:
+                totals = [lanes.fold(*kind, x) for kind, x in zip(kinds, totals, strict=True)]
+        return totals
+
+    def _add_to_results(self, folded: list[Any]) -> None:
+        for at, (kind, index) in enumerate(self._program.reductions.values()):
+            cell = self._builder.gep(self._results, [_I64(at)])
+            value = self._one.cast(folded[at], self._nodes[index].dtype, "f64")
+            total = self._one.combine(_COMBINE[kind], "f64", self._builder.load(cell), value)
+            self._builder.store(total, cell)

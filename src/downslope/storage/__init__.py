@@ -1,0 +1,1 @@
+"""How weights and state lie in memory. Algorithms know nothing of this."""

@@ -1,0 +1,51 @@
+"""A codec is the code that a kernel runs to read a value from memory and to write it back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from downslope.kernels.graph import Graph, Value
+
+Shape = tuple[int, ...]
+Buffers = dict[str, tuple[Shape, torch.dtype]]
+Noise = Callable[[], Value]
+"""Gives 16 new random bits for each element at each call."""
+
+FLOAT_NAMES = {torch.float32: "f32", torch.float64: "f64"}
+
+
+class Codec:
+    """A way to keep one floating-point value per weight."""
+
+    noisy: ClassVar[bool] = False
+    """Whether writing takes random bits."""
+
+    def buffers(self, key: str, shape: Shape) -> Buffers:
+        """The tensors that hold the values called `key`, by their keys in the state."""
+        raise NotImplementedError
+
+    def load(self, graph: Graph, key: str) -> Value:
+        """The stored value, as float32 or float64."""
+        raise NotImplementedError
+
+    def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        """Write a new value."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plain(Codec):
+    """float32 or float64, as it is."""
+
+    dtype: torch.dtype
+
+    def buffers(self, key: str, shape: Shape) -> Buffers:
+        return {key: (shape, self.dtype)}
+
+    def load(self, graph: Graph, key: str) -> Value:
+        return graph.load(key, FLOAT_NAMES[self.dtype])
+
+    def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        graph.store(key, FLOAT_NAMES[self.dtype], value)

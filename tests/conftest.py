@@ -1,0 +1,25 @@
+"""Shared set-up: a kernel cache of the project's own, and seeded property tests."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["DOWNSLOPE_CACHE_DIR"] = str(Path(__file__).parent.parent / ".test_cache")
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("contract", "helpers")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    """The tests run side by side, so those that need several threads ask for them."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["numba", "torch"])
+def backend(request):
+    return request.param

@@ -1,0 +1,107 @@
+"""Compiling, caching and threading, mostly as other processes meet them."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import downslope as ds
+from downslope.kernels import backends, disk_cache
+from downslope.kernels.cpu import threads
+
+from helpers import assert_equal, make_params, output_of, start_python, train
+
+STEP = """
+import sys, torch, downslope as ds
+p = torch.ones(100, requires_grad=True)
+p.grad = torch.ones(100)
+ds.SGD([p], lr=0.25, backend="numba").step()
+print(p.sum().item(), "compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+def test_the_cache_serves_racing_processes_and_heals(tmp_path):
+    def start():
+        return start_python(STEP, DOWNSLOPE_CACHE_DIR=tmp_path)
+
+    assert {output_of(process).split()[0] for process in [start(), start()]} == {"75.0"}
+    assert output_of(start()) == "75.0 loaded"
+    files = list((tmp_path / "kernels").iterdir())
+    whole = [file.read_bytes() for file in files]
+    for file, content in zip(files, whole, strict=True):
+        file.write_bytes(content[:200] + bytes(100) + content[300:-1])
+    assert output_of(start()) == "75.0 compiled"
+    assert [file.stat().st_size for file in files] == list(map(len, whole))
+
+
+def test_a_cache_that_cannot_be_written_on_the_plainest_cpu(tmp_path):
+    (tmp_path / "file").touch()
+    cache = tmp_path / "file" / "cache"
+    process = start_python(STEP, DOWNSLOPE_CACHE_DIR=cache, NUMBA_CPU_NAME="generic")
+    assert output_of(process) == "75.0 compiled"
+
+
+def test_code_that_others_could_have_written_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOWNSLOPE_CACHE_DIR", str(tmp_path))
+    disk_cache.write("key", b"code")
+    assert disk_cache.read("key") == b"code"
+    (tmp_path / "kernels" / "key").chmod(0o666)
+    assert disk_cache.read("key") is None
+
+
+def test_when_numba_fails_auto_warns_once_and_numba_refuses(monkeypatch):
+    expected = make_params()
+    train(ds.AdamW(expected, backend="torch"), expected, 3)
+    monkeypatch.setattr(backends, "_numba_kernel", lambda program: 1 / 0)
+    params = make_params()
+    with pytest.raises(ds.ConfigError, match=r"backend.*ZeroDivisionError"):
+        train(ds.AdamW(params, backend="numba"), params, 1)
+    with pytest.warns(UserWarning, match="slower torch back end") as caught:
+        train(ds.AdamW([{"params": params[:1]}, {"params": params[1:]}]), params, 3)
+    assert len(caught) == 1
+    assert_equal(params, expected)
+
+
+def big_run(_=None):
+    """It uses no threaded torch operation, since those hang in a forked child."""
+    torch.set_num_threads(1)
+    params = [torch.ones(30_000, requires_grad=True) for _ in range(20)]
+    for param in params:
+        param.grad = torch.arange(30_000.0)
+    optimizer = ds.AdamW(params, clip={"global_norm": 1.0})
+    torch.set_num_threads(2)
+    for _ in range(20):
+        optimizer.step()
+    return [param[::1000].tolist() for param in params]
+
+
+def test_threads_forks_and_the_plain_pool_agree(monkeypatch):
+    expected = big_run()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(big_run, range(2))) == 2 * [expected]
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(big_run).get(timeout=60) == expected
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    assert big_run() == expected
+
+
+def test_the_torch_back_end_across_pages(monkeypatch):
+    from downslope.kernels import torch_backend
+
+    runs = []
+    for page in (2**20, 256):
+        monkeypatch.setattr(torch_backend, "PAGE", page)
+        params = make_params([(30, 70)], torch.float64)
+        runs.append(train(ds.Prodigy(params, backend="torch", clip={"value": 1}), params, 9))
+    torch.testing.assert_close(*runs)
+
+
+def test_new_shapes_and_values_compile_nothing():
+    from downslope.kernels.cpu import machine
+
+    params = make_params()
+    train(ds.AdamW(params), params, 1)
+    loaded, params = len(machine._loaded), make_params([(3, 3, 3), (1000,)])
+    train(ds.AdamW(params, lr=0.3, betas=(0.1, 0.2), weight_decay=0, maximize=True), params, 2)
+    assert len(machine._loaded) == loaded

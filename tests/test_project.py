@@ -1,0 +1,42 @@
+"""The package as it is shipped, and the examples and docs as they are written."""
+
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import downslope as ds
+
+from helpers import output_of, start_python
+
+ROOT = Path(__file__).parent.parent
+RUN = "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path):
+    output_of(start_python(RUN, "build", "--wheel", "--no-isolation", "-o", tmp_path, cwd=ROOT))
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert "downslope/py.typed" in wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    code = (
+        "import torch, downslope as ds; p = torch.ones(1, requires_grad=True); p.grad = p + 0; "
+        "ds.SGD([p], lr=0.25, backend='numba').step(); print(p.item(), ds.__file__)"
+    )
+    output = output_of(start_python(code, cwd=tmp_path, PYTHONPATH=tmp_path / "site"))
+    assert output == f"0.75 {tmp_path / 'site/downslope/__init__.py'}"
+
+
+def test_the_demo_learns(monkeypatch, capsys):
+    from examples import demo
+
+    monkeypatch.setattr(sys, "argv", ["demo", "--steps", "20"])
+    demo.main()
+    after, before = re.search(r"loss: (\S+) .* from (\S+)", capsys.readouterr().out).groups()
+    assert float(after) < float(before) - 1.5
+
+
+@pytest.mark.parametrize("name", ds.__all__)
+def test_a_public_name_is_documented(name):
+    assert getattr(ds, name).__doc__

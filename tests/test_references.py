@@ -1,0 +1,81 @@
+"""Weights and state against independent references, over 100 steps."""
+
+import pytest
+import torch
+
+import downslope as ds
+from downslope.algorithms.registry import ALGORITHMS
+
+from helpers import give_gradients, make_params, train
+from references import REFERENCES, reference
+from variants import variants
+
+NAMES = ds.optimizer_types()
+RECIPES = [
+    *(pytest.param({"type": name}, id=name) for name in NAMES),
+    *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
+    pytest.param({"type": "prodigy", "betas": (0.0, 0.99)}, id="prodigy-no-momentum"),
+]
+
+
+@pytest.fixture
+def _float64():
+    """torch's optimizers keep their scalars in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+def assert_same_state(ours, theirs, tolerance):
+    """Every tensor that the reference keeps, relative to its largest value."""
+    groups = zip(ours.param_groups, theirs.param_groups, strict=True)
+    for a, b in (pair for x, y in groups for pair in zip(x["params"], y["params"], strict=True)):
+        expected = {"weights": b, **theirs.state[b]}
+        found = {"weights": a, **ours.state[a]}
+        assert found.keys() - {"step"} == expected.keys() - {"step"}
+        for key, value in expected.items():
+            value = torch.as_tensor(value).detach().double().flatten()
+            error = (found[key].detach().double().flatten() - value).abs().max()
+            assert error <= tolerance * value.abs().max(), key
+
+
+def test_every_algorithm_has_a_reference():
+    assert set(REFERENCES) == set(ALGORITHMS)
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_float64(recipe, backend):
+    ours, theirs = make_params(dtype=torch.float64), make_params(dtype=torch.float64)
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    train(optimizer, ours, 100)
+    train(other, theirs, 100)
+    assert_same_state(optimizer, other, 1e-8)
+    for key in {"d", "d_max", "d_numerator", "k"} & set(other.param_groups[0]):
+        assert optimizer.param_groups[0][key] == pytest.approx(other.param_groups[0][key], 1e-8)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_float32(name, backend):
+    # Prodigy's first steps, at the default d0, are a few float32 roundings long.
+    recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-3} if name == "prodigy" else {})
+    ours, theirs = make_params(), make_params()
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    train(optimizer, ours, 100)
+    train(other, theirs, 100)
+    assert_same_state(optimizer, other, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+def test_gradients_that_come_and_go(name, backend):
+    recipe = {"type": name} | ({"momentum": 0.9, "dampening": 0.5} if name == "sgd" else {})
+    ours, theirs = make_params(), make_params()
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    for step in range(30):
+        for params, each in ((ours, optimizer), (theirs, other)):
+            give_gradients(params, step)
+            for at, param in enumerate(params):
+                if (step // 3) % (at + 2) == 0:
+                    param.grad = None
+            each.step()
+    assert_same_state(optimizer, other, 1e-5)

@@ -1,0 +1,138 @@
+"""A step is whole or does not happen, and touches only memory that is there."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import downslope as ds
+from downslope.engine.job import Job
+from downslope.kernels import fingerprints
+
+from helpers import (
+    assert_equal,
+    assert_same_optimizer,
+    clones,
+    give_gradients,
+    make_params,
+    params_of,
+    train,
+)
+
+DAMAGE = {
+    "shrunk state": lambda p, s: s["exp_avg"].resize_(3),
+    "smaller state": lambda p, s: s.update(exp_avg=torch.zeros(3)),
+    "integer state": lambda p, s: s.update(exp_avg=torch.zeros(37, dtype=torch.int32)),
+    "state that is no tensor": lambda p, s: s.update(exp_avg=[0.0]),
+    "freed state": lambda p, s: s["exp_avg"].untyped_storage().resize_(0),
+    "state on no device": lambda p, s: s.update(exp_avg=torch.zeros(37, device="meta")),
+    "one tensor in two slots": lambda p, s: s.update(exp_avg=s["exp_avg_sq"]),
+    "state that is the weight": lambda p, s: s.update(exp_avg=p.detach()),
+    "negative count": lambda p, s: s["step"].fill_(-1),
+    "no count": lambda p, s: s.pop("step"),
+    "resized weight": lambda p, s: setattr(p, "data", torch.zeros(900)),
+    "expanded weight": lambda p, s: setattr(p, "data", torch.zeros(1).expand(37)),
+    "freed weight": lambda p, s: p.untyped_storage().resize_(0),
+    "smaller gradient": lambda p, s: setattr(p.grad, "data", torch.zeros(3)),
+    "integer gradient": lambda p, s: setattr(p.grad, "data", torch.zeros(37, dtype=torch.int8)),
+    "shrunk gradient storage": lambda p, s: p.grad.untyped_storage().resize_(8),
+}
+
+
+@pytest.fixture(params=["native", "python"])
+def _either_watcher(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(fingerprints, "_reader", lambda: fingerprints._in_python)
+        monkeypatch.setattr(fingerprints, "_lister", lambda: None)
+
+
+@pytest.mark.usefixtures("_either_watcher")
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_tensor_is_refused_before_any_write(damage):
+    params = make_params()
+    optimizer = ds.AdamW(zip("abc", params, strict=True))
+    train(optimizer, params, 3)
+    before = clones(params[:2]), copy.deepcopy(optimizer.state[params[0]])
+    DAMAGE[damage](params[2], optimizer.state[params[2]])
+    with pytest.raises(ds.StepError, match=r"\bc\b"):
+        optimizer.step()
+    assert_equal((params[:2], optimizer.state[params[0]]), before)
+
+
+def test_a_lazily_negated_gradient():
+    params = make_params([(5,)])
+    optimizer = ds.SGD(params, lr=1.0)
+    train(optimizer, params, 3)
+    expected = params[0].detach() + 1
+    params[0].grad = torch._neg_view(torch.ones(5))
+    optimizer.step()
+    assert_equal(params[0].detach(), expected)
+
+
+def test_the_native_watchers_are_in_use():
+    assert fingerprints._reader() is not fingerprints._in_python
+    assert fingerprints._lister() is not None
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=7), st.data())
+def test_native_addresses_equal_pythons(dims, data):
+    sizes, strides = [size for size, _ in dims], [stride for _, stride in dims]
+    dtype = data.draw(st.sampled_from([torch.uint8, torch.float32, torch.complex128]))
+    view = torch.zeros(300, dtype=dtype).as_strided(sizes, strides, data.draw(st.integers(0, 9)))
+    view.untyped_storage().resize_(data.draw(st.integers(0, 300)))
+    rows = fingerprints.fingerprints(fingerprints.pack(40 * [view]))
+    assert set(rows[:, 0].tolist()) == {fingerprints.describe(view)[0]}
+
+
+def two_groups():
+    params = make_params()
+    optimizer = ds.AdamW([{"params": params[:1]}, {"params": params[1:]}])
+    train(optimizer, params, 2)
+    return optimizer
+
+
+def test_ctrl_c_waits_for_the_whole_step(monkeypatch):
+    optimizer, calm, run = two_groups(), two_groups(), Job.run
+    train(calm, params_of(calm), 1)
+    handler = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(Job, "run", lambda job: os.kill(os.getpid(), signal.SIGINT) or run(job))
+    with pytest.raises(KeyboardInterrupt):
+        train(optimizer, params_of(optimizer), 1)
+    assert_same_optimizer(optimizer, calm)
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("remedy", ["load", "reset"])
+def test_a_step_that_failed_midway_blocks_steps_and_saves(monkeypatch, remedy):
+    optimizer, run = two_groups(), Job.run
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "run", lambda job: 1 / 0 if job.batch.group else run(job))
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step()
+    for call in (optimizer.step, optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
+        with pytest.raises(ds.StepError, match="midway"):
+            call()
+    optimizer.load_state_dict(checkpoint) if remedy == "load" else optimizer.reset_state()
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"] == (3 if remedy == "load" else 1)
+
+
+def test_gradients_and_old_state_are_not_kept_alive():
+    import weakref
+
+    params = make_params()
+    optimizer = ds.AdamW(params)
+    train(optimizer, params, 3)
+    give_gradients(params, 0)
+    params[1].grad = params[1].grad.t().contiguous().t()
+    optimizer.step()
+    watched = [weakref.ref(param.grad) for param in params]
+    watched.append(weakref.ref(optimizer.state[params[0]]["exp_avg"]))
+    optimizer.zero_grad()
+    optimizer.reset_state()
+    assert not any(reference() is not None for reference in watched)
