@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench docs
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -15,6 +15,9 @@ test: .venv/dev.installed
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.startup
+
+docs: .venv/dev.installed
+	$(BIN)/python -m downslope.reference > docs/algorithms.md
 
 .venv/%.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import lion_pytorch
 import prodigyopt
+import pytorch_optimizer
+import schedulefree
 import torch
+from transformers.optimization import Adafactor
+
+from benchmarks.workloads import WORKLOADS
 
 
 @dataclass
@@ -20,6 +26,10 @@ class Row:
     """What a step must read and write, as `Limit` takes it. Empty where maths is the limit."""
     widths: dict[str, int] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
+    keeps: Callable = lambda shape: True
+    """Which of the workload's shapes take part."""
+    period: int = 1
+    """Steps in one measurement."""
 
 
 def fused_adamw(params):
@@ -33,6 +43,23 @@ class ClippedAdamW:
     def step(self):
         torch.nn.utils.clip_grad_norm_(self._params, 1.0)
         self._optimizer.step()
+
+
+def schedule_free(params):
+    optimizer = schedulefree.AdamWScheduleFree(params)
+    optimizer.train()
+    return optimizer
+
+
+def torch_row(name, passes):
+    kind = getattr(torch.optim, name)
+    peers = [partial(kind, foreach=foreach) for foreach in (False, True)]
+    return Row(name.lower(), {"type": name}, "torch, loop or foreach", peers, targets(2, 4), passes)
+
+
+def is_hidden(shape):
+    """All matrices but gpt's two embedding tables."""
+    return len(shape) == 2 and shape not in WORKLOADS["gpt"][:2]
 
 
 def targets(gpt, lora):
@@ -57,5 +84,46 @@ ROWS = [
         [prodigyopt.Prodigy],
         targets(4, 6),
         ["gpzS", "gPMV"],
+    ),
+    Row(
+        "schedule_free_adamw",
+        {"type": "schedule_free_adamw"},
+        "schedulefree",
+        [schedule_free],
+        targets(4, 5),
+        ["gPZV"],
+    ),
+    *(torch_row(name, ["gPMV"]) for name in ("NAdam", "RAdam", "Adamax", "Adadelta")),
+    torch_row("RMSprop", ["gPV"]),
+    Row(
+        "lamb",
+        {"type": "lamb"},
+        "pytorch_optimizer",
+        [pytorch_optimizer.Lamb],
+        targets(3, 5),
+        ["gpmv", "gPMV"],
+    ),
+    Row(
+        "lars",
+        {"type": "lars"},
+        "pytorch_optimizer",
+        [pytorch_optimizer.LARS],
+        targets(3, 5),
+        ["gp", "gPM"],
+    ),
+    Row(
+        "adafactor", {"type": "adafactor"}, "transformers", [Adafactor], targets(3, 5), ["gp", "gP"]
+    ),
+    Row(
+        "muon", {"type": "muon"}, "torch", [torch.optim.Muon], targets(1.5, 8), [], keeps=is_hidden
+    ),
+    Row(
+        "soap",
+        {"type": "soap"},
+        "pytorch_optimizer",
+        [pytorch_optimizer.SOAP],
+        {"gpt": 1.3},
+        [],
+        period=10,
     ),
 ]

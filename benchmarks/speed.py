@@ -11,33 +11,47 @@ from benchmarks.limit import Limit
 from benchmarks.rows import ROWS
 from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
 
-WARMUP = 3
+
+def _time_step(params, stepper, pool):
+    for param, values in zip(params, pool, strict=True):
+        param.grad = values.clone()
+    if isinstance(stepper, Limit):
+        stepper.prepare()
+    start = time.perf_counter()
+    stepper.step()
+    return time.perf_counter() - start
 
 
-def median_times(contenders, seconds):
-    """The median milliseconds of each (parameters, stepper), with new gradients at each step."""
+def median_times(contenders, seconds, period=1):
+    """The median milliseconds per step of each (parameters, stepper), with new gradients each step.
+
+    After two steps of warm-up, measuring lasts for `seconds`, and for one period at least. A
+    contender whose first step takes over half a minute has only that step timed.
+    """
     pool = [0.01 * torch.randn_like(param) for param in contenders[0][0]]
-    times = [[] for _ in contenders]
+    times = [_time_step(*contender, pool) for contender in contenders]
+    quick = {at: [] for at, first in enumerate(times) if first < 30}
+    for at in quick:
+        _time_step(*contenders[at], pool)
     end = time.perf_counter() + seconds
-    while len(times[0]) < WARMUP + 7 or time.perf_counter() < end:
-        for (params, stepper), record in zip(contenders, times, strict=True):
-            for param, values in zip(params, pool, strict=True):
-                param.grad = values.clone()
-            if isinstance(stepper, Limit):
-                stepper.prepare()
-            start = time.perf_counter()
-            stepper.step()
-            record.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(record[WARMUP:]) for record in times]
+    while not quick[0] or time.perf_counter() < end:
+        for _ in range(period):
+            for at, record in quick.items():
+                record.append(_time_step(*contenders[at], pool))
+    for at, record in quick.items():
+        periods = range(0, len(record), period)
+        times[at] = statistics.median(statistics.mean(record[i : i + period]) for i in periods)
+    return [1e3 * seconds for seconds in times]
 
 
 def measure(row, workload, seconds):
     makers = [lambda params: ds.build(params, row.recipe), *row.peers]
     if row.passes:
         makers.append(lambda params: Limit(params, row.passes, row.widths))
-    sets = [make_params(WORKLOADS[workload], row.dtype) for _ in makers]
+    shapes = list(filter(row.keeps, WORKLOADS[workload]))
+    sets = [make_params(shapes, row.dtype) for _ in makers]
     contenders = [(params, make(params)) for params, make in zip(sets, makers, strict=True)]
-    ours, *others = median_times(contenders, seconds)
+    ours, *others = median_times(contenders, seconds, row.period)
     limit = others.pop() if row.passes else None
     peer, target = min(others), row.targets[workload]
     verdict = "met" if peer / ours >= target else "missed"

@@ -21,7 +21,7 @@ from helpers import (
     train,
     unchanged,
 )
-from variants import fullest, variants
+from variants import fullest, shapes_for, variants
 
 
 class Contract:
@@ -31,7 +31,7 @@ class Contract:
 
     def test_each_option_changes_the_result(self, name):
         def result(recipe):
-            params = make_params(dtype=torch.float64)
+            params = make_params(shapes_for(name), torch.float64)
             train(ds.build(params, recipe | {"backend": "torch"}), params, 25)
             return torch.cat([param.detach().flatten() for param in params])
 
@@ -129,7 +129,7 @@ class Contract:
         assert (base[:, ::2] == 7).all()
 
     def test_clipping_equals_clipping_first(self, recipe, backend):
-        ours, theirs = make_params(dtype=torch.float64), make_params(dtype=torch.float64)
+        ours, theirs = (make_params([(9, 9), (12, 12), (37,)], torch.float64) for _ in "ab")
         clip = {"global_norm": 9.0, "tensor_norm": 5.0, "value": 0.5}
         folded = ds.build(ours, recipe | {"clip": clip, "backend": backend})
         separate = ds.build(theirs, recipe | {"backend": backend})

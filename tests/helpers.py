@@ -3,12 +3,19 @@
 import copy
 import io
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
+import downslope as ds
+
+ROOT = Path(__file__).parent.parent
+KERNEL_TYPES = [name for name in ds.optimizer_types() if name != "lbfgs"]
+"""LBFGS is the one algorithm outside the contract."""
 SHAPES = [(9, 20), (20, 7), (37,)]
 
 
@@ -90,3 +97,7 @@ def output_of(process):
         process.kill()
     assert process.returncode == 0, errors
     return output.strip()
+
+
+def code_blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -2,7 +2,10 @@
 
 import lion_pytorch
 import prodigyopt
+import schedulefree
 import torch
+
+import formulas
 
 
 def _prodigy(params, warmup_steps=0, **options):
@@ -17,12 +20,36 @@ def _prodigy(params, warmup_steps=0, **options):
     return optimizer
 
 
+def _adafactor(params, **options):
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params, **options)
+
+
+def _schedule_free(params, **options):
+    optimizer = schedulefree.AdamWScheduleFree(params, **options)
+    optimizer.train()
+    return optimizer
+
+
 REFERENCES = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "lion": lion_pytorch.Lion,
     "prodigy": _prodigy,
+    "adadelta": torch.optim.Adadelta,
+    "adagrad": torch.optim.Adagrad,
+    "adamax": torch.optim.Adamax,
+    "nadam": torch.optim.NAdam,
+    "radam": torch.optim.RAdam,
+    "rmsprop": torch.optim.RMSprop,
+    "adafactor": _adafactor,
+    "schedule_free_adamw": _schedule_free,
+    "lamb": formulas.LAMB,
+    "lars": formulas.LARS,
+    "muon": formulas.Muon,
+    "soap": formulas.SOAP,
 }
 
 

@@ -21,7 +21,18 @@ from helpers import (
 from references import reference
 from variants import fullest
 
-TORCHS = ["sgd", "adam", "adamw", "lion"]
+TORCHS = [
+    "sgd",
+    "adam",
+    "adamw",
+    "lion",
+    "adadelta",
+    "adagrad",
+    "adamax",
+    "nadam",
+    "radam",
+    "rmsprop",
+]
 
 
 @pytest.mark.parametrize("name", TORCHS)

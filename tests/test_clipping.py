@@ -93,3 +93,31 @@ def test_a_long_run_of_skips_warns():
     with pytest.warns(UserWarning, match="20 steps in a row"):
         train(optimizer, params, 1, scale=math.nan)
     torch.testing.assert_close(params, start)
+
+
+@pytest.mark.parametrize("percentile", [0, 5, 90])
+def test_percentile_clipping_follows_each_tensors_history(percentile, backend):
+    params = make_params([(3,), (4,)], torch.float64)
+    optimizer = ds.SGD(params, lr=1, clip={"percentile": percentile}, backend=backend)
+    histories, expected = [[], []], clones(params)
+    for step in range(250):
+        for param, twin, history in zip(params, expected, histories, strict=True):
+            param.grad = torch.randn_like(param) * (1 + step % 7)
+            norm = param.grad.norm()
+            history[:] = [*(history or 100 * [norm]), norm][-100:]
+            twin.data -= param.grad * min(1, sorted(history)[percentile] / norm)
+        optimizer.step()
+        if step == 120:
+            checkpoint = optimizer.state_dict()
+            optimizer = ds.SGD(params, lr=1, percentile_clipping=percentile, backend=backend)
+            optimizer.load_state_dict(checkpoint)
+    torch.testing.assert_close(params, expected)
+
+
+def test_a_skipped_step_stays_out_of_the_history():
+    params = make_params()
+    optimizer = ds.AdamW(params, percentile_clipping=50)
+    train(optimizer, params, 3)
+    with unchanged(optimizer):
+        train(optimizer, params, 1, scale=math.inf)
+    assert optimizer.last_step.skipped

@@ -8,13 +8,13 @@ import downslope as ds
 from downslope.classes import Named
 
 from contract import Contract
-from helpers import make_params
+from helpers import KERNEL_TYPES, make_params
 
 CLASSES = {kind.type_name: kind for kind in Named.__subclasses__()}
 
 
 class TestBuiltIn(Contract):
-    @pytest.fixture(params=ds.optimizer_types())
+    @pytest.fixture(params=KERNEL_TYPES)
     def name(self, request):
         return request.param
 

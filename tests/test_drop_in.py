@@ -221,7 +221,9 @@ def test_a_gradient_of_another_dtype(backend):
     assert_equal(param.detach(), expected)
 
 
-@pytest.mark.parametrize(("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.1})]
+)
 def test_sparse_gradients(name, options, backend):
     runs = []
     for make in (getattr(ds, name), getattr(torch.optim, name)):

@@ -3,15 +3,14 @@
 import re
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import downslope as ds
+from downslope import reference
 
-from helpers import output_of, start_python
+from helpers import ROOT, output_of, start_python
 
-ROOT = Path(__file__).parent.parent
 RUN = "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 
 
@@ -40,3 +39,13 @@ def test_the_demo_learns(monkeypatch, capsys):
 @pytest.mark.parametrize("name", ds.__all__)
 def test_a_public_name_is_documented(name):
     assert getattr(ds, name).__doc__
+
+
+def test_the_reference_page_is_current():
+    assert (ROOT / "docs/algorithms.md").read_text() == reference.page() + "\n", "run `make docs`"
+
+
+@pytest.mark.parametrize("name", ds.optimizer_types())
+def test_a_reference_entry_is_whole(name):
+    labels = re.findall(r"^- (\w+):", reference.entry(name), re.MULTILINE)
+    assert labels == ["Use", "Memory", "Tuning", "Pitfalls", "Paper"]

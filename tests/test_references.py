@@ -4,17 +4,24 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.bases import gram
 
-from helpers import give_gradients, make_params, train
+from helpers import KERNEL_TYPES, clones, give_gradients, make_params, train
 from references import REFERENCES, reference
-from variants import variants
+from variants import shapes_for, variants
 
-NAMES = ds.optimizer_types()
+NAMES = KERNEL_TYPES
 RECIPES = [
     *(pytest.param({"type": name}, id=name) for name in NAMES),
     *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
     pytest.param({"type": "prodigy", "betas": (0.0, 0.99)}, id="prodigy-no-momentum"),
+    pytest.param({"type": "lars", "max_unorm": 0.1, "nesterov": True}, id="lars-capped-nesterov"),
+    pytest.param(
+        {"type": "lamb", "max_unorm": 0.1, "adam_w_mode": False, "weight_decay": 0.1},
+        id="lamb-capped-l2",
+    ),
+    pytest.param({"type": "rmsprop", "centered": True, "momentum": 0.5}, id="rmsprop-both"),
+    pytest.param({"type": "muon", "stacked": True, "split": 2}, id="muon-stacked-split"),
 ]
 
 
@@ -31,6 +38,7 @@ def assert_same_state(ours, theirs, tolerance):
     groups = zip(ours.param_groups, theirs.param_groups, strict=True)
     for a, b in (pair for x, y in groups for pair in zip(x["params"], y["params"], strict=True)):
         expected = {"weights": b, **theirs.state[b]}
+        expected.pop("RMS", None)  # transformers keeps it, but never reads it again.
         found = {"weights": a, **ours.state[a]}
         assert found.keys() - {"step"} == expected.keys() - {"step"}
         for key, value in expected.items():
@@ -40,33 +48,37 @@ def assert_same_state(ours, theirs, tolerance):
 
 
 def test_every_algorithm_has_a_reference():
-    assert set(REFERENCES) == set(ALGORITHMS)
+    assert set(REFERENCES) == set(KERNEL_TYPES)
 
 
 @pytest.mark.usefixtures("_float64")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_float64(recipe, backend):
-    ours, theirs = make_params(dtype=torch.float64), make_params(dtype=torch.float64)
+    ours, theirs = (make_params(shapes_for(recipe["type"]), torch.float64) for _ in "ab")
     optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
     train(optimizer, ours, 100)
     train(other, theirs, 100)
     assert_same_state(optimizer, other, 1e-8)
-    for key in {"d", "d_max", "d_numerator", "k"} & set(other.param_groups[0]):
+    for key in {"d", "d_max", "d_numerator", "k", "weight_sum", "lr_max"} & set(
+        other.param_groups[0]
+    ):
         assert optimizer.param_groups[0][key] == pytest.approx(other.param_groups[0][key], 1e-8)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_float32(name, backend):
+def test_float32_against_the_float64_reference(name, backend):
     # Prodigy's first steps, at the default d0, are a few float32 roundings long.
-    recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-3} if name == "prodigy" else {})
-    ours, theirs = make_params(), make_params()
+    recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-2} if name == "prodigy" else {})
+    ours, theirs = make_params(shapes_for(name)), make_params(shapes_for(name))
+    theirs = clones(param.double() for param in theirs)
+    recipe |= {"precision": "full"} if name == "muon" else {}
     optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
     train(optimizer, ours, 100)
     train(other, theirs, 100)
     assert_same_state(optimizer, other, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "nadam", "radam", "adafactor"])
 def test_gradients_that_come_and_go(name, backend):
     recipe = {"type": name} | ({"momentum": 0.9, "dampening": 0.5} if name == "sgd" else {})
     ours, theirs = make_params(), make_params()
@@ -79,3 +91,18 @@ def test_gradients_that_come_and_go(name, backend):
                     param.grad = None
             each.step()
     assert_same_state(optimizer, other, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["lamb", "lars"])
+@pytest.mark.parametrize("max_unorm", [None, 1.0])
+def test_a_trust_ratio_lets_an_all_zero_tensor_move(name, max_unorm):
+    recipe = {"type": name, "max_unorm": max_unorm}
+    ours, theirs = ([torch.zeros(9, requires_grad=True)] for _ in "ab")
+    train(ds.build(ours, recipe), ours, 3)
+    torch.testing.assert_close(ours, train(reference(theirs, recipe), theirs, 3))
+    assert ours[0].all()
+
+
+def test_a_large_gram_matrix_built_from_halves():
+    x = torch.randn(2, 1031, 5, dtype=torch.float64)
+    torch.testing.assert_close(gram(x, 0), x @ x.mT)

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, get_args, get_origin
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 
+from helpers import SHAPES
+
 # What an option needs before it can matter, or a value where none can be guessed.
 NEEDS = {
     "dampening": {"momentum": 0.9},
@@ -13,10 +15,33 @@ NEEDS = {
     "decouple": {"weight_decay": 0.1},
     "amsgrad": {"betas": (0.9, 0.9)},
     "safeguard_warmup": {"lr": 0.5},
+    "adam_w_mode": {"weight_decay": 0.1},
+    "weight_lr_power": {"warmup_steps": 10},
+    "split_along": {"split": 2},
+    "merge_dims": {"max_precond_dim": 6},
+    ("adafactor", "lr"): {"relative_step": False, "lr": 0.01},
+    ("lamb", "max_unorm"): {"weight_decay": 0.1},
+    ("lars", "max_unorm"): {"weight_decay": 0.1},
 }
-VALUES = {"growth_rate": [1.05], "d0": [1e-3], "warmup_steps": [20]}
-# These act between groups, or on several kinds of parameter, and have tests of their own.
-ELSEWHERE = {"shared_estimate"}
+VALUES = {
+    "growth_rate": [1.05],
+    "d0": [1e-3],
+    "warmup_steps": [20],
+    "split": [2],
+    "max_precond_dim": [5],
+    "adjust_lr_fn": ["match_rms_adamw", "sqrt_max"],
+    "decay_rate": [-0.5],
+    "max_unorm": [0.1],
+    ("adafactor", "eps"): [(0.1, 1e-3), (1e-30, 2.0)],
+    ("muon", "eps"): [50.0],
+}
+# SOAP's result is only defined where every Gram matrix has distinct eigenvalues.
+SHAPES_FOR = {
+    "muon": [(8, 20), (20, 6), (8, 20), (4, 6, 4)],
+    "soap": [(8, 8), (8, 8), (2, 3, 6), (2,)],
+}
+# These have tests of their own: they act between groups, or only as rounding does.
+ELSEWHERE = {"shared_estimate", "precision"}
 
 
 class Variant(NamedTuple):
@@ -51,7 +76,18 @@ def variants(name):
         base = {"type": name, **NEEDS.get((name, option), NEEDS.get(option, {}))}
         values = VALUES.get((name, option), VALUES.get(option)) or _other_values(field)
         found += [Variant(option, base, base | {option: value}) for value in values]
+    if name == "adafactor":  # This option cannot change alone.
+        found = [v for v in found if v.option != "relative_step"]
+        found.append(
+            Variant(
+                "relative_step", {"type": name}, {"type": name, "relative_step": False, "lr": 0.1}
+            )
+        )
     return found
+
+
+def shapes_for(name):
+    return SHAPES_FOR.get(name, [*SHAPES, (3, 4, 5)])
 
 
 def fullest(name):

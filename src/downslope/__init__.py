@@ -1,23 +1,56 @@
 """Optimizers, schedules and gradient clipping for PyTorch, from one validated recipe."""
 
-from downslope.algorithms.registry import optimizer_types
-from downslope.classes import SGD, Adam, AdamW, Lion, Prodigy
+from downslope.algorithms.registry import optimizer_types, register_optimizer
+from downslope.classes import (
+    LAMB,
+    LARS,
+    LBFGS,
+    SGD,
+    SOAP,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lion,
+    Muon,
+    NAdam,
+    Prodigy,
+    RAdam,
+    RMSprop,
+    ScheduleFreeAdamW,
+)
 from downslope.config.recipe import Recipe
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
 from downslope.optimizer import Optimizer, build
 
 __all__ = [
+    "LAMB",
+    "LARS",
+    "LBFGS",
     "SGD",
+    "SOAP",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "CheckpointError",
     "ConfigError",
     "Lion",
+    "Muon",
+    "NAdam",
     "NonFiniteError",
     "Optimizer",
     "Prodigy",
+    "RAdam",
+    "RMSprop",
     "Recipe",
+    "ScheduleFreeAdamW",
     "StepError",
     "build",
     "optimizer_types",
+    "register_optimizer",
 ]

@@ -5,7 +5,7 @@ The options are documented, and checked, in `downslope.algorithms`.
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, Never, TypedDict, Unpack
 
 from torch import Tensor
 
@@ -21,17 +21,28 @@ Number = float | Tensor
 Pair = tuple[Number, Number]
 
 
-class Shared(TypedDict, total=False):
-    """The keyword arguments that every class takes."""
+class Features(TypedDict, total=False):
+    """The keyword arguments that every class but LBFGS adds to its reference's."""
 
-    maximize: bool
     clip: Mapping[str, float | None] | None
+    percentile_clipping: int
     nonfinite: NonFinite | None
     backend: BackendName
-    foreach: bool | None
+
+
+class Common(Features, total=False):
+    """Those, and torch's flags, for a class that takes `foreach` by position."""
+
+    maximize: bool
     fused: bool | None
     capturable: bool
     differentiable: bool
+
+
+class Shared(Common, total=False):
+    """All keyword arguments that classes share."""
+
+    foreach: bool | None
 
 
 class Named(Optimizer):
@@ -147,6 +158,280 @@ class Prodigy(Named):
         slice_p: int = 1,
         warmup_steps: int = 0,
         shared_estimate: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adadelta(Named):
+    """Adadelta. It replaces `torch.optim.Adadelta`."""
+
+    type_name = "adadelta"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        foreach: bool | None = None,
+        **shared: Unpack[Common],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adagrad(Named):
+    """Adagrad. It replaces `torch.optim.Adagrad`."""
+
+    type_name = "adagrad"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        **shared: Unpack[Common],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adamax(Named):
+    """Adamax. It replaces `torch.optim.Adamax`."""
+
+    type_name = "adamax"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 2e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        foreach: bool | None = None,
+        **shared: Unpack[Common],
+    ) -> None:
+        super().__init__(locals())
+
+
+class NAdam(Named):
+    """Adam with Nesterov momentum. It replaces `torch.optim.NAdam`."""
+
+    type_name = "nadam"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 2e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class RAdam(Named):
+    """Rectified Adam. It replaces `torch.optim.RAdam`."""
+
+    type_name = "radam"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class RMSprop(Named):
+    """RMSprop. It replaces `torch.optim.RMSprop`."""
+
+    type_name = "rmsprop"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **shared: Unpack[Features],
+    ) -> None:
+        super().__init__(locals())
+
+
+class LBFGS(Named):
+    """torch's L-BFGS. It takes one group and a closure, and has no clipping or storage options."""
+
+    type_name = "lbfgs"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1.0,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: Literal["strong_wolfe"] | None = None,
+        **shared: Never,
+    ) -> None:
+        super().__init__(locals())
+
+
+class LAMB(Named):
+    """LAMB: Adam's direction, with a trust ratio for each tensor."""
+
+    type_name = "lamb"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        bias_correction: bool = True,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        max_unorm: float | None = None,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class LARS(Named):
+    """LARS: SGD, with a trust ratio for each tensor."""
+
+    type_name = "lars"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1.0,
+        momentum: float = 0.9,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        trust_coeff: float = 1e-3,
+        eps: float = 1e-8,
+        max_unorm: float | None = None,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adafactor(Named):
+    """Adafactor. It replaces transformers' `Adafactor`; torch's is another algorithm."""
+
+    type_name = "adafactor"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class ScheduleFreeAdamW(Named):
+    """Schedule-free AdamW. It replaces `schedulefree.AdamWScheduleFree`."""
+
+    type_name = "schedule_free_adamw"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 2.5e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **shared: Unpack[Common],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Muon(Named):
+    """Muon. It replaces `torch.optim.Muon`, and hands what is no hidden matrix to `fallback`."""
+
+    type_name = "muon"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw", "sqrt_max"] | None = None,
+        *,
+        fallback: str | Mapping[str, Any] | None = "adamw",
+        stacked: bool = False,
+        split: int = 1,
+        split_along: Literal["rows", "columns"] = "rows",
+        precision: Literal["auto", "full", "bfloat16"] = "auto",
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(locals())
+
+
+class SOAP(Named):
+    """SOAP: Adam in the eigenbases of Shampoo's matrices."""
+
+    type_name = "soap"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 3e-3,
+        betas: Pair = (0.95, 0.95),
+        shampoo_beta: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        precondition_frequency: int = 10,
+        max_precond_dim: int = 10000,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        normalize_grads: bool = False,
+        *,
+        correct_bias: bool = True,
         **shared: Unpack[Shared],
     ) -> None:
         super().__init__(locals())

@@ -1,19 +1,25 @@
 """The optimizer that users hold: torch's interface, over the engine."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.config.parameters import Params, as_groups, read_group
-from downslope.config.recipe import Recipe, RecipeSource
+from downslope.config.recipe import ALONE, Recipe, RecipeSource
+from downslope.config.roles import survey
+from downslope.config.routing import Route, Router
 from downslope.engine.engine import Engine, StepInfo
 from downslope.engine.interrupts import Uninterrupted
+from downslope.engine.modes import set_mode
+from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
 from downslope.kernels.backends import check_backend
+from downslope.reports import Explanation, explain
 
 Loss = TypeVar("Loss")
 
@@ -24,7 +30,10 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
         self._engine = Engine(self.recipe)
+        self._router = Router(self.recipe, survey(params) if isinstance(params, nn.Module) else {})
+        self._routes: list[Route] = []
         super().__init__(as_groups(params), self.recipe.optimizer.values())
+        self._router.check_every_rule_was_used()
 
     @property
     def last_step(self) -> StepInfo:
@@ -39,6 +48,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
+        if self.recipe.optimizer.algorithm.wraps:
+            (setup,) = self._engine.setups(self.param_groups)
+            return cast(Loss, step_wrapped(setup, self.param_groups[0], self.state, closure))
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -62,13 +74,47 @@ class Optimizer(torch.optim.Optimizer):
             if id(param) in taken:
                 message = "some parameters appear in more than one parameter group; list each once"
                 raise ConfigError.at((*path, "params", at), message)
-        block = given.block
-        group = {"params": given.params, **block.values(), **given.extras}
-        group |= block.algorithm.running(block.options)
-        group |= {"type": block.type, "format_version": FORMAT_VERSION}
-        if given.names is not None:
-            group["param_names"] = given.names
-        self.param_groups.append(group)
+        wrapped = [block.algorithm.wraps for block in (given.block, self.recipe.optimizer)]
+        if any(wrapped) and (self.param_groups or not all(wrapped)):
+            raise ConfigError.at(path, ALONE)
+        for block, routes in self._router.route(given, path):
+            group = {"params": [route.param for route in routes], **block.values(), **given.extras}
+            group |= block.algorithm.running(block.options)
+            group |= {"type": block.type, "format_version": FORMAT_VERSION}
+            if given.names is not None:
+                group["param_names"] = [route.name for route in routes]
+            self.param_groups.append(group)
+            self._routes += routes
+        # Schedulers that cycle momentum look here for the one key that they write to all groups.
+        if "betas" in self.defaults and not all("betas" in group for group in self.param_groups):
+            self.defaults["momentum"] = self.defaults.pop("betas")[0]
+
+    def explain(self) -> Explanation:
+        """A printable table of each parameter's algorithm, storage and back end, and why."""
+        return explain(self._engine, self.param_groups, self._routes)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`. Harmless for any algorithm."""
+        self._set_mode(training=True)
+
+    def eval(self) -> None:
+        """Give schedule-free parameters their evaluation weights. Harmless for any algorithm."""
+        self._set_mode(training=False)
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Hold the evaluation weights for a `with` block, then return to the earlier mode."""
+        was_training = all(group.get("train_mode", True) for group in self.param_groups)
+        self.eval()
+        try:
+            yield
+        finally:
+            self._set_mode(training=was_training)
+
+    @_disable_dynamo
+    def _set_mode(self, *, training: bool) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            set_mode(self._engine, self.param_groups, self.state, training)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, in torch's form. The tensors are the live ones."""
@@ -111,7 +157,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
-        return super().__getstate__() | {"recipe": self.recipe, "_engine": self._engine}
+        return super().__getstate__() | {
+            name: getattr(self, name) for name in ("recipe", "_engine", "_router", "_routes")
+        }
 
 
 def build(params: Params, recipe: RecipeSource) -> Optimizer:

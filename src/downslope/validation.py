@@ -30,6 +30,11 @@ class Block(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    @classmethod
+    def offered(cls) -> list[str]:
+        """The names of the keys that apply."""
+        return list(cls.model_fields)
+
     @field_validator("*", mode="before")
     @classmethod
     def _plain_numbers(cls, value: Any, info: ValidationInfo) -> Any:
@@ -70,7 +75,7 @@ def _problem(model: type[Block], data: Mapping[str, Any], detail: Any, path: Pat
     key = detail["loc"][0]
     if key not in model.model_fields:
         message = f"unknown option (given {brief(detail['input'])}). "
-        return Problem((*path, str(key)), message + choices(key, model.model_fields))
+        return Problem((*path, str(key)), message + choices(key, model.offered()))
     schema = model.model_json_schema()["properties"][key]
     if key not in data:
         return Problem((*path, key), f"is missing; expected {allowed(schema)}")

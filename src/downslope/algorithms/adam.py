@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, arXiv 1412.6980) and AdamW (Loshchilov and Hutter, arXiv 1711.05101)."""
+"""Adam and AdamW."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -61,13 +61,21 @@ def decayed(x: Elements, k: Coefficients) -> tuple[Value, Value]:
     return x.p, x.g + x.p * k.weight_decay
 
 
+def next_moments(
+    x: Elements, k: Coefficients, g: Value, amsgrad: bool
+) -> tuple[Value, Value, Value]:
+    """Both moments as they will be, and the second moment to divide by."""
+    square = x.exp_avg_sq * k.betas[1] + g * (1 - k.betas[1]) * g
+    divisor = maximum(x.max_exp_avg_sq, square) if amsgrad else square
+    return average(x.exp_avg, g, k.betas[0]), square, divisor
+
+
 def moments(x: Elements, k: Coefficients, g: Value, amsgrad: bool = False) -> tuple[Value, Value]:
-    """Update both moments. Returns the first, and the root of the second."""
-    x.exp_avg = average(x.exp_avg, g, k.betas[0])
-    x.exp_avg_sq = x.exp_avg_sq * k.betas[1] + g * (1 - k.betas[1]) * g
+    """Update the moments. Returns the first, and the root to divide it by."""
+    x.exp_avg, x.exp_avg_sq, divisor = next_moments(x, k, g, amsgrad)
     if amsgrad:
-        x.max_exp_avg_sq = maximum(x.max_exp_avg_sq, x.exp_avg_sq)
-    return x.exp_avg, sqrt(x.max_exp_avg_sq if amsgrad else x.exp_avg_sq)
+        x.max_exp_avg_sq = divisor
+    return x.exp_avg, sqrt(divisor)
 
 
 def update(x: Elements, k: Coefficients) -> None:
@@ -78,6 +86,16 @@ def update(x: Elements, k: Coefficients) -> None:
 
 @register_optimizer
 class Adam(Algorithm[AdamOptions]):
+    """Divides a running mean of the gradient by its running root mean square.
+
+    - Use: To reproduce work that used it. Otherwise use `adamw`.
+    - Memory: Two slots, or three with `amsgrad`.
+    - Tuning: Try rates from 1e-4 to 3e-3.
+    - Pitfalls: The L2 penalty is divided like the gradient, so it hardly acts on weights with
+      large gradients.
+    - Paper: Kingma and Ba, arXiv 1412.6980.
+    """
+
     name = "adam"
     options: ClassVar[type[Options]] = AdamOptions
 
@@ -90,5 +108,16 @@ class Adam(Algorithm[AdamOptions]):
 
 @register_optimizer
 class AdamW(Adam):
+    """Adam, with weight decay applied to the weights themselves.
+
+    - Use: The default choice.
+    - Memory: Two slots, or three with `amsgrad`.
+    - Tuning: Try rates from 1e-4 to 3e-3, or ten times less to fine-tune. A second beta of 0.95
+      steadies large models.
+    - Pitfalls: The default decay of 0.01 also shrinks norms and biases, unless a group exempts
+      them.
+    - Paper: Loshchilov and Hutter, arXiv 1711.05101.
+    """
+
     name = "adamw"
     options = AdamWOptions

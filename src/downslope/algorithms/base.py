@@ -44,12 +44,14 @@ class Elements(Protocol):
 
     p: Value
     g: Value
+    resolution: float
+    """About how far rounding may move a stored slot's value, as a share of it."""
 
     def __getattr__(self, name: str) -> Value: ...
 
     def __setattr__(self, name: str, value: Value) -> None: ...
 
-    def sum(self, name: str, value: Value) -> None:
+    def total(self, name: str, value: Value) -> None:
         """Add `value` up over each tensor. Later passes find the sum among their coefficients."""
 
 
@@ -88,7 +90,7 @@ class Step(Protocol):
         """A scratch buffer for the whole batch, of shape (parameters, *shape)."""
 
     def read(self, slot: str) -> Tensor:
-        """A copy of an `Array` slot for the whole batch, stacked."""
+        """An `Array` slot for the whole batch, stacked. If you change it, `write` it back."""
 
     def write(self, slot: str, stacked: Tensor) -> None:
         """The reverse of `read`."""
@@ -143,6 +145,16 @@ class Algorithm(Generic[O]):
     """Buffers of the parameter's shape that live for one step. Batches then share a shape."""
     uses_step_count: ClassVar[bool] = True
     """False if state without a `step` is enough to go on from."""
+    modes: ClassVar[tuple[Rule, Rule] | None] = None
+    """Rules from training to evaluation weights and back, with `train_mode` a running value."""
+    fallback: ClassVar[str | None] = None
+    """For an algorithm of hidden matrices: the type that takes all other parameters."""
+    wraps: ClassVar[Any] = None
+    """A torch optimizer that does the whole step, in place of slots and stages."""
+
+    def objection(self, o: O, shape: Shape) -> str | None:
+        """Why the algorithm cannot take a parameter of this shape, and the remedy."""
+        return None
 
     def slots(self, o: O, shape: Shape) -> Slots:
         """The state of one parameter, under the keys that `optimizer.state[p]` shows."""

@@ -1,4 +1,4 @@
-"""Lion (Chen and others, arXiv 2302.06675): steps by the sign of a blended momentum."""
+"""Lion: steps by the sign of a blended momentum."""
 
 from downslope.algorithms.base import (
     Algorithm,
@@ -30,6 +30,17 @@ def update(x: Elements, k: Coefficients) -> None:
 
 @register_optimizer
 class Lion(Algorithm[LionOptions]):
+    """Moves every weight by the same distance, along the sign of a blended momentum.
+
+    - Use: Large batches, at half of AdamW's state.
+    - Memory: One slot.
+    - Tuning: Use 3 to 10 times less `lr` than AdamW, and 3 to 10 times more decay.
+    - Pitfalls: Rarely used weights, such as embedding rows, keep moving for as long as their
+      momentum has a sign. The Rust crate trustformers-optim runs `betas=(0.99, 0.9),
+      weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
+    - Paper: Chen and others, arXiv 2302.06675.
+    """
+
     name = "lion"
     options = LionOptions
     uses_step_count = False

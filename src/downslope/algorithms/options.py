@@ -30,3 +30,9 @@ class Options(Block):
 
     maximize: bool = False
     """Climb the objective instead of descending it."""
+    percentile_clipping: Annotated[int, Field(ge=0, le=100)] = 100
+    """Clip each gradient's norm to this percentile of its last 100. At 100 it is off."""
+
+
+INHERITED = ("percentile_clipping",)
+"""The options that a block takes over from a parent of another type."""

@@ -1,4 +1,4 @@
-"""Prodigy (Mishchenko and Defazio, arXiv 2306.06101): Adam that estimates its own rate.
+"""Prodigy: Adam that estimates its own rate.
 
 The first pass gathers the sums that the estimate `d` is made of, and the second takes the step.
 A group's `lr` multiplies `d`. Groups that share an estimate weight the sums by their own `lr`.
@@ -83,9 +83,9 @@ def _gradient(x: Elements, k: Coefficients) -> Value:
 
 def measure(x: Elements, k: Coefficients) -> None:
     g = _gradient(x, k)
-    x.sum("progress", g * (x.p0 - x.p))
+    x.total("progress", g * (x.p0 - x.p))
     x.s = x.s * k.keep + g * k.take
-    x.sum("s_norm", abs(x.s))
+    x.total("s_norm", abs(x.s))
 
 
 def update(x: Elements, k: Coefficients) -> None:
@@ -130,6 +130,19 @@ def estimate(steps: Sequence[Step]) -> None:
 
 @register_optimizer
 class Prodigy(Algorithm[ProdigyOptions]):
+    """Adam that estimates its own rate `d` from how far the weights have come. Each group shows
+    `d`, and the `effective_lr` of its last step.
+
+    - Use: When there is no time for a sweep, as in many LoRA runs.
+    - Memory: Four slots. `slice_p` shrinks two of them, and a first beta of 0 drops one.
+    - Tuning: Leave `lr` at 1 and decay it; change `d_coef` if the estimate is off. The rates of
+      groups are multipliers on one estimate.
+    - Pitfalls: `d` never falls. Set `safeguard_warmup` with a warmup. A group at a rate of 0
+      rests. The Rust crate torsh-optim has another rule under this name, whose `growth_rate` is an
+      exponent.
+    - Paper: Mishchenko and Defazio, arXiv 2306.06101.
+    """
+
     name = "prodigy"
     options = ProdigyOptions
     aliases: ClassVar = {"initial_d": "d0"}

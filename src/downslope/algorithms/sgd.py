@@ -52,20 +52,31 @@ def with_momentum(x: Elements, k: Coefficients, g: Value) -> tuple[Value, Value]
     return (g + buffer * k.momentum if k.nesterov else buffer), buffer
 
 
-def descend(x: Elements, k: Coefficients, g: Value) -> None:
+def descend(x: Elements, k: Coefficients, g: Value, rate: Value) -> None:
     """Update the buffer and the weight from `g`."""
     direction, buffer = with_momentum(x, k, g)
     if k.buffered:
         x.momentum_buffer = buffer
-    x.p = x.p - direction * k.lr
+    x.p = x.p - direction * rate
 
 
 def update(x: Elements, k: Coefficients) -> None:
-    descend(x, k, x.g + x.p * k.weight_decay)
+    descend(x, k, x.g + x.p * k.weight_decay, k.lr)
 
 
 @register_optimizer
 class SGD(Algorithm[SGDOptions]):
+    """Steps against the gradient, or against a running sum of gradients.
+
+    - Use: Convolutional networks with a tuned schedule, and wherever memory is tightest.
+    - Memory: None, or one slot with momentum.
+    - Tuning: Try rates from 0.01 to 1 with a momentum of 0.9.
+    - Pitfalls: Transformers train badly with it. Sparse gradients cost only their rows without
+      momentum and decay; otherwise they are made dense.
+    - Paper: Sutskever and others, On the importance of initialization and momentum in deep
+      learning, 2013.
+    """
+
     name = "sgd"
     options = SGDOptions
     uses_step_count = False

@@ -1,38 +1,22 @@
 """Finds which algorithm wrote a saved group, and which saved state is whose."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
-from downslope.algorithms.base import Algorithm
+from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.names import bare_name
 from downslope.errors import CheckpointError
 from downslope.validation import brief
 
-_WRAPPERS = re.compile(
-    r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|^module\."
-)
 
-
-def bare_name(name: str) -> str:
-    """A parameter's name without what torch.compile, DDP and other wrappers add."""
-    while (shorter := _WRAPPERS.sub("", name)) != name:
-        name = shorter
-    return name
-
-
-def _vocabulary(algorithm: Algorithm[Any]) -> set[str]:
-    options = algorithm.options.model_construct()
-    fields = set(algorithm.options.model_fields)
-    required = any(field.is_required() for field in algorithm.options.model_fields.values())
-    return fields if required else fields | set(algorithm.slots(options, (2, 2)))
-
-
-def likely_types(group: Mapping[str, Any], entries: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The algorithms that best explain the keys of a group that another library saved."""
-    words = {name: _vocabulary(algorithm) for name, algorithm in ALGORITHMS.items()}
-    shared = set.intersection(*words.values())
-    seen = set(group).union(*entries) & set().union(*words.values()) - shared
+def likely_types(group: Mapping[str, Any]) -> list[str]:
+    """The algorithms whose options best explain the keys of a group that another library saved."""
+    words = {
+        name: set(algorithm.options.model_fields) - set(Options.model_fields)
+        for name, algorithm in ALGORITHMS.items()
+    }
+    seen = set(group) & set().union(*words.values())
     scores = {name: (len(seen - own), len(own - seen)) for name, own in words.items()}
     return [name for name in scores if scores[name] == min(scores.values())]
 

@@ -12,7 +12,9 @@ from downslope.config.blocks import TORCH_FLAGS
 from downslope.engine.binding import checked_layout
 from downslope.engine.groups import Group, Setup, label
 from downslope.engine.plan import State
+from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
+from downslope.storage.layout import HISTORY
 from downslope.storage.state import Conformed, StateError
 from downslope.validation import brief, plain
 
@@ -39,13 +41,13 @@ def restore(groups: Sequence[Group], checkpoint: Any) -> Restored:
     result = Restored([], {}, {})
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         entries = [saved_state.get(key, {}) for key in saved_ids(group, saved, f"group {at}")]
-        _check_type(group, saved, entries, label(groups, at, 0) if entries else f"group {at}")
+        _check_type(group, saved, label(groups, at, 0) if entries else f"group {at}")
         new, setup = _restore_group(group, saved, at)
         result.groups.append(new)
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             if any(value is not None for value in entry.values()):
                 name = label(groups, at, position)
-                result.state[param] = _restore_entry(setup, param, entry, name)
+                result.state[param] = _restore_entry(setup, group, param, entry, name)
                 result.owners[param] = setup.algorithm.name
     return result
 
@@ -71,7 +73,7 @@ def _parts(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, A
     return groups, state
 
 
-def _check_type(group: Group, saved: Mapping[str, Any], entries: list[Any], name: str) -> None:
+def _check_type(group: Group, saved: Mapping[str, Any], name: str) -> None:
     version = saved.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
         raise CheckpointError(
@@ -79,7 +81,7 @@ def _check_type(group: Group, saved: Mapping[str, Any], entries: list[Any], name
             f"{FORMAT_VERSION}. Upgrade downslope"
         )
     tagged = "format_version" in saved
-    theirs = [str(saved.get("type"))] if tagged else likely_types(saved, entries)
+    theirs = [str(saved.get("type"))] if tagged else likely_types(saved)
     if group["type"] not in theirs:
         raise CheckpointError(
             f"{name} is updated by {group['type']}, but the checkpoint is from "
@@ -108,15 +110,19 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     return new, setup
 
 
-def _restore_entry(setup: Setup, param: Tensor, entry: Any, name: str) -> dict[str, Any]:
+def _restore_entry(
+    setup: Setup, group: Group, param: Tensor, entry: Any, name: str
+) -> dict[str, Any]:
     try:
+        if setup.algorithm.wraps:
+            return restore_wrapped(group, entry)
         layout = checked_layout(setup, param, name)
         conformed = Conformed(setup.algorithm, layout, param, entry, copy=True)
-        if conformed.new:
-            raise StateError(f"{min(conformed.new)!r} is missing")
+        if missing := conformed.new - {HISTORY}:
+            raise StateError(f"{min(missing)!r} is missing")
     except (StateError, StepError) as error:
         raise CheckpointError(
             f"the checkpoint's state does not fit {name}: {error}. Check that it is from this model"
         ) from None
     state = conformed.state
-    return {key: state[key] if key in layout.tensors else deepcopy(state[key]) for key in state}
+    return {key: deepcopy(x) if x is entry.get(key) else x for key, x in state.items()}

@@ -1,13 +1,13 @@
 """An optimizer block: a type and its options, as a recipe or a parameter group gives them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
-from downslope.algorithms.options import Options
+from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, Path, choices
 from downslope.validation import Problems, brief, validate
@@ -23,6 +23,8 @@ class OptimizerBlock:
     type: str
     given: dict[str, Any]
     options: Options
+    fallback: "OptimizerBlock | None" = None
+    """What takes the parameters that an algorithm of hidden matrices leaves."""
 
     @property
     def algorithm(self) -> Algorithm[Any]:
@@ -31,7 +33,8 @@ class OptimizerBlock:
 
     def values(self) -> dict[str, Any]:
         """Every option, as a parameter group holds it."""
-        return dict(self.options) | self.given
+        offered = self.options.offered()
+        return {name: self.given.get(name, getattr(self.options, name)) for name in offered}
 
 
 def _squeezed(name: str) -> str:
@@ -79,13 +82,31 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
             if proper in stated:
                 problems.add((*path, alias), f"means the same as {proper!r}; give only one")
             stated[proper] = stated.pop(alias)
-    given = (parent.given if parent and parent.type == name else {}) | stated
+    inherited = parent.given if parent else {}
+    if parent and parent.type != name:
+        inherited = {key: inherited[key] for key in INHERITED if key in inherited}
+    given = inherited | stated
+    routing = {"fallback": given.pop("fallback", algorithm.fallback)} if algorithm.fallback else {}
     with problems.gather():
         options = validate(algorithm.options, given, path)
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
-    return OptimizerBlock(name, clean, options)
+    block = OptimizerBlock(name, clean | routing, options)
+    if routing.get("fallback") is None:
+        return block
+    return replace(block, fallback=_fallback(routing["fallback"], (*path, "fallback"), block))
+
+
+def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock:
+    """It serves the same objective as its parent, so it inherits `maximize` too."""
+    stated = {"type": data} if isinstance(data, str) else data
+    if isinstance(stated, Mapping):
+        stated = {"type": parent.algorithm.fallback, "maximize": parent.options.maximize, **stated}
+        algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))]
+        if algorithm.fallback or algorithm.wraps:
+            raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
+    return parse_block(stated, path, parent)
 
 
 def check_flag(flag: str, value: object, path: Path) -> None:

@@ -20,6 +20,8 @@ class GivenGroup(NamedTuple):
     params: list[Tensor]
     names: list[str] | None
     block: OptimizerBlock
+    typed: bool
+    """Whether it names its own type, which keeps the recipe's rules away from it."""
     extras: dict[str, Any]
     """The user's own keys, such as a name for logs. They stay in the group."""
 
@@ -49,7 +51,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
     if names is None and len(group.get("param_names", ())) == len(params) > 0:
         names = list(group["param_names"])
 
-    known = {"type", *TORCH_FLAGS}
+    known = {"type", "fallback", *TORCH_FLAGS}
     for algorithm in ALGORITHMS.values():
         known.update(algorithm.options.model_fields, spellings(algorithm))
     problems, stated, extras = Problems(), {}, {}
@@ -59,14 +61,14 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
         elif key in known:
             stated[key] = value
         elif key != "initial_lr" and nearest(key, known, cutoff=0.8):
-            hint = choices(key, main.options.__class__.model_fields)
+            hint = choices(key, main.options.offered())
             problems.add((*path, key), f"unknown option (given {brief(value)}). {hint}")
         elif key not in ("params", "param_names"):
             extras[key] = value
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
-    return GivenGroup(params, names, block, extras)
+    return GivenGroup(params, names, block, "type" in group, extras)
 
 
 def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from downslope.config.blocks import OptimizerBlock, parse_block
+from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings
 from downslope.errors import ConfigError, choices
 from downslope.validation import Problems, brief, validate
 
-SECTIONS = ("clip", *Settings.model_fields)
+ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
+SECTIONS = ("groups", "clip", *Settings.model_fields)
 """The keys of a recipe beside `optimizer`."""
+
+
+class Rule(NamedTuple):
+    """One entry of `groups`. Its block is kept as given, since it overrides each group's own."""
+
+    match: Match
+    optimizer: Any
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Recipe:
     """A checked recipe. Make one with `Recipe.load`."""
 
     optimizer: OptimizerBlock
+    groups: tuple[Rule, ...]
     clip: Clip
     settings: Settings
 
@@ -64,16 +75,49 @@ def _sections(data: Any, problems: Problems) -> dict[str, Any]:
     return {key: value for key, value in sections.items() if value is not None}
 
 
+def _rules(data: Any, main: OptimizerBlock | None, problems: Problems) -> tuple[Rule, ...]:
+    if not isinstance(data, list | tuple):
+        problems.add(("groups",), f"got {brief(data)}; expected a list of rules")
+        return ()
+    rules = []
+    for at, rule in enumerate(data):
+        if not isinstance(rule, Mapping) or rule.keys() != set(Rule._fields):
+            problems.add(
+                ("groups", at), f"got {brief(rule)}; expected the keys match and optimizer"
+            )
+            continue
+        with problems.gather():
+            match = validate(Match, rule["match"], ("groups", at, "match"))
+            rules.append(Rule(match, copy(rule["optimizer"])))
+        if main is not None:
+            with problems.gather():
+                if parse_block(
+                    rule["optimizer"], ("groups", at, "optimizer"), main
+                ).algorithm.wraps:
+                    problems.add(("groups", at, "optimizer"), ALONE)
+    return tuple(rules)
+
+
 def _parse(data: Any) -> Recipe:
     problems = Problems()
     sections = _sections(data, problems)
-    with problems.gather():
-        optimizer = parse_block(sections.get("optimizer", {}), ("optimizer",))
+    main, clip = None, Clip()
     with problems.gather():
         clip = validate(Clip, sections.get("clip", {}), ("clip",))
     with problems.gather():
-        settings = validate(
-            Settings, {k: sections[k] for k in Settings.model_fields if k in sections}
-        )
+        given = {key: sections[key] for key in Settings.model_fields if key in sections}
+        settings = validate(Settings, given)
+    with problems.gather():
+        main = parse_block(sections.get("optimizer", {}), ("optimizer",))
+        if main.algorithm.wraps:
+            for key in filter(sections.get, SECTIONS):
+                message = f"does not apply to {main.type}; leave it out, or use another algorithm"
+                problems.add((key,), message)
+        elif clip.percentile is not None:
+            if main.given.get("percentile_clipping", clip.percentile) != clip.percentile:
+                problems.add(("clip", "percentile"), "differs from percentile_clipping; give one")
+            main = parse_block({"percentile_clipping": clip.percentile}, ("optimizer",), main)
+    rules = _rules(sections.get("groups", ()), main, problems)
     problems.check()
-    return Recipe(optimizer, clip, settings)
+    assert main is not None
+    return Recipe(main, rules, clip, settings)

@@ -21,6 +21,8 @@ class Clip(Block):
     """The order of the global norm, which may be `inf`."""
     tensor_norm: Positive | None = None
     """Scale each gradient down, to this L2 norm at most."""
+    percentile: Annotated[int, Field(ge=0, le=100)] | None = None
+    """Scale each gradient down, to this percentile of its last 100 norms at most."""
     value: Positive | None = None
     """Limit each element to plus or minus this."""
 

@@ -18,6 +18,11 @@ def checked_layout(setup: Setup, param: Tensor, name: str) -> Layout:
     if param.dtype not in WEIGHT_DTYPES:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
         raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
+    if param.is_complex() and setup.algorithm.scratch:
+        message = "works on real matrices; use another algorithm for it"
+        raise StepError(f"{name} is complex, and {setup.algorithm.name} {message}")
+    if objection := setup.algorithm.objection(setup.options, tuple(param.shape)):
+        raise StepError(f"{name} has shape {tuple(param.shape)}: {objection}")
     return layout_of(setup.algorithm, setup.options, param.shape, param.dtype)
 
 
@@ -49,6 +54,7 @@ class Binding:
         except StateError as error:
             remedy = "Mend it, or call reset_state()"
             raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
+        self.set_weights_aside = conformed.set_weights_aside
         self.state, self.new = conformed.state, frozenset(conformed.new)
         self.settled = self.holds(given)
         """Whether the optimizer's state is this one already."""

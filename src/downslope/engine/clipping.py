@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from downslope.config.settings import Clip
+from downslope.engine.groups import Setup
 from downslope.engine.plan import Work
 from downslope.engine.program import RESCALE, SCALE, load_gradient
 from downslope.kernels.backends import Backends
 from downslope.kernels.graph import Graph, Program
 from downslope.kernels.launch import PerTensor
 from downslope.kernels.ops import wide
+from downslope.storage.layout import HISTORY, HISTORY_LENGTH
 
 _TINY = 2.0**-60
 
@@ -81,20 +83,51 @@ def measure(work: Sequence[Work], clip: Clip, backends: Backends) -> Measured:
     return Measured(_overall(np.concatenate([[], *norms]), clip.norm_type), norms)
 
 
-def factors(
-    work: Sequence[Work], clip: Clip, measured: Measured, backends: Backends
-) -> list[float | PerTensor]:
-    """What each batch's gradients are multiplied by."""
+class Scaling(NamedTuple):
+    """What one batch's gradients are multiplied by, and what to remember of them."""
+
+    factor: float | PerTensor = 1.0
+    histories: Sequence[tuple[Tensor, PerTensor]] = ()
+
+    def remember(self) -> None:
+        """Write the new histories into the state."""
+        for history, norms in self.histories:
+            history.detach().numpy()[:] = norms
+
+
+def scalings(
+    work: Sequence[Work],
+    setups: Sequence[Setup],
+    clip: Clip,
+    measured: Measured,
+    backends: Backends,
+) -> list[Scaling]:
+    """The stages that clip norms, each acting on what the last one left."""
     shared = 1.0 if clip.global_norm is None else float(_factor(clip.global_norm, measured.overall))
-    result: list[float | PerTensor] = []
-    for item, own in zip(work, measured.norms, strict=True):
-        factor: float | PerTensor = shared
-        if clip.tensor_norm is not None:
-            norms = own if clip.norm_type == 2 else _norms(item, 2, backends)
-            with np.errstate(invalid="ignore"):
-                factor = shared * _factor(clip.tensor_norm, norms * shared)
-        result.append(factor)
+    result = []
+    for item, norms in zip(work, measured.norms, strict=True):
+        scaling, percentile = Scaling(shared), setups[item.batch.group].options.percentile_clipping
+        if clip.tensor_norm is not None or percentile < 100:
+            norms = norms if clip.norm_type == 2 else _norms(item, 2, backends)
+            with np.errstate(all="ignore"):
+                if clip.tensor_norm is not None:
+                    scaling = Scaling(shared * _factor(clip.tensor_norm, norms * shared))
+                if percentile < 100:
+                    scaling = _to_percentile(item, norms, scaling.factor, percentile)
+        result.append(scaling)
     return result
+
+
+def _to_percentile(work: Work, norms: PerTensor, factor: float | PerTensor, index: int) -> Scaling:
+    histories = [binding.state[HISTORY] for binding in work.batch.bindings]
+    table = np.stack([history.detach().numpy() for history in histories])
+    finite = np.isfinite(norms)  # Any other norm would spoil the next hundred steps.
+    first = finite & (table[:, 0] < 0)
+    table[first] = norms[first, None]
+    table[finite, int(work.scalars["step"]) % HISTORY_LENGTH] = norms[finite]
+    limits = np.partition(table, index)[:, index]
+    factor = np.where(finite & (norms * factor > limits), limits / norms, factor)
+    return Scaling(factor, list(zip(histories, table, strict=True)))
 
 
 def scale_arguments(factor: float | PerTensor, maximize: bool) -> dict[str, float | PerTensor]:

@@ -97,6 +97,8 @@ class Engine:
     def step(self, groups: Sequence[Group], state: State) -> None:
         """Clip and update."""
         self.require_whole()
+        if not all(group.get("train_mode", True) for group in groups):
+            raise StepError("the parameters hold evaluation weights; call train() before step()")
         if _only_asks_for_state(groups, state):
             self._allocate(groups, state, lambda _, param: param.grad is not None)
             return
@@ -123,52 +125,55 @@ class Engine:
     ) -> None:
         setups, clip = self._setups, self._clip
         clips_norm = clip.global_norm is not None or clip.tensor_norm is not None
+        clips_norm |= any(setup.options.percentile_clipping < 100 for setup in setups)
         nonfinite = self._nonfinite or ("skip" if clips_norm else "propagate")
         norm = None
-        factors: Sequence[Any] = [1.0] * len(work)
+        scalings = [clipping.Scaling()] * len(work)
         if clips_norm or nonfinite != "propagate":
             measured = clipping.measure(work, clip, self.backends)
             norm = measured.overall
             if not math.isfinite(norm) and nonfinite != "propagate":
                 self._refuse(work, measured, nonfinite)
                 return
-            factors = clipping.factors(work, clip, measured, self.backends)
+            scalings = clipping.scalings(work, setups, clip, measured, self.backends)
 
         running = _advance(groups, setups)
         jobs = [Job(item, setups[item.batch.group], running[item.batch.group]) for item in work]
         share_workspace(jobs)
-        for job, factor in zip(jobs, factors, strict=True):
+        for job, scaling in zip(jobs, scalings, strict=True):
             setup = setups[job.batch.group]
-            arguments = clipping.scale_arguments(factor, setup.options.maximize)
+            arguments = clipping.scale_arguments(scaling.factor, setup.options.maximize)
             if clip.value is not None:
                 arguments[LIMIT] = clip.value
             job.prepare(setup.algorithm.stages(setup.options, job), arguments, self.backends)
 
         with self.writing():
-            self._settle(unsettled, setups, state)
+            self.settle(unsettled, state)
             torch.autograd.graph.increment_version(plan.params)
             run_all(jobs)
-            for job in jobs:
+            for job, scaling in zip(jobs, scalings, strict=True):
                 job.count()
+                scaling.remember()
             for group, setup, values in zip(groups, setups, running, strict=True):
                 group.update({key: values[key] for key in setup.running})
-            scaled = clips_norm and any(np.any(factor < 1) for factor in factors)
+            scaled = clips_norm and any(np.any(scaling.factor < 1) for scaling in scalings)
             self.last_step = StepInfo(norm, scaled or any(job.limited for job in jobs))
             self._skips = 0
 
-    def _settle(self, bindings: Sequence[Binding], setups: Sequence[Setup], state: State) -> None:
+    def settle(self, bindings: Sequence[Binding], state: State) -> None:
+        """Make the bindings' state the optimizer's."""
         for binding in bindings:
             entry = state.setdefault(binding.param, {})
             entry.clear()
             entry.update(binding.state)
-            self.owners[binding.param] = setups[binding.group].algorithm.name
+            self.owners[binding.param] = self._setups[binding.group].algorithm.name
 
     def complete(self, groups: Sequence[Group], state: State) -> None:
         """Add the slots that existing state lacks."""
         self.check_owners(groups, state)
 
         def lacks_slots(at: int, param: Tensor) -> bool:
-            if not state.get(param):
+            if not state.get(param) or self._setups[at].algorithm.wraps:
                 return False
             layout = checked_layout(self._setups[at], param, "a parameter")
             return any(state[param].get(key) is None for key in layout.tensors)
@@ -184,7 +189,7 @@ class Engine:
             for at, place, p in members(groups)
             if wanted(at, p)
         ]
-        self._settle(bindings, setups, state)
+        self.settle(bindings, state)
 
     def _refuse(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> None:
         culprits = (

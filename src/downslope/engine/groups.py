@@ -31,10 +31,13 @@ class Setup:
         self.algorithm: Algorithm[Any] = ALGORITHMS[find_type(group.get("type"), (*path, "type"))]
         fields = self.algorithm.options.model_fields
         stated = {key: group[key] for key in fields if key in group}
+        if "momentum" in group and "betas" in stated and "momentum" not in fields:
+            # A scheduler that cycles momentum writes the same key to all groups of a mixture.
+            stated["betas"] = (group["momentum"], *stated["betas"][1:])
         self.options: Options = validate(self.algorithm.options, stated, path)
         self.values = Values.of(self.options.__dict__)
         self.running = self.algorithm.running(self.options)
-        self._keys = ("type", *fields)
+        self._keys = ("type", "momentum", *fields)
         self._seen = self._look(group)
         self._may_change = not all(map(_immutable, self._seen))
 

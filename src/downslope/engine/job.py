@@ -28,7 +28,10 @@ class _Launch(NamedTuple):
 class Job:
     """The `Step` that an algorithm sees. Nothing is written before `run`."""
 
-    def __init__(self, work: Work, setup: Setup, group: dict[str, Any]) -> None:
+    def __init__(
+        self, work: Work, setup: Setup, group: dict[str, Any], *, for_show: bool = False
+    ) -> None:
+        self._for_show = for_show
         self.batch, self._setup = work.batch, setup
         self.options, self.group = setup.options, group
         self.scalars = dict(work.scalars)
@@ -49,7 +52,9 @@ class Job:
         return self._scratch[name].view(len(self.batch.bindings), *self.shape)
 
     def read(self, slot: str) -> Tensor:
-        return torch.stack(list(self._columns[slot].tensors)).to(self.batch.device)
+        tensors = list(self._columns[slot].tensors)
+        stacked = tensors[0].detach()[None] if len(tensors) == 1 else torch.stack(tensors)
+        return stacked.to(self.batch.device)
 
     def write(self, slot: str, stacked: Tensor) -> None:
         targets = list(self._columns[slot].tensors)
@@ -94,7 +99,9 @@ class Job:
     def _compile(self, rule: Rule, values: Values, every: int, backends: Backends) -> Kernel:
         batch, scratch = self.batch, self._setup.algorithm.scratch
         limited = LIMIT in values.numbers
-        context = Context(batch.layout.format, batch.grad_dtype, scratch, limited, every)
+        context = Context(
+            batch.layout.format, batch.grad_dtype, scratch, limited, every, self._for_show
+        )
         program = trace(rule, values.flags, context)
         # An earlier stage may supply any coefficient.
         if not self._stages and (missing := {*program.arguments} - values.numbers.keys()):

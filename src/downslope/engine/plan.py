@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from downslope.engine.batch import Batch, make_batches
-from downslope.engine.binding import Binding
+from downslope.engine.binding import Binding, checked_layout
 from downslope.engine.groups import Group, Setup, label, members
 from downslope.kernels.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
 from downslope.kernels.launch import Column
-from downslope.storage.layout import layout_of
 from downslope.storage.state import EXACT_COUNT
 from downslope.storage.tensors import is_lazy
 
@@ -42,8 +41,9 @@ def _same_layout(binding: Binding, before: Setup, now: Setup) -> bool:
     if now is before or now.same_but_for_rate(before):
         return True
     param = binding.param
-    layout = layout_of(now.algorithm, now.options, param.shape, param.dtype)
-    return now.algorithm is before.algorithm and layout == binding.layout
+    return now.algorithm is before.algorithm and binding.layout == checked_layout(
+        now, param, binding.name
+    )
 
 
 def _prints(watched: Sequence[Sequence[Tensor]], grads: Sequence[Tensor]) -> list[list[list[int]]]:

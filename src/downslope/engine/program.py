@@ -69,8 +69,10 @@ class _Coefficients:
 class _Elements:
     """Loads each buffer when the rule first reads it, and notes what the rule assigns."""
 
-    def __init__(self, graph: Graph, codecs: Mapping[str, Codec], compute: str, g: Value) -> None:
-        self.__dict__.update(_graph=graph, _codecs=codecs, _compute=compute, _assigned={}, g=g)
+    def __init__(self, graph: Graph, codecs: Mapping[str, Codec], kind: Format, g: Value) -> None:
+        self.__dict__.update(_graph=graph, _codecs=codecs, _compute=FLOAT_NAMES[kind.compute])
+        resolution = max((codec.resolution for _, _, codec in kind.slots), default=0.0)
+        self.__dict__.update(_assigned={}, g=g, resolution=resolution)
 
     def __getattr__(self, name: str) -> Any:
         self._require(name)
@@ -89,7 +91,7 @@ class _Elements:
             usable = ", ".join(self._codecs)
             raise AttributeError(f"this pass can read g, and read or assign {usable}; not {name!r}")
 
-    def sum(self, name: str, value: Value) -> None:
+    def total(self, name: str, value: Value) -> None:
         self._graph.reduce(name, "sum", value)
 
 
@@ -115,7 +117,9 @@ class Context(NamedTuple):
     scratch: tuple[str, ...]
     limited: bool
     """Whether gradient values are clipped."""
-    every: int = 1
+    every: int
+    for_show: bool
+    """Whether new weights are only to be looked at, while the true ones are set aside."""
 
 
 @lru_cache(1024)
@@ -128,12 +132,14 @@ def trace(rule: Rule, flags: tuple[tuple[str, Any], ...], context: Context) -> P
     if context.every == 1:
         codecs |= dict.fromkeys(context.scratch, Plain(kind.compute))
     g = _clipped_gradient(graph, context.gradient, compute, context.limited)
-    elements: Any = _Elements(graph, codecs, compute, g)
+    elements: Any = _Elements(graph, codecs, kind, g)
     rule(elements, _Coefficients(graph, dict(flags)))
     if context.every > 1 and "p" in elements._assigned:
         raise TypeError("a Sample cannot assign the weights")
     for key, value in elements._assigned.items():
-        codecs[key].store(graph, key, value, _no_noise)
+        (codecs[key].shown() if context.for_show else codecs[key]).store(
+            graph, key, value, _no_noise
+        )
     return graph.finish()
 
 

@@ -22,6 +22,15 @@ class Codec:
     noisy: ClassVar[bool] = False
     """Whether writing takes random bits."""
 
+    @property
+    def resolution(self) -> float:
+        """About how far writing may move a value, as a share of it."""
+        raise NotImplementedError
+
+    def shown(self) -> "Codec":
+        """For weights: the codec that writes the parameter itself, and nothing beside it."""
+        return self
+
     def buffers(self, key: str, shape: Shape) -> Buffers:
         """The tensors that hold the values called `key`, by their keys in the state."""
         raise NotImplementedError
@@ -40,6 +49,13 @@ class Plain(Codec):
     """float32 or float64, as it is."""
 
     dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def resolution(self) -> float:
+        return torch.finfo(self.dtype).eps
 
     def buffers(self, key: str, shape: Shape) -> Buffers:
         return {key: (shape, self.dtype)}

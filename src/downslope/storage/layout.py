@@ -11,6 +11,8 @@ from downslope.algorithms.base import Algorithm, Array, Slot
 from downslope.algorithms.options import Options
 from downslope.storage.codecs import Codec, Plain, Shape
 
+HISTORY, HISTORY_LENGTH = "grad_norm_history", 100
+"""Percentile clipping's norms, which are negative until the first one is known."""
 WEIGHT_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -37,6 +39,7 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     host: bool = False
+    initial: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +62,10 @@ class Layout(NamedTuple):
         """Rows and columns."""
         return rows_and_columns(self.shape)
 
+    def describe(self) -> str:
+        """How the state is stored, in a few words."""
+        return " + ".join(dict.fromkeys(str(codec) for _, _, codec in self.format.slots)) or "-"
+
     def slot_shape(self, slot: Slot) -> Shape:
         """The shape of a slot, in real numbers."""
         return _slot_shape(self.shape, slot)
@@ -79,6 +86,8 @@ def layout_of(algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.
     real_shape = (*shape, 2) if dtype.is_complex else tuple(shape)
     tensors = {"step": Spec((), torch.float32, host=True)}
     tensors |= {key: Spec((), torch.float64, host=True) for key in algorithm.scalars}
+    if o.percentile_clipping < 100:
+        tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, host=True, initial=-1)
     slots = []
     for key, slot in algorithm.slots(o, tuple(shape)).items():
         if isinstance(slot, Array):

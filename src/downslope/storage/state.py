@@ -11,6 +11,8 @@ from downslope.algorithms.base import Algorithm, Slot
 from downslope.storage.layout import Layout, Spec
 from downslope.storage.tensors import as_real, flaw, is_dense, is_lazy, same_order
 
+ASIDE = "train_weights"
+"""The key of the training weights, while the parameter holds evaluation weights."""
 EXACT_COUNT = 2**24
 """float32 cannot count further, so from here on `step` is float64."""
 
@@ -54,9 +56,19 @@ class Conformed:
         for key, spec in layout.tensors.items():
             if key not in self.state:
                 self.new.add(key)
-                self.state[key] = self._allocate(spec).zero_()
+                self.state[key] = self._allocate(spec).fill_(spec.initial)
             elif not spec.host or spec.shape:
                 self.state[key] = self._adopt(key, spec)
+        if ASIDE in self.state:
+            self.state[ASIDE] = self._adopt(ASIDE, self._aside)
+
+    @property
+    def _aside(self) -> Spec:
+        return Spec(tuple(self._param.shape), self._param.dtype)
+
+    def set_weights_aside(self) -> None:
+        """Add a copy of the weights to the state."""
+        self.state[ASIDE] = self._allocate(self._aside).copy_(self._param.detach())
 
     def _scalar(self, key: str, initial: float) -> float:
         if key not in self.state:
@@ -113,7 +125,10 @@ class Conformed:
         return torch.empty(spec.shape, dtype=spec.dtype, device=device)
 
     def _adopt(self, key: str, spec: Spec) -> Tensor:
-        tensor = checked(key, self.state[key], spec)
+        value = self.state[key]
+        if isinstance(value, Tensor) and value.is_sparse:  # As torch's SGD keeps its buffer.
+            value = value.to_dense()
+        tensor = checked(key, value, spec)
         return tensor if self._fits(tensor, spec) else self._allocate(spec).copy_(tensor.detach())
 
 

@@ -1,0 +1,147 @@
+"""Adafactor, in the form that transformers gives it.
+
+A matrix keeps only the row and column means of its squared gradients. Any dimensions before the
+last two count as a stack of matrices.
+"""
+
+import math
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, model_validator
+
+from downslope.algorithms.base import (
+    Algorithm,
+    Array,
+    Call,
+    Coefficients,
+    Elements,
+    Pass,
+    Shape,
+    Slot,
+    Slots,
+    Stage,
+    Step,
+)
+from downslope.algorithms.options import (
+    Beta,
+    DecoupledDecay,
+    NonNegative,
+    Options,
+    Positive,
+)
+from downslope.algorithms.registry import register_optimizer
+from downslope.errors import ConfigError
+from downslope.kernels.graph import Value
+from downslope.kernels.ops import average, maximum, sqrt, wide
+
+
+class AdafactorOptions(Options):
+    lr: NonNegative | None = None
+    """The learning rate. It is needed without `relative_step`, and refused with it."""
+    eps: tuple[NonNegative, NonNegative] = (1e-30, 1e-3)
+    """Added to the squared gradients; and the least scale under `scale_parameter`."""
+    clip_threshold: Positive = 1.0
+    """The largest root mean square of an update, before the rate."""
+    decay_rate: Annotated[float, Field(le=0)] = -0.8
+    """At step t, the new squares weigh t to this power in their average."""
+    beta1: Beta | None = None
+    """Momentum on the update, at the cost of a full-size slot."""
+    weight_decay: DecoupledDecay = 0.0
+    scale_parameter: bool = True
+    """Multiply the rate by the root mean square of the weights."""
+    relative_step: bool = True
+    """Use min(0.01, 1 / sqrt(t)) as the rate."""
+    warmup_init: bool = False
+    """Use 1e-6 * t in place of that 0.01."""
+
+    @model_validator(mode="after")
+    def _one_source_of_rates(self) -> Self:
+        if self.relative_step and self.lr:
+            message = "relative_step sets the rate; leave lr out, or set relative_step to false"
+            raise ConfigError.at("lr", f"got {self.lr}, but {message}")
+        if not self.relative_step and self.lr is None:
+            raise ConfigError.at("lr", "is needed when relative_step is false")
+        if self.warmup_init and not self.relative_step:
+            raise ConfigError.at("warmup_init", "needs relative_step; set that, or leave this out")
+        return self
+
+
+def _second_moment(x: Elements, k: Coefficients) -> Value:
+    return average(x.exp_avg_sq, x.g * x.g + k.eps[0], k.beta2)
+
+
+def measure(x: Elements, k: Coefficients) -> None:
+    if k.scale_parameter:
+        x.total("p_squares", wide(x.p) ** 2)
+    if k.factored:
+        x.work = x.g * x.g
+    else:
+        x.total("u_squares", x.g * x.g / _second_moment(x, k))
+
+
+def factor(step: Step) -> None:
+    """Update the factors, and turn the squares in `work` into each gradient's multiplier."""
+    squares, new = step.scratch("work"), step.t**step.options.decay_rate
+    factors = []
+    for slot, dim in (("exp_avg_sq_row", -1), ("exp_avg_sq_col", -2)):
+        means = squares.mean(dim).add_(step.options.eps[0])
+        factors.append(step.read(slot).lerp_(means, new))
+        step.write(slot, factors[-1])
+    rows = (factors[0].mean(-1, keepdim=True) / factors[0]).unsqueeze(-1)
+    columns = factors[1].reciprocal().unsqueeze(-2)
+    u_squares = (squares @ columns.mT * rows).flatten(1).sum(1)
+    step.values["u_squares"] = u_squares.cpu().double().numpy()
+    torch.mul(rows.sqrt_(), columns.sqrt_(), out=squares)
+
+
+def update(x: Elements, k: Coefficients) -> None:
+    if not k.factored:
+        x.exp_avg_sq = _second_moment(x, k)
+    u = x.g * x.work if k.factored else x.g / sqrt(x.exp_avg_sq)
+    rate = k.rate * maximum(k.eps[1], sqrt(k.p_squares / k.count)) if k.scale_parameter else k.rate
+    u = u * (rate / maximum(1.0, sqrt(k.u_squares / k.count) / k.clip_threshold))
+    if k.beta1 is not None:
+        u = x.exp_avg = average(x.exp_avg, u, k.beta1)
+    x.p = x.p * (1 - rate * k.weight_decay) - u
+
+
+def _is_factored(shape: Shape) -> bool:
+    return len(shape) >= 2 and 0 not in shape
+
+
+@register_optimizer
+class Adafactor(Algorithm[AdafactorOptions]):
+    """Adam without momentum, with each matrix's second moment kept as row and column means.
+
+    - Use: T5 and its kin, and models whose optimizer state would not fit.
+    - Memory: Rows plus columns for a matrix, one slot for a vector, and one more slot with
+      `beta1`.
+    - Tuning: To fine-tune, set `lr=1e-3, relative_step=False, scale_parameter=False`.
+    - Pitfalls: `lr` is None under `relative_step`, so no scheduler can drive it. This is
+      transformers' algorithm, not `torch.optim.Adafactor`.
+    - Paper: Shazeer and Stern, arXiv 1804.04235.
+    """
+
+    name = "adafactor"
+    options = AdafactorOptions
+    elementwise = False
+    scratch = ("work",)
+
+    def slots(self, o: AdafactorOptions, shape: Shape) -> Slots:
+        slots: Slots = {} if o.beta1 is None else {"exp_avg": Slot()}
+        if not _is_factored(shape):
+            return slots | {"exp_avg_sq": Slot("positive")}
+        rows, columns = Array(shape[:-1]), Array(shape[:-2] + shape[-1:])
+        return slots | {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
+
+    def stages(self, o: AdafactorOptions, step: Step) -> list[Stage]:
+        t, factored = step.t, _is_factored(step.shape)
+        relative = min(1e-6 * t if o.warmup_init else 1e-2, t**-0.5)
+        values = {
+            "rate": relative if o.lr is None else o.lr,
+            "beta2": 1 - t**o.decay_rate,
+            "count": math.prod(step.shape),
+            "factored": factored,
+        }
+        return [Pass(measure, **values), *[Call(factor)] * factored, Pass(update, **values)]

@@ -1,0 +1,71 @@
+"""The matrix work of SOAP, on a stack of tensors: dimension 0 is the stack's."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+_HALVE_FROM = 256
+
+
+def rotate(x: Tensor, bases: Mapping[int, Tensor], *, back: bool = False) -> Tensor:
+    """Express each tensor in `bases`, which has a stack of matrices for some of its dimensions."""
+    shape = x.shape
+    for dim, basis in bases.items():
+        matrix = basis.mT if back else basis
+        if dim == len(shape) - 2:
+            x = x.reshape(len(x), -1, shape[-1]) @ matrix
+        elif dim == 0:
+            x = matrix.mT @ x.reshape(len(x), shape[1], -1)
+        else:
+            moved = x.reshape(shape).movedim(dim + 1, -1)
+            x = (moved.reshape(len(x), -1, shape[dim + 1]) @ matrix).view(moved.shape)
+            x = x.movedim(-1, dim + 1)
+    return x.reshape(shape)
+
+
+def gram(x: Tensor, dim: int) -> Tensor:
+    """Each tensor times itself, summed over all its dimensions but `dim`."""
+    return _times_transpose(x.movedim(dim + 1, 1).reshape(len(x), x.shape[dim + 1], -1))
+
+
+def _times_transpose(x: Tensor) -> Tensor:
+    """The product is symmetric, so a large one is made of halves, and one corner is copied."""
+    if x.shape[1] < 2 * _HALVE_FROM:
+        return x @ x.mT
+    half = x.shape[1] // 2
+    top, bottom = x[:, :half], x[:, half:]
+    result = x.new_empty(len(x), x.shape[1], x.shape[1])
+    result[:, :half, :half], result[:, half:, half:] = map(_times_transpose, (top, bottom))
+    result[:, :half, half:] = corner = top @ bottom.mT
+    result[:, half:, :half] = corner.mT
+    return result
+
+
+def eigenvectors(grams: Tensor) -> Tensor:
+    """Each matrix's eigenvectors as columns, the largest eigenvalue's first."""
+    finite = grams.nan_to_num(0, 0, 0)
+    try:
+        vectors: Tensor = torch.linalg.eigh(finite).eigenvectors
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        vectors = torch.linalg.eigh(finite.cpu().double()).eigenvectors.to(grams)
+    return vectors.flip(-1)
+
+
+def refine(grams: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """One power iteration. Returns the new bases, and which old column each new one came from."""
+    product = grams @ basis
+    order = (basis * product).sum(1).argsort(dim=1, descending=True, stable=True)
+    return torch.linalg.qr(product.take_along_dim(order.unsqueeze(1), 2)).Q, order
+
+
+def merged(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:
+    """`shape`, with neighbouring dimensions joined for as long as they stay within `limit`."""
+    runs: list[list[int]] = [[]]
+    for size in shape:
+        if math.prod(runs[-1]) > 1 and math.prod(runs[-1]) * size > limit:
+            runs.append([])
+        runs[-1].append(size)
+    sizes = tuple(math.prod(run) for run in runs)
+    return sizes[:-1] if len(sizes) > 1 and sizes[-1] == 1 else sizes

@@ -1,0 +1,61 @@
+"""L-BFGS, which is torch's own. It has no kernels, storage options or clipping."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import model_validator
+
+from downslope.algorithms.base import Algorithm, Shape, Slots
+from downslope.algorithms.options import NonNegative, Options, PositiveCount, Rate
+from downslope.algorithms.registry import register_optimizer
+from downslope.errors import ConfigError
+
+
+class LBFGSOptions(Options):
+    lr: Rate = 1.0
+    max_iter: PositiveCount = 20
+    """The most iterations in one step."""
+    max_eval: PositiveCount | None = None
+    """The most calls of the closure in one step. By default, 1.25 times `max_iter`."""
+    tolerance_grad: NonNegative = 1e-7
+    """Stop when no gradient value is larger than this."""
+    tolerance_change: NonNegative = 1e-9
+    """Stop when the loss or the weights change by less than this."""
+    history_size: PositiveCount = 100
+    """The number of past updates that stand in for the curvature."""
+    line_search_fn: Literal["strong_wolfe"] | None = None
+    """The line search. Without one, every iteration steps by `lr`."""
+
+    @classmethod
+    def offered(cls) -> list[str]:
+        return [name for name in cls.model_fields if name not in Options.model_fields]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_cannot_apply(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name in (*Options.model_fields, "weight_decay"):
+            if name in data:
+                message = "does not apply to lbfgs; leave it out, or use another algorithm"
+                raise ConfigError.at(name, message)
+        return data
+
+
+@register_optimizer
+class LBFGS(Algorithm[LBFGSOptions]):
+    """torch's quasi-Newton method, which calls a closure several times per step.
+
+    - Use: Small problems with the full batch and a smooth loss.
+    - Memory: Two copies of the weights for each entry of the history.
+    - Tuning: Set `line_search_fn="strong_wolfe"`.
+    - Pitfalls: It takes one group, and refuses mixing, clipping, decay and storage options. A
+      closure that raises leaves the step half done.
+    - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
+    """
+
+    name = "lbfgs"
+    options = LBFGSOptions
+    elementwise = False
+    wraps = torch.optim.LBFGS
+
+    def slots(self, o: LBFGSOptions, shape: Shape) -> Slots:
+        return {}

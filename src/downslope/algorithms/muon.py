@@ -1,0 +1,154 @@
+"""Muon: momentum, made orthogonal by Newton-Schulz steps."""
+
+import math
+from functools import cache
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from downslope.algorithms.base import (
+    Algorithm,
+    Call,
+    Coefficients,
+    Elements,
+    Pass,
+    Shape,
+    Slot,
+    Slots,
+    Stage,
+    Step,
+)
+from downslope.algorithms.options import (
+    Beta,
+    DecoupledDecay,
+    Options,
+    Positive,
+    PositiveCount,
+    Rate,
+)
+from downslope.algorithms.registry import register_optimizer
+from downslope.kernels.ops import average
+
+
+class MuonOptions(Options):
+    lr: Rate = 1e-3
+    weight_decay: DecoupledDecay = 0.1
+    momentum: Beta = 0.95
+    """Decay of the momentum."""
+    nesterov: bool = True
+    """Orthogonalise a blend of the momentum and the gradient."""
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315)
+    """The polynomial of each Newton-Schulz step."""
+    eps: Positive = 1e-7
+    """The least norm that a matrix is divided by."""
+    ns_steps: Annotated[int, Field(ge=0, lt=100)] = 5
+    """The number of Newton-Schulz steps."""
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "sqrt_max"] | None = None
+    """The rate's factor for an r by c matrix: sqrt(max(1, r / c)), the default; then
+    0.2 * sqrt(max(r, c)); then sqrt(max(r, c))."""
+    stacked: bool = False
+    """Take the last two dimensions as the matrix, as for a stack of experts. Otherwise the
+    first dimension stands against all the rest, as for a convolution."""
+    split: PositiveCount = 1
+    """Cut each matrix into this many equal ones: 3 for a fused QKV."""
+    split_along: Literal["rows", "columns"] = "rows"
+    """Which way to cut. transformers' Conv1D needs `columns`."""
+    precision: Literal["auto", "full", "bfloat16"] = "auto"
+    """Of the matrix products. `auto` is bfloat16 where the hardware has it, but never for
+    float64 weights."""
+
+
+def _matrix(o: MuonOptions, shape: Shape) -> tuple[int, int]:
+    """Rows and columns before the split."""
+    return (shape[-2], shape[-1]) if o.stacked else (shape[0], math.prod(shape[1:]))
+
+
+@cache
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware."""
+    if device.type == "cuda":
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def newton_schulz(x: Tensor, o: MuonOptions) -> Tensor:
+    """Push each matrix's singular values towards 1, working on its short side."""
+    a, b, c = o.ns_coefficients
+    tall = x.shape[1] > x.shape[2]
+    for _ in range(o.ns_steps):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=a)
+    return x
+
+
+def orthogonalise(step: Step) -> None:
+    o, work = step.options, step.scratch("work")
+    rows, columns = _matrix(o, step.shape)
+    if o.split_along == "rows":
+        parts = work.view(-1, 1, rows // o.split, columns)
+    else:
+        parts = work.view(-1, rows, o.split, columns // o.split).transpose(1, 2)
+    x = parts.flatten(0, 1)
+    x /= torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=o.eps)
+    automatic = o.precision == "auto" and x.dtype == torch.float32
+    if o.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device)):
+        x = x.bfloat16()
+    parts.copy_(newton_schulz(x, o).view(parts.shape))
+
+
+def blend(x: Elements, k: Coefficients) -> None:
+    x.momentum_buffer = average(x.momentum_buffer, x.g, k.momentum)
+    x.work = average(x.momentum_buffer, x.g, k.momentum) if k.nesterov else x.momentum_buffer
+
+
+def update(x: Elements, k: Coefficients) -> None:
+    x.p = x.p * (1 - k.lr * k.weight_decay) - x.work * (k.lr * k.factor)
+
+
+@register_optimizer
+class Muon(Algorithm[MuonOptions]):
+    """Makes each matrix's momentum nearly orthogonal, so that all its directions move alike.
+
+    - Use: The hidden matrices of transformers and convolutional networks. Given the model, it
+      hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
+      none.
+    - Memory: One slot.
+    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. The
+      fallback has its own rate, and inherits only `maximize`, percentile clipping and storage.
+    - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
+      Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
+    - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
+      2024.
+    """
+
+    name = "muon"
+    options = MuonOptions
+    elementwise = False
+    uses_step_count = False
+    scratch = ("work",)
+    fallback = "adamw"
+
+    def objection(self, o: MuonOptions, shape: Shape) -> str | None:
+        if len(shape) < 2:
+            return "muon takes matrices only; give it a fallback, or use another type"
+        if (length := _matrix(o, shape)[o.split_along == "columns"]) % o.split:
+            return f"its {length} {o.split_along} do not split {o.split} ways; change split"
+        return None
+
+    def slots(self, o: MuonOptions, shape: Shape) -> Slots:
+        return {"momentum_buffer": Slot()}
+
+    def stages(self, o: MuonOptions, step: Step) -> list[Stage]:
+        if 0 in step.shape:
+            return []
+        sides = list(_matrix(o, step.shape))
+        sides[o.split_along == "columns"] //= o.split
+        factor = {
+            "match_rms_adamw": 0.2 * math.sqrt(max(sides)),
+            "sqrt_max": math.sqrt(max(sides)),
+        }.get(o.adjust_lr_fn or "", math.sqrt(max(1, sides[0] / sides[1])))
+        return [Pass(blend), Call(orthogonalise), Pass(update, factor=factor)]

@@ -1,0 +1,171 @@
+"""SOAP: Adam in the eigenbases of Shampoo's matrices.
+
+Both moments are kept in the rotated space. `gram_N` and `basis_N` belong to dimension N.
+"""
+
+import math
+from typing import Literal
+
+from torch import Tensor
+
+from downslope.algorithms.adam import (
+    corrections,
+    moment_slots,
+    moments,
+)
+from downslope.algorithms.base import (
+    Algorithm,
+    Array,
+    Call,
+    Coefficients,
+    Elements,
+    Pass,
+    Shape,
+    Slots,
+    Stage,
+    Step,
+)
+from downslope.algorithms.bases import eigenvectors, gram, merged, refine, rotate
+from downslope.algorithms.options import (
+    Beta,
+    Betas,
+    DecoupledDecay,
+    Eps,
+    Options,
+    PositiveCount,
+    Rate,
+)
+from downslope.algorithms.registry import register_optimizer
+from downslope.kernels.ops import sqrt, wide
+
+
+class SOAPOptions(Options):
+    lr: Rate = 3e-3
+    betas: Betas = (0.95, 0.95)
+    shampoo_beta: Beta | Literal[-1] | None = None
+    """Decay of the Gram matrices. Unset or -1, it is the second beta."""
+    eps: Eps = 1e-8
+    weight_decay: DecoupledDecay = 0.01
+    precondition_frequency: PositiveCount = 10
+    """Steps between refreshes of the bases."""
+    max_precond_dim: PositiveCount = 10000
+    """Longer dimensions are not rotated."""
+    merge_dims: bool = False
+    """Join neighbouring dimensions for as long as they stay within `max_precond_dim`."""
+    precondition_1d: bool = False
+    """Rotate vectors too."""
+    normalize_grads: bool = False
+    """Scale each update to a root mean square of 1."""
+    correct_bias: bool = True
+    """Apply Adam's bias correction."""
+
+
+def _view(o: SOAPOptions, shape: Shape) -> tuple[Shape, list[int]]:
+    """The shape to work in, and its dimensions that have a basis."""
+    if 0 in shape or len(shape) < (1 if o.precondition_1d else 2):
+        return shape, []
+    shape = merged(shape, o.max_precond_dim) if o.merge_dims else shape
+    return shape, [dim for dim, size in enumerate(shape) if size <= o.max_precond_dim]
+
+
+def _scratch(step: Step, name: str) -> Tensor:
+    return step.scratch(name).view(-1, *_view(step.options, step.shape)[0])
+
+
+def _bases(step: Step) -> dict[int, Tensor]:
+    return {dim: step.read(f"basis_{dim}") for dim in _view(step.options, step.shape)[1]}
+
+
+def observe(step: Step) -> None:
+    """Add the gradient in `work` to the Gram matrices, and rotate it."""
+    o, g = step.options, _scratch(step, "work")
+    beta = o.betas[1] if o.shampoo_beta in (None, -1) else o.shampoo_beta
+    for dim in _view(o, step.shape)[1]:
+        grams = step.read(f"gram_{dim}").lerp_(gram(g, dim), 1 - beta)
+        step.write(f"gram_{dim}", grams)
+        if step.is_new(f"basis_{dim}"):
+            step.write(f"basis_{dim}", eigenvectors(grams))
+    if step.t > 1:
+        g.copy_(rotate(g, _bases(step)))
+
+
+def rotate_back(step: Step) -> None:
+    u = _scratch(step, "work")
+    u.copy_(rotate(u, _bases(step), back=True))
+
+
+def refresh(step: Step) -> None:
+    """Move the bases on, and with them the first moment in `work` and the second in `spare`."""
+    m, v, bases = _scratch(step, "work"), _scratch(step, "spare"), _bases(step)
+    plain = rotate(m, bases, back=True)
+    for dim in bases:
+        bases[dim], order = refine(step.read(f"gram_{dim}"), bases[dim])
+        step.write(f"basis_{dim}", bases[dim])
+        index = order.view(len(v), *(-1 if d == dim else 1 for d in range(v.dim() - 1)))
+        v.copy_(v.take_along_dim(index, dim + 1))
+    m.copy_(rotate(plain, bases))
+
+
+def take_gradient(x: Elements, k: Coefficients) -> None:
+    x.work = x.g
+
+
+def adapt(x: Elements, k: Coefficients) -> None:
+    mean, root = moments(x, k, x.work)
+    x.work = mean / (root + k.eps)
+    if k.normalize_grads:  # Rotating back keeps the norm.
+        x.total("u_squares", wide(x.work) ** 2)
+
+
+def update(x: Elements, k: Coefficients) -> None:
+    rate = k.lr * k.unbias1 / k.unbias2
+    if k.normalize_grads:
+        rate = rate / (1e-30 + sqrt(k.u_squares / k.count))
+    x.p = (x.p - x.work * rate) * (1 - k.lr * k.weight_decay)
+
+
+def take_moments(x: Elements, k: Coefficients) -> None:
+    x.work, x.spare = x.exp_avg, x.exp_avg_sq
+
+
+def put_moments(x: Elements, k: Coefficients) -> None:
+    x.exp_avg, x.exp_avg_sq = x.work, x.spare
+
+
+@register_optimizer
+class SOAP(Algorithm[SOAPOptions]):
+    """Runs Adam in the eigenbases of the gradient's Gram matrices.
+
+    - Use: When steps are costly, as with large batches, and fewer of them pay for a slower
+      optimizer.
+    - Memory: Two slots, and two n by n matrices for each dimension of length n up to
+      `max_precond_dim`.
+    - Tuning: Start from the defaults. Raise `precondition_frequency` to save time, and lower
+      `max_precond_dim` to save memory.
+    - Pitfalls: The first call only finds the bases and moves nothing, so `step` is one ahead of
+      the authors' count. Where a Gram matrix is singular, rounding picks part of the basis, so
+      runs on different hardware drift apart.
+    - Paper: Vyas and others, arXiv 2409.11321.
+    """
+
+    name = "soap"
+    options = SOAPOptions
+    elementwise = False
+    scratch = ("work", "spare")
+
+    def slots(self, o: SOAPOptions, shape: Shape) -> Slots:
+        sizes, dims = _view(o, shape)
+        kinds = ("gram", "basis")
+        return moment_slots() | {f"{k}_{d}": Array((sizes[d],) * 2) for d in dims for k in kinds}
+
+    def stages(self, o: SOAPOptions, step: Step) -> list[Stage]:
+        t, rotated = step.t - 1, bool(_view(o, step.shape)[1])
+        stages: list[Stage] = [Pass(take_gradient), *[Call(observe)] * rotated]
+        if t == 0:  # The first call only finds the bases.
+            return stages
+        unbias = corrections(o.betas if o.correct_bias else (0, 0), t)
+        stages += [Pass(adapt), *[Call(rotate_back)] * rotated]
+        stages.append(Pass(update, count=math.prod(step.shape), **unbias))
+        if rotated and t % o.precondition_frequency == 0:
+            stages += [Pass(take_moments), Call(refresh), Pass(put_moments)]
+        return stages

@@ -1,0 +1,136 @@
+"""Tells what each parameter of a model is for, from the modules around it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal
+
+from torch import Tensor, nn
+
+Role = Literal["embedding", "head", "norm", "bias", "hidden", "other"]
+
+_HEAD = re.compile(r"(\w+_)?head|classifier|score|logits|qa_outputs|seq_relationship")
+_TABLE = re.compile(r"emb|token|^pos|^w[tp]e$")
+_NORM = re.compile(r"Norm(Act)?(\dd)?$|Normalization")
+_BIAS = re.compile(r"(^|_)bias(_|$)")
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+@dataclass
+class Facts:
+    """What is known of one parameter. Without a model, that is at most a name."""
+
+    names: list[str] = field(default_factory=list)
+    roles: list[Role] = field(default_factory=list)
+    """All that apply, the main one first: a norm's bias is both, and so is a tied head."""
+    modules: set[str] = field(default_factory=set)
+    """The class names, bare and qualified, of all modules around it and of their bases."""
+    tied: bool = False
+
+
+Trail = list[tuple[str, nn.Module]]
+"""The modules from the model down to one of its parts, each with its attribute's name."""
+
+
+def _trails(trail: Trail) -> Iterator[Trail]:
+    yield trail
+    for name, child in trail[-1][1]._modules.items():
+        if child is not None and all(child is not module for _, module in trail):
+            yield from _trails([*trail, (name, child)])
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A linear map or a convolution, which includes transformers' Conv1D."""
+    weight = module._parameters.get("weight")
+    is_matrix = weight is not None and weight.dim() >= 2
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return isinstance(module, nn.Linear) or (is_matrix and not is_table and not _is_norm(module))
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
+
+
+def _in_repeated_block(trail: Trail) -> bool:
+    for (_, parent), (_, block) in pairwise(trail[:-1]):
+        if isinstance(parent, nn.ModuleList):
+            return True
+        alike = sum(type(sibling) is type(block) for sibling in parent.children())
+        if isinstance(parent, nn.Sequential) and not isinstance(block, _CONTAINERS) and alike > 1:
+            return True
+    return False
+
+
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    try:
+        head = module.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
+    return head if isinstance(head, nn.Module) else None
+
+
+def _heads(trails: list[Trail]) -> set[nn.Module]:
+    """The heads that the model declares or names; else its last layer, outside repeated blocks."""
+    heads = {head for trail in trails if (head := _declared_head(trail[-1][1])) is not None}
+    layers = [trail for trail in trails if _is_layer(trail[-1][1])]
+    for trail in trails:
+        name, module = trail[-1]
+        if _HEAD.fullmatch(name) and not _in_repeated_block(trail):
+            is_stack = isinstance(module, nn.Sequential)
+            heads.update(
+                [part for part in module.modules() if _is_layer(part)][-1:]
+                if is_stack
+                else [module]
+            )
+    matrices = sum(param.dim() >= 2 for param in trails[0][0][1].parameters())
+    if not heads and layers and matrices > 1 and not _in_repeated_block(layers[-1]):
+        heads.add(layers[-1][-1][1])
+    return heads
+
+
+def _roles(name: str, param: Tensor, trail: Trail, heads: set[nn.Module]) -> list[Role]:
+    owner = trail[-1][1]
+    bias: list[Role] = ["bias"] if _BIAS.search(name) else []
+    if _is_norm(owner):
+        return ["norm", *bias]
+    if bias or param.dim() < 2:
+        return bias or ["other"]
+    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for _, module in trail):
+        return ["embedding"]
+    if any(module in heads for _, module in trail):
+        return ["head"]
+    if _is_layer(owner):
+        return ["hidden"]
+    if _TABLE.search(trail[-1][0] if isinstance(owner, nn.ParameterDict) else name):
+        return ["embedding"]
+    return ["hidden" if sum(size > 1 for size in param.shape) >= 2 else "other"]
+
+
+def survey(model: nn.Module) -> dict[Tensor, Facts]:
+    """The facts about each of a model's parameters."""
+    trails = list(_trails([("", model)]))
+    heads = _heads(trails)
+    found: dict[Tensor, Facts] = {}
+    owners: dict[Tensor, nn.Module] = {}
+    for trail in trails:
+        owner = trail[-1][1]
+        kinds = {kind for _, module in trail for kind in type(module).__mro__}
+        for name, param in owner.named_parameters(recurse=False):
+            facts = found.setdefault(param, Facts())
+            facts.names.append(".".join([*(step for step, _ in trail[1:]), name]))
+            facts.roles = list(dict.fromkeys(facts.roles + _roles(name, param, trail, heads)))
+            facts.modules.update(class_names(kinds))
+            facts.tied |= owners.setdefault(param, owner) is not owner
+    for facts in found.values():
+        if len(facts.roles) > 1 and "hidden" in facts.roles:
+            facts.roles.remove("hidden")
+    return found
+
+
+def class_names(kinds: set[type]) -> Iterator[str]:
+    """The names that a recipe may call these classes by."""
+    for kind in kinds:
+        yield from (kind.__name__, f"{kind.__module__}.{kind.__qualname__}")
+        if getattr(nn, kind.__name__, None) is kind:
+            yield from (f"nn.{kind.__name__}", f"torch.nn.{kind.__name__}")

@@ -1,0 +1,61 @@
+"""Swaps training weights for evaluation weights and back, for algorithms that have both."""
+
+from collections.abc import Sequence
+
+import torch
+
+from downslope.algorithms.base import Pass
+from downslope.engine.batch import make_batches
+from downslope.engine.binding import Binding
+from downslope.engine.engine import Engine
+from downslope.engine.groups import Group, label, members
+from downslope.engine.job import Job, run_all
+from downslope.engine.plan import State, Work
+from downslope.engine.program import RESCALE, SCALE
+from downslope.kernels.launch import Column
+from downslope.storage.state import ASIDE
+
+
+def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bool) -> None:
+    """Put every group into the mode. Those that are in it, or have only one, are left alone.
+
+    Going back by formula would lose bits, so the training weights are set aside. The formula
+    serves only for a checkpoint that lacks them.
+    """
+    if all(group.get("train_mode", training) == training for group in groups):
+        return
+    engine.require_whole()
+    engine.check_owners(groups, state)
+    setups = engine.setups(groups)
+    changing = [
+        at
+        for at, group in enumerate(groups)
+        if setups[at].algorithm.modes and group.get("train_mode", True) != training
+    ]
+    bindings = [
+        Binding(setups[at], param, None, state[param], group=at, name=label(groups, at, position))
+        for at, position, param in members(groups)
+        if at in changing and state.get(param, {}).get("step")
+    ]
+    restored = [binding for binding in bindings if training and ASIDE in binding.state]
+    computed = [binding for binding in bindings if not training or ASIDE not in binding.state]
+    jobs = []
+    for batch in make_batches(computed, setups):
+        setup = setups[batch.group]
+        assert setup.algorithm.modes is not None
+        work = Work(batch, Column.of([]), batch.scalars(["step"]) or {})
+        jobs.append(Job(work, setup, dict(groups[batch.group]), for_show=not training))
+        stages = [Pass(setup.algorithm.modes[training])]
+        jobs[-1].prepare(stages, {SCALE: 1.0, RESCALE: 1.0}, engine.backends)
+    if not training:
+        for binding in computed:
+            binding.set_weights_aside()
+
+    with engine.writing():
+        for binding in restored:
+            binding.param.copy_(binding.state.pop(ASIDE))
+        engine.settle(bindings, state)
+        torch.autograd.graph.increment_version([binding.param for binding in computed])
+        run_all(jobs)
+        for at in changing:
+            groups[at]["train_mode"] = training

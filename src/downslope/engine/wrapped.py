@@ -1,0 +1,56 @@
+"""Steps and restores LBFGS, which is torch's own optimizer working on our group and state."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+
+from downslope.engine.groups import Group, Setup
+from downslope.engine.plan import State
+from downslope.errors import StepError
+from downslope.storage.state import StateError
+from downslope.storage.tensors import as_real
+
+_VECTORS = ("d", "prev_flat_grad", "old_dirs", "old_stps")
+
+
+def _distinct(group: Group) -> list[Tensor]:
+    return list(dict.fromkeys(group["params"]))
+
+
+def step_wrapped(
+    setup: Setup, group: Group, state: State, closure: Callable[[], Any] | None
+) -> Any:
+    """One step, which calls `closure` as often as it needs to."""
+    kind = setup.algorithm.wraps
+    assert kind is not None
+    if closure is None:
+        raise StepError(
+            f"{setup.algorithm.name} evaluates the loss several times per step; "
+            "pass step() a closure that zeroes the gradients, runs backward and returns the loss"
+        )
+    options = {name: getattr(setup.options, name) for name in setup.options.offered()}
+    inner = kind(_distinct(group), **options)
+    inner.state = state
+    # Without torch's hook wrapper, which has already run around our own step.
+    return inspect.unwrap(kind.step, stop=lambda f: not hasattr(f, "hooked"))(inner, closure)
+
+
+def restore_wrapped(group: Group, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the saved state, all of which stands under the first parameter."""
+    params = [as_real(param) for param in _distinct(group)]
+    count = sum(param.numel() for param in params)
+
+    def placed(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [placed(key, item) for item in value]
+        if key in _VECTORS and not (isinstance(value, Tensor) and value.shape == (count,)):
+            raise StateError(f"{key!r} is not a vector of {count} values, one for each weight")
+        return value.to(params[0], copy=True) if isinstance(value, Tensor) else deepcopy(value)
+
+    needed = ("n_iter", "func_evals", *(_VECTORS if entry.get("n_iter") else ()))
+    if missing := [key for key in needed if key not in entry]:
+        raise StateError(f"{missing[0]!r} is missing")
+    return {key: placed(key, value) for key, value in entry.items()}

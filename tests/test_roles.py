@@ -1,0 +1,96 @@
+"""Roles on real architectures, and what Muon makes of them."""
+
+import re
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import downslope as ds
+
+TEXT = {"vocab_size": 50, "max_position_embeddings": 16}
+BLOCKS = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=2, n_head=2)
+    )
+
+
+def llama(kind=hf.LlamaForCausalLM):
+    return kind(hf.LlamaConfig(**TEXT, **BLOCKS))
+
+
+def resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    return hf.ResNetForImageClassification(config)
+
+
+def lora():
+    targets = ["q_proj", "v_proj", "embed_tokens", "lm_head"]
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=targets))
+
+
+# Each model, with patterns for the names of its embeddings, its heads and its norms.
+MODELS = {
+    "gpt2": (gpt2, "wte|wpe", "wte", "ln_"),
+    "llama": (llama, "embed_tokens", "lm_head", "norm"),
+    "llama without a head": (lambda: llama(hf.LlamaModel), "embed_tokens", None, "norm"),
+    "bert": (
+        lambda: hf.BertForPreTraining(hf.BertConfig(**TEXT, **BLOCKS)),
+        r"_embeddings",
+        "word_embeddings|seq_relationship.weight",
+        "LayerNorm",
+    ),
+    "bert classifier": (
+        lambda: hf.BertForSequenceClassification(hf.BertConfig(**TEXT, **BLOCKS)),
+        r"_embeddings",
+        "classifier.weight",
+        "LayerNorm",
+    ),
+    "vit": (
+        lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=8, patch_size=4, **BLOCKS)),
+        "cls_token|position_embeddings",
+        "classifier.weight",
+        "layernorm",
+    ),
+    "resnet": (resnet, None, r"classifier.1.weight", "normalization"),
+    "lora": (lora, "embed_tokens", "lm_head", "norm"),
+    "mlp": (
+        lambda: nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 2)),
+        None,
+        "3.weight",
+        r"1\.",
+    ),
+    "one layer": (lambda: nn.Linear(4, 4), None, None, None),
+    "lstm": (lambda: nn.LSTM(4, 4), None, None, None),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", MODELS)
+def test_roles(name):
+    make, *patterns = MODELS[name]
+    model = make()
+    optimizer = ds.build(model, "muon")
+    rows = optimizer.explain().rows
+    assert sorted(row.name for row in rows) == sorted(dict(model.named_parameters()))
+    for row in rows:
+        special = zip(("embedding", "head", "norm", "bias"), (*patterns, "bias"), strict=True)
+        roles = [role for role, pattern in special if pattern and re.search(pattern, row.name)]
+        assert row.role == (", ".join(roles) or "hidden"), row
+        assert row.algorithm == ("adamw" if roles else "muon"), row
+
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    for param in trainable:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    assert set(optimizer.state) == set(trainable)
