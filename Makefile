@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench docs
+.PHONY: demo test bench bench-storage docs
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -15,6 +15,11 @@ test: .venv/dev.installed
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.startup
+
+bench-storage: .venv/dev.installed
+	$(BIN)/python -m benchmarks.drift
+	$(BIN)/python -m benchmarks.paging
+	$(BIN)/python -m benchmarks.quality
 
 docs: .venv/dev.installed
 	$(BIN)/python -m downslope.reference > docs/algorithms.md

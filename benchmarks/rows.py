@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import bitsandbytes
 import lion_pytorch
+import optimi
 import prodigyopt
 import pytorch_optimizer
 import schedulefree
@@ -75,6 +77,34 @@ ROWS = [
         [ClippedAdamW],
         targets(1.7, 4),
         ["g", "gPMV"],
+    ),
+    Row(
+        "adamw_bf16",
+        {"type": "adamw", "state_bits": 16},
+        "optimi, Kahan",
+        [partial(optimi.AdamW, lr=1e-3, kahan_sum=True)],
+        targets(3, 6),
+        ["gPMV"],
+        dict.fromkeys("gpmv", 2),
+        torch.bfloat16,
+    ),
+    Row(
+        "adamw_8bit",
+        {"type": "adamw_8bit"},
+        "bitsandbytes",
+        [bitsandbytes.optim.AdamW8bit],
+        targets(20, 20),
+        ["gPMV"],
+        dict.fromkeys("mv", 1),
+    ),
+    Row(
+        "lion_8bit",
+        {"type": "lion_8bit"},
+        "bitsandbytes",
+        [bitsandbytes.optim.Lion8bit],
+        targets(20, 20),
+        ["gPM"],
+        {"m": 1},
     ),
     Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], targets(2.5, 4), ["gPM"]),
     Row(

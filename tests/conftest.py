@@ -10,7 +10,7 @@ from hypothesis import settings
 os.environ["DOWNSLOPE_CACHE_DIR"] = str(Path(__file__).parent.parent / ".test_cache")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-pytest.register_assert_rewrite("contract", "helpers")
+pytest.register_assert_rewrite("contract", "storage_contract", "helpers")
 
 
 @pytest.fixture(autouse=True)

@@ -21,10 +21,11 @@ from helpers import (
     train,
     unchanged,
 )
+from storage_contract import StorageContract
 from variants import fullest, shapes_for, variants
 
 
-class Contract:
+class Contract(StorageContract):
     @pytest.fixture
     def recipe(self, name):
         return fullest(name)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.algorithms.bases import gram
+from downslope.algorithms.bases import average_gram
 
 from helpers import KERNEL_TYPES, clones, give_gradients, make_params, train
 from references import REFERENCES, reference
@@ -104,5 +104,7 @@ def test_a_trust_ratio_lets_an_all_zero_tensor_move(name, max_unorm):
 
 
 def test_a_large_gram_matrix_built_from_halves():
-    x = torch.randn(2, 1031, 5, dtype=torch.float64)
-    torch.testing.assert_close(gram(x, 0), x @ x.mT)
+    x = torch.randn(1, 1031, 5, dtype=torch.float64)
+    grams = torch.ones(1, 1031, 1031, dtype=torch.float64)
+    average_gram(grams, x, 0, 0.75)
+    torch.testing.assert_close(grams, 0.75 + 0.25 * x @ x.mT)

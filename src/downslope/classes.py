@@ -4,6 +4,7 @@ The options are documented, and checked, in `downslope.algorithms`.
 """
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Never, TypedDict, Unpack
 
@@ -28,6 +29,11 @@ class Features(TypedDict, total=False):
     percentile_clipping: int
     nonfinite: NonFinite | None
     backend: BackendName
+    state_bits: Literal[8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal["stochastic", "kahan", "master", "nearest"] | None
+    paged: bool
+    page_dir: str | os.PathLike[str] | None
 
 
 class Common(Features, total=False):

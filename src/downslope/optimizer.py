@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,15 @@ from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.recipe import ALONE, Recipe, RecipeSource
 from downslope.config.roles import survey
 from downslope.config.routing import Route, Router
+from downslope.engine import accessors
 from downslope.engine.engine import Engine, StepInfo
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.modes import set_mode
 from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
+from downslope.explanation import Explanation, explain
 from downslope.kernels.backends import check_backend
-from downslope.reports import Explanation, explain
+from downslope.memory import Memory, memory
 
 Loss = TypeVar("Loss")
 
@@ -93,6 +95,33 @@ class Optimizer(torch.optim.Optimizer):
         """A printable table of each parameter's algorithm, storage and back end, and why."""
         return explain(self._engine, self.param_groups, self._routes)
 
+    def memory(self) -> Memory:
+        """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""
+        return memory(self.param_groups, self._engine.setups(self.param_groups), self.state)
+
+    def read_slot(self, param: Tensor, slot: str) -> Tensor:
+        """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""
+        with torch.no_grad():
+            return accessors.read_slot(self._engine, self.param_groups, self.state, param, slot)
+
+    def write_slot(self, param: Tensor, slot: str, values: Tensor) -> None:
+        """Set one slot from floats, however it is stored."""
+        with torch.no_grad():
+            accessors.write_slot(self._engine, self.param_groups, self.state, param, slot, values)
+
+    def master_weights(self) -> dict[str, Tensor]:
+        """Float32 copies of the weights by name, with what `master` or `kahan` rounding keeps."""
+        setups = self._engine.setups(self.param_groups)
+        with torch.no_grad():
+            return accessors.master_weights(self.param_groups, setups, self.state)
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """Move the state, unless it is paged. A step brings it back to its parameter's device."""
+        setups = self._engine.setups(self.param_groups)
+        accessors.move_state(self.param_groups, setups, self.state, torch.device(device))
+        self._engine.let_go()
+        return self
+
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""
         self._set_mode(training=True)
@@ -124,17 +153,18 @@ class Optimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     @_disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *, convert: bool = False) -> None:
         """Take a copy of a checkpoint of ours, or of torch's for the same algorithm.
 
-        One that does not fit raises CheckpointError, and changes nothing.
+        One that does not fit raises CheckpointError, and changes nothing. That includes one of
+        ours with other storage widths, unless `convert` is set.
         """
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             changed = before(self, state_dict)
             state_dict = state_dict if changed is None else changed
         with torch.no_grad():
-            restored = restore(self.param_groups, state_dict)
+            restored = restore(self.param_groups, state_dict, convert=convert)
             with Uninterrupted():
                 for group, new in zip(self.param_groups, restored.groups, strict=True):
                     if isinstance(rate := group.get("lr"), Tensor):

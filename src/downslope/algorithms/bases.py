@@ -25,22 +25,21 @@ def rotate(x: Tensor, bases: Mapping[int, Tensor], *, back: bool = False) -> Ten
     return x.reshape(shape)
 
 
-def gram(x: Tensor, dim: int) -> Tensor:
-    """Each tensor times itself, summed over all its dimensions but `dim`."""
-    return _times_transpose(x.movedim(dim + 1, 1).reshape(len(x), x.shape[dim + 1], -1))
+def average_gram(grams: Tensor, x: Tensor, dim: int, beta: float) -> None:
+    """Move `grams` towards each tensor times itself, summed over all dimensions but `dim`."""
+    _average_square(grams, x.movedim(dim + 1, 1).reshape(len(x), x.shape[dim + 1], -1), beta)
 
 
-def _times_transpose(x: Tensor) -> Tensor:
+def _average_square(grams: Tensor, x: Tensor, beta: float) -> None:
     """The product is symmetric, so a large one is made of halves, and one corner is copied."""
-    if x.shape[1] < 2 * _HALVE_FROM:
-        return x @ x.mT
-    half = x.shape[1] // 2
-    top, bottom = x[:, :half], x[:, half:]
-    result = x.new_empty(len(x), x.shape[1], x.shape[1])
-    result[:, :half, :half], result[:, half:, half:] = map(_times_transpose, (top, bottom))
-    result[:, :half, half:] = corner = top @ bottom.mT
-    result[:, half:, :half] = corner.mT
-    return result
+    if len(x) > 1 or x.shape[1] < 2 * _HALVE_FROM:
+        grams.baddbmm_(x, x.mT, beta=beta, alpha=1 - beta)
+        return
+    top, bottom = slice(x.shape[1] // 2), slice(x.shape[1] // 2, None)
+    for half in (top, bottom):
+        _average_square(grams[:, half, half], x[:, half], beta)
+    corner = grams[0, top, bottom].addmm_(x[0, top], x[0, bottom].T, beta=beta, alpha=1 - beta)
+    grams[0, bottom, top] = corner.T
 
 
 def eigenvectors(grams: Tensor) -> Tensor:
@@ -57,7 +56,7 @@ def refine(grams: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """One power iteration. Returns the new bases, and which old column each new one came from."""
     product = grams @ basis
     order = (basis * product).sum(1).argsort(dim=1, descending=True, stable=True)
-    return torch.linalg.qr(product.take_along_dim(order.unsqueeze(1), 2)).Q, order
+    return torch.linalg.qr(product.gather(2, order.unsqueeze(1).expand_as(product))).Q, order
 
 
 def merged(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ from downslope.algorithms.base import (
     Stage,
     Step,
 )
-from downslope.algorithms.bases import eigenvectors, gram, merged, refine, rotate
+from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
 from downslope.algorithms.options import (
     Beta,
     Betas,
@@ -81,7 +81,8 @@ def observe(step: Step) -> None:
     o, g = step.options, _scratch(step, "work")
     beta = o.betas[1] if o.shampoo_beta in (None, -1) else o.shampoo_beta
     for dim in _view(o, step.shape)[1]:
-        grams = step.read(f"gram_{dim}").lerp_(gram(g, dim), 1 - beta)
+        grams = step.read(f"gram_{dim}")
+        average_gram(grams, g, dim, beta)
         step.write(f"gram_{dim}", grams)
         if step.is_new(f"basis_{dim}"):
             step.write(f"basis_{dim}", eigenvectors(grams))

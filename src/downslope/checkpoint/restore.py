@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.checkpoint.matching import likely_types, saved_ids
 from downslope.config.blocks import TORCH_FLAGS
 from downslope.engine.binding import checked_layout
@@ -14,12 +15,16 @@ from downslope.engine.groups import Group, Setup, label
 from downslope.engine.plan import State
 from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
-from downslope.storage.layout import HISTORY
+from downslope.storage.halves import COMPENSATION, MASTER
+from downslope.storage.layout import HISTORY, ROUNDING_SEED
+from downslope.storage.paging import PagingError
 from downslope.storage.state import Conformed, StateError
 from downslope.validation import brief, plain
 
 FORMAT_VERSION = 1
-_OURS_TO_KEEP = ("params", "param_names", *TORCH_FLAGS)
+_OURS_TO_KEEP = ("params", "param_names", *TORCH_FLAGS, *WIDTHS, *PLACES)
+_CAN_BE_MADE = {HISTORY, ROUNDING_SEED, MASTER, COMPENSATION}
+"""State that another library, or weights of another dtype, had no use for."""
 
 
 class Restored(NamedTuple):
@@ -30,7 +35,7 @@ class Restored(NamedTuple):
     owners: dict[Tensor, str]
 
 
-def restore(groups: Sequence[Group], checkpoint: Any) -> Restored:
+def restore(groups: Sequence[Group], checkpoint: Any, *, convert: bool) -> Restored:
     """What loading `checkpoint` gives, or a CheckpointError. Nothing is changed."""
     saved_groups, saved_state = _parts(checkpoint)
     if len(saved_groups) != len(groups):
@@ -42,12 +47,19 @@ def restore(groups: Sequence[Group], checkpoint: Any) -> Restored:
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         entries = [saved_state.get(key, {}) for key in saved_ids(group, saved, f"group {at}")]
         _check_type(group, saved, label(groups, at, 0) if entries else f"group {at}")
+        for key in () if convert else filter(group.__contains__, WIDTHS):
+            if plain(saved.get(key, group[key])) != group[key]:
+                raise CheckpointError(
+                    f"group {at} has {key}={group[key]!r}, but the checkpoint has "
+                    f"{brief(saved[key])}. Build the optimizer with that to resume exactly, "
+                    "or load with convert=True"
+                )
         new, setup = _restore_group(group, saved, at)
         result.groups.append(new)
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             if any(value is not None for value in entry.values()):
                 name = label(groups, at, position)
-                result.state[param] = _restore_entry(setup, group, param, entry, name)
+                result.state[param] = _restore_entry(setup, group, position, entry, name)
                 result.owners[param] = setup.algorithm.name
     return result
 
@@ -111,15 +123,18 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
 
 
 def _restore_entry(
-    setup: Setup, group: Group, param: Tensor, entry: Any, name: str
+    setup: Setup, group: Group, position: int, entry: Any, name: str
 ) -> dict[str, Any]:
+    param = group["params"][position]
     try:
         if setup.algorithm.wraps:
             return restore_wrapped(group, entry)
         layout = checked_layout(setup, param, name)
-        conformed = Conformed(setup.algorithm, layout, param, entry, copy=True)
-        if missing := conformed.new - {HISTORY}:
+        conformed = Conformed(setup.algorithm, layout, param, entry, position=position, copy=True)
+        if missing := conformed.new - _CAN_BE_MADE:
             raise StateError(f"{min(missing)!r} is missing")
+    except PagingError:
+        raise
     except (StateError, StepError) as error:
         raise CheckpointError(
             f"the checkpoint's state does not fit {name}: {error}. Check that it is from this model"

@@ -1,5 +1,6 @@
 """An optimizer block: a type and its options, as a recipe or a parameter group gives them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,15 +42,21 @@ def _squeezed(name: str) -> str:
     return name.strip().lower().replace("_", "").replace("-", "")
 
 
-def find_type(name: object, path: Path) -> str:
-    """The registered name for a type, however it is cased."""
+def find_type(name: object, path: Path) -> tuple[str, dict[str, Any]]:
+    """The registered name for a type, however it is cased, and the options that it implies."""
     if isinstance(name, str):
-        if name in ALGORITHMS:
-            return name
-        for known in ALGORITHMS:
-            if _squeezed(known) == _squeezed(name):
-                return known
-    raise ConfigError.at(path, f"unknown optimizer {brief(name)}. {choices(name, ALGORITHMS)}")
+        known = {_squeezed(known): known for known in ALGORITHMS} | {k: k for k in ALGORITHMS}
+        parts = re.fullmatch("(paged)?(.*?)(8bit)?", _squeezed(name), re.DOTALL)
+        if name in known:
+            return known[name], {}
+        if parts and parts[2] in known:
+            implied = {"paged": parts[1] and True, "state_bits": parts[3] and 8}
+            return known[parts[2]], {key: value for key, value in implied.items() if value}
+    raise ConfigError.at(
+        path,
+        f"unknown optimizer {brief(name)}. {choices(name, ALGORITHMS)}; "
+        "or one of those as TYPE_8bit, paged_TYPE or paged_TYPE_8bit",
+    )
 
 
 def spellings(algorithm: Algorithm[Any]) -> dict[str, str]:
@@ -70,7 +77,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     stated = dict(stated)
     if "type" not in stated and parent is None:
         raise ConfigError.at((*path, "type"), f"is missing. {choices('', ALGORITHMS)}")
-    name = find_type(stated.pop("type", parent.type if parent else None), (*path, "type"))
+    spelled = stated.pop("type", parent.type if parent else None)
+    name, implied = find_type(spelled, (*path, "type"))
     algorithm = ALGORITHMS[name]
 
     problems = Problems()
@@ -85,10 +93,15 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     inherited = parent.given if parent else {}
     if parent and parent.type != name:
         inherited = {key: inherited[key] for key in INHERITED if key in inherited}
-    given = inherited | stated
+    given = inherited | implied | stated
     routing = {"fallback": given.pop("fallback", algorithm.fallback)} if algorithm.fallback else {}
     with problems.gather():
         options = validate(algorithm.options, given, path)
+        for key, value in implied.items():
+            if getattr(options, key) != value:
+                problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
+        if stated.get("page_dir") and not options.paged:
+            problems.add((*path, "page_dir"), "needs paged; set that, or leave this out")
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
@@ -103,7 +116,7 @@ def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock:
     stated = {"type": data} if isinstance(data, str) else data
     if isinstance(stated, Mapping):
         stated = {"type": parent.algorithm.fallback, "maximize": parent.options.maximize, **stated}
-        algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))]
+        algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
         if algorithm.fallback or algorithm.wraps:
             raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
     return parse_block(stated, path, parent)

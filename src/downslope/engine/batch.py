@@ -15,7 +15,7 @@ from downslope.kernels.launch import Column, Extent, Kernel
 from downslope.storage.tensors import reach
 
 SCRATCH_ELEMENTS = 2**21
-"""A batch with scratch buffers takes tensors up to this total, and at least one."""
+"""A batch with scratch buffers is filled until any buffer, stacked, would pass this size."""
 
 
 class Cells:
@@ -119,7 +119,8 @@ def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[B
     for key, alike in kinds.items():
         most = len(alike)
         if setups[alike[0].group].algorithm.scratch:
-            most = max(1, SCRATCH_ELEMENTS // max(1, alike[0].param.numel()))
+            largest = max(1, *(tensor.numel() for tensor in alike[0].buffers.values()))
+            most = max(1, SCRATCH_ELEMENTS // largest)
         for start in range(0, len(alike), most):
             batches.append(Batch(alike[start : start + most], key[0] is not None))
     return batches

@@ -1,12 +1,12 @@
 """Checks one parameter, its gradient and its state, and makes them fit for a kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from downslope.engine.groups import Setup
+from downslope.engine.groups import Group, Setup, label
 from downslope.errors import StepError
 from downslope.storage.layout import WEIGHT_DTYPES, Layout, layout_of
 from downslope.storage.state import Conformed, StateError
@@ -35,22 +35,23 @@ class Binding:
 
     def __init__(
         self,
-        setup: Setup,
-        param: Tensor,
-        grad: Tensor | None,
+        setups: Sequence[Setup],
+        groups: Sequence[Group],
+        place: tuple[int, int],
         given: Mapping[str, Any],
-        *,
-        group: int,
-        name: str,
+        grad: Tensor | None = None,
     ) -> None:
-        self.param, self.group, self.name = param, group, name
+        self.group, position = place
+        setup, name = setups[self.group], label(groups, *place)
+        param: Tensor = groups[self.group]["params"][position]
+        self.param, self.name = param, name
         if problem := flaw(param):
             raise StepError(f"{name} {problem}")
         if overlaps_itself(param):
             raise StepError(f"{name} has elements that share memory; clone it first")
         self.layout = checked_layout(setup, param, name)
         try:
-            conformed = Conformed(setup.algorithm, self.layout, param, given)
+            conformed = Conformed(setup.algorithm, self.layout, param, given, position=position)
         except StateError as error:
             remedy = "Mend it, or call reset_state()"
             raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None

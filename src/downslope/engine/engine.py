@@ -1,6 +1,7 @@
 """The order of a step: check, measure, compile and allocate, and only then write."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,6 +51,7 @@ class Engine:
         """The algorithm that each parameter's state belongs to."""
         self._torn = False
         self._skips = 0
+        self._process = os.getpid()
         self._setups: list[Setup] = []
         self._plan: Plan | None = None
 
@@ -60,6 +62,10 @@ class Engine:
         """Forget the old state, all of which has been replaced."""
         self.owners, self.last_step = owners, StepInfo()
         self._torn, self._skips, self._plan = False, 0, None
+
+    def let_go(self) -> None:
+        """Drop the references to the state's tensors, so that replaced ones are freed."""
+        self._plan = None
 
     def require_whole(self) -> None:
         """Refuse to go on from a step that failed midway."""
@@ -103,6 +109,8 @@ class Engine:
             self._allocate(groups, state, lambda _, param: param.grad is not None)
             return
         setups = self.setups(groups)
+        if self._process != os.getpid():  # Paged state is still mapped to the parent's files.
+            self._process, self._plan = os.getpid(), None
         work = self._plan.work(groups, setups, state) if self._plan else None
         plan, unsettled = self._plan, []
         if plan is None or work is None:
@@ -185,7 +193,7 @@ class Engine:
     ) -> None:
         setups = self.setups(groups)
         bindings = [
-            Binding(setups[at], p, None, state.get(p, {}), group=at, name=label(groups, at, place))
+            Binding(setups, groups, (at, place), state.get(p, {}))
             for at, place, p in members(groups)
             if wanted(at, p)
         ]

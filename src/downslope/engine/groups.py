@@ -8,9 +8,8 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.blocks import find_type
 from downslope.engine.program import Values
-from downslope.errors import Path
+from downslope.errors import ConfigError, Path, choices
 from downslope.kernels.fingerprints import identical
 from downslope.validation import validate
 
@@ -28,7 +27,9 @@ class Setup:
     """The algorithm and the checked options that a group held at one moment."""
 
     def __init__(self, group: Mapping[str, Any], path: Path) -> None:
-        self.algorithm: Algorithm[Any] = ALGORITHMS[find_type(group.get("type"), (*path, "type"))]
+        if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
+            raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
+        self.algorithm: Algorithm[Any] = ALGORITHMS[name]
         fields = self.algorithm.options.model_fields
         stated = {key: group[key] for key in fields if key in group}
         if "momentum" in group and "betas" in stated and "momentum" not in fields:

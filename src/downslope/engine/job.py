@@ -15,7 +15,11 @@ from downslope.engine.plan import Work
 from downslope.engine.program import LIMIT, PEAK, Context, Values, trace
 from downslope.kernels.backends import Backends
 from downslope.kernels.launch import Column, Extent, Kernel
+from downslope.storage.layout import ROUNDING_SEED
+from downslope.storage.noise import SEED, TICK
 from downslope.storage.tensors import as_real
+
+_MOST_STAGES = 31
 
 
 class _Launch(NamedTuple):
@@ -86,6 +90,9 @@ class Job:
             every, inner = (1, stage) if isinstance(stage, Pass) else (stage.every, stage.inner)
             values = Values.of(inner.values).over(self._setup.values)
             values.numbers.update(clipping)
+            if seeds := self.batch.cells.get(ROUNDING_SEED):
+                tick = self.t * _MOST_STAGES + len(self._stages)
+                values.numbers.update({SEED: seeds.read() % 2**31, TICK: tick % 2**31})
             key = inner.rule, values.flags, every
             kernel = self.batch.kernels.get(key)
             if kernel is None:

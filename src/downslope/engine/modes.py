@@ -8,7 +8,7 @@ from downslope.algorithms.base import Pass
 from downslope.engine.batch import make_batches
 from downslope.engine.binding import Binding
 from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, label, members
+from downslope.engine.groups import Group, members
 from downslope.engine.job import Job, run_all
 from downslope.engine.plan import State, Work
 from downslope.engine.program import RESCALE, SCALE
@@ -33,7 +33,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         if setups[at].algorithm.modes and group.get("train_mode", True) != training
     ]
     bindings = [
-        Binding(setups[at], param, None, state[param], group=at, name=label(groups, at, position))
+        Binding(setups, groups, (at, position), state[param])
         for at, position, param in members(groups)
         if at in changing and state.get(param, {}).get("step")
     ]

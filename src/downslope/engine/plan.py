@@ -9,7 +9,7 @@ from torch import Tensor
 
 from downslope.engine.batch import Batch, make_batches
 from downslope.engine.binding import Binding, checked_layout
-from downslope.engine.groups import Group, Setup, label, members
+from downslope.engine.groups import Group, Setup, members
 from downslope.kernels.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
 from downslope.kernels.launch import Column
 from downslope.storage.state import EXACT_COUNT
@@ -74,8 +74,7 @@ class Plan:
         for at, position, param in active:
             binding = kept.get((at, id(param)))
             if binding is None:
-                name, given = label(groups, at, position), state.get(param, {})
-                binding = Binding(setups[at], param, param.grad, given, group=at, name=name)
+                binding = Binding(setups, groups, (at, position), state.get(param, {}), param.grad)
             bindings.append(binding)
         self.batches = make_batches(bindings, setups)
         self.bindings = [binding for batch in self.batches for binding in batch.bindings]

@@ -11,7 +11,9 @@ from downslope.algorithms.base import Rule
 from downslope.kernels.graph import Graph, Program, Value
 from downslope.kernels.ops import maximum, minimum
 from downslope.storage.codecs import FLOAT_NAMES, Codec, Plain
+from downslope.storage.halves import float_codec
 from downslope.storage.layout import Format
+from downslope.storage.noise import draws
 
 # The spaces keep these apart from any name that a rule can use.
 SCALE, RESCALE, LIMIT, PEAK = (
@@ -97,7 +99,7 @@ class _Elements:
 
 def load_gradient(graph: Graph, dtype: torch.dtype) -> Value:
     """The gradient as it lies in memory."""
-    return Plain(dtype).load(graph, "g")
+    return float_codec(dtype).load(graph, "g")
 
 
 def _clipped_gradient(graph: Graph, dtype: torch.dtype, compute: str, limited: bool) -> Value:
@@ -136,12 +138,9 @@ def trace(rule: Rule, flags: tuple[tuple[str, Any], ...], context: Context) -> P
     rule(elements, _Coefficients(graph, dict(flags)))
     if context.every > 1 and "p" in elements._assigned:
         raise TypeError("a Sample cannot assign the weights")
+    noise = draws(graph)
     for key, value in elements._assigned.items():
         (codecs[key].shown() if context.for_show else codecs[key]).store(
-            graph, key, value, _no_noise
+            graph, key, value, noise.__next__
         )
     return graph.finish()
-
-
-def _no_noise() -> Value:
-    raise NotImplementedError

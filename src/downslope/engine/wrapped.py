@@ -11,7 +11,7 @@ from downslope.engine.groups import Group, Setup
 from downslope.engine.plan import State
 from downslope.errors import StepError
 from downslope.storage.state import StateError
-from downslope.storage.tensors import as_real
+from downslope.storage.tensors import as_real, moved
 
 _VECTORS = ("d", "prev_flat_grad", "old_dirs", "old_stps")
 
@@ -26,6 +26,9 @@ def step_wrapped(
     """One step, which calls `closure` as often as it needs to."""
     kind = setup.algorithm.wraps
     assert kind is not None
+    for param in group["params"]:
+        if entry := state.get(param):  # `to` may have moved it.
+            entry.update({key: moved(value, param.device) for key, value in entry.items()})
     if closure is None:
         raise StepError(
             f"{setup.algorithm.name} evaluates the loss several times per step; "

@@ -1,5 +1,6 @@
 """A codec is the code that a kernel runs to read a value from memory and to write it back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,11 +17,18 @@ Noise = Callable[[], Value]
 FLOAT_NAMES = {torch.float32: "f32", torch.float64: "f64"}
 
 
+def rows_and_columns(shape: Shape) -> tuple[int, int]:
+    """A shape as a matrix, whose rows are along the first dimension."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
 class Codec:
     """A way to keep one floating-point value per weight."""
 
     noisy: ClassVar[bool] = False
     """Whether writing takes random bits."""
+    blocked: ClassVar[bool] = False
+    """Whether values are coded together in blocks."""
 
     @property
     def resolution(self) -> float:

@@ -3,17 +3,38 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from downslope.algorithms.base import Algorithm, Array, Slot
 from downslope.algorithms.options import Options
-from downslope.storage.codecs import Codec, Plain, Shape
+from downslope.storage.codecs import Codec, Plain, Shape, rows_and_columns
+from downslope.storage.codes import Code, PositiveCode, SignedCode
+from downslope.storage.halves import Half, Kahan, Master, Stochastic
+from downslope.storage.paging import page_folder
 
 HISTORY, HISTORY_LENGTH = "grad_norm_history", 100
 """Percentile clipping's norms, which are negative until the first one is known."""
-WEIGHT_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+ROUNDING_SEED = "rounding_seed"
+WEIGHT_DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+    torch.complex64,
+    torch.complex128,
+)
+NARROWEST_CODED_ROW = 32
+"""Below this, the two scales of each row would eat most of what 8 bits save."""
+
+_ROUNDINGS: dict[str, type[Half]] = {
+    "stochastic": Stochastic,
+    "kahan": Kahan,
+    "master": Master,
+    "nearest": Half,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +77,8 @@ class Layout(NamedTuple):
     tensors: dict[str, Spec]
     ordered: bool
     """Whether kernels need the elements in their logical order, not just in the same one."""
+    page_folder: Path | None
+    """Set if the state is paged."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -63,42 +86,72 @@ class Layout(NamedTuple):
         return rows_and_columns(self.shape)
 
     def describe(self) -> str:
-        """How the state is stored, in a few words."""
-        return " + ".join(dict.fromkeys(str(codec) for _, _, codec in self.format.slots)) or "-"
+        """How the state and the weights are stored, in a few words."""
+        kinds = (str(codec).removesuffix(" stochastic") for _, _, codec in self.format.slots)
+        parts = [" + ".join(dict.fromkeys(kinds)) or "no slots"]
+        if isinstance(self.format.weight, Half):
+            parts.append(f"weights {self.format.weight}")
+        return ", ".join(parts + ["paged"] * (self.page_folder is not None))
 
     def slot_shape(self, slot: Slot) -> Shape:
         """The shape of a slot, in real numbers."""
         return _slot_shape(self.shape, slot)
 
 
-def rows_and_columns(shape: Shape) -> tuple[int, int]:
-    """A shape as a matrix, whose rows are along the first dimension."""
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
-
-
 def _slot_shape(shape: Shape, slot: Slot) -> Shape:
     return shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),)
 
 
+def code_for(slot: Slot) -> Code:
+    """The 8-bit code that suits a slot."""
+    return PositiveCode() if slot.holds == "positive" else SignedCode()
+
+
+def _weight_codec(o: Options, dtype: torch.dtype) -> Codec:
+    if dtype.itemsize > 2:
+        return Plain(dtype)
+    return _ROUNDINGS[o.rounding or ("stochastic" if dtype == torch.bfloat16 else "master")](dtype)
+
+
+def _slot_codec(o: Options, slot: Slot, shape: Shape, weight: Codec, full: Codec) -> Codec:
+    if o.state_bits == 32 or math.prod(shape) < max(1, o.min_quantized_size):
+        return full
+    if slot.holds == "weights":
+        # Its difference from the weights is what counts, so it needs their precision.
+        if isinstance(weight, Half) and not isinstance(weight, Master | Kahan):
+            return Stochastic(weight.dtype)
+        return full
+    is_matrix = len(shape) > 1 and slot.every == 1
+    if o.state_bits == 8 and is_matrix and rows_and_columns(shape)[1] >= NARROWEST_CODED_ROW:
+        return code_for(slot)
+    return Stochastic(torch.bfloat16, positive=slot.holds == "positive")
+
+
 def layout_of(algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.dtype) -> Layout:
     """The layout for a parameter of this shape and dtype."""
-    compute = dtype.to_real()
-    real_shape = (*shape, 2) if dtype.is_complex else tuple(shape)
+    shape, weight = tuple(shape), _weight_codec(o, dtype.to_real())
+    compute = torch.promote_types(dtype.to_real(), torch.float32)
+    real_shape = (*shape, 2) if dtype.is_complex else shape
     tensors = {"step": Spec((), torch.float32, host=True)}
-    tensors |= {key: Spec((), torch.float64, host=True) for key in algorithm.scalars}
+    tensors |= {
+        key: Spec((), torch.float64, True, start) for key, start in algorithm.scalars.items()
+    }
     if o.percentile_clipping < 100:
         tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, host=True, initial=-1)
+    tensors |= {key: Spec(*it) for key, it in weight.buffers("p", shape).items() if key != "p"}
     slots = []
-    for key, slot in algorithm.slots(o, tuple(shape)).items():
+    for key, slot in algorithm.slots(o, shape).items():
         if isinstance(slot, Array):
             tensors[key] = Spec(slot.shape, compute)
             continue
-        codec = Plain(compute)
+        codec = _slot_codec(o, slot, real_shape, weight, Plain(compute))
         slots.append((key, slot, codec))
         for name, buffer in codec.buffers(key, _slot_shape(real_shape, slot)).items():
             tensors[name] = Spec(*buffer)
         if dtype.is_complex and slot.every == 1 and isinstance(codec, Plain):
-            tensors[key] = Spec(tuple(shape), dtype)
-    kind = _format(compute, Plain(compute), tuple(slots))
-    sampled = any(slot.every > 1 for _, slot, _ in slots)
-    return Layout(kind, real_shape, tensors, kind.noisy or sampled or bool(algorithm.scratch))
+            tensors[key] = Spec(shape, dtype)
+    kind = _format(compute, weight, tuple(slots))
+    if kind.noisy:
+        tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True)
+    ordered = kind.noisy or bool(algorithm.scratch) or any(slot.every > 1 for _, slot, _ in slots)
+    return Layout(kind, real_shape, tensors, ordered, page_folder(o.page_dir) if o.paged else None)

@@ -1,6 +1,6 @@
 """Brings a parameter's state into its layout, whatever a user or a checkpoint left there."""
 
-import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm, Slot
-from downslope.storage.layout import Layout, Spec
+from downslope.storage import paging
+from downslope.storage.access import decode, encode
+from downslope.storage.codecs import Codec
+from downslope.storage.codes import code_keys
+from downslope.storage.halves import COMPENSATION, MASTER
+from downslope.storage.layout import ROUNDING_SEED, Layout, Spec, code_for
 from downslope.storage.tensors import as_real, flaw, is_dense, is_lazy, same_order
 
 ASIDE = "train_weights"
@@ -21,11 +26,41 @@ class StateError(ValueError):
     """A value in the state is unusable. The caller adds the parameter's name."""
 
 
+def checked(key: str, value: object, spec: Spec) -> Tensor:
+    """`value`, if it is a tensor that can be converted to `spec`."""
+    if not isinstance(value, Tensor):
+        raise StateError(f"{key!r} must be a tensor, not {type(value).__name__}")
+    if value.is_sparse:  # As torch's SGD keeps its buffer, when the gradients are.
+        value = value.to_dense()
+    if problem := flaw(value):
+        raise StateError(f"{key!r} {problem}")
+    if value.shape != spec.shape:
+        raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {spec.shape}")
+    kinds = [(t.is_floating_point, t.is_complex) for t in (value.dtype, spec.dtype)]
+    if value.dtype != spec.dtype and (kinds[0] != kinds[1] or not any(kinds[0])):
+        raise StateError(f"{key!r} has dtype {value.dtype}, but needs {spec.dtype}")
+    return value
+
+
+def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) -> Tensor | None:
+    """A slot's values as real floats, in whichever form the state has them. Floats win."""
+    shape, code = layout.slot_shape(slot), code_for(slot)
+    if (value := state.get(key)) is not None:
+        real = as_real(value) if isinstance(value, Tensor) else value
+        return checked(key, real, Spec(shape, torch.float32))
+    if not any(name in state for name in code_keys(key)):
+        return None
+    specs = code.buffers(key, shape)
+    buffers = {name: checked(name, state.get(name), Spec(*specs[name])) for name in specs}
+    return decode(code, key, buffers, shape, buffers[code_keys(key)[0]].device)
+
+
 class Conformed:
     """A parameter's state as its layout wants it. What was given is never changed.
 
     Tensors that fit are kept, unless `copy` is set; the others are converted, and missing ones
-    are made. Keys that the layout does not know pass through.
+    are made. Keys that the layout does not know pass through. A new rounding seed comes from the
+    parameter's `position` in its group, which is the same on every replica.
     """
 
     def __init__(
@@ -35,12 +70,15 @@ class Conformed:
         param: Tensor,
         given: Mapping[str, Any],
         *,
+        position: int,
         copy: bool = False,
     ) -> None:
         self._layout, self._param, self._copy = layout, param, copy
-        self.state = {key: value for key, value in given.items() if value is not None}
+        self._done: set[str] = set()
+        unused = {MASTER, COMPENSATION, ROUNDING_SEED} - layout.tensors.keys()
+        self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
         self.new: set[str] = set()
-        """The keys that were missing."""
+        """The slots and other keys that were missing."""
 
         if "step" not in self.state and any(key in self.state for key in layout.tensors):
             if algorithm.uses_step_count:
@@ -51,16 +89,18 @@ class Conformed:
             raise StateError(f"'step' is {steps}, but must be a whole number from 0")
         for key, initial in algorithm.scalars.items():
             self._scalar(key, initial)
-        for key, slot, _ in layout.format.slots:
-            self._slot(key, slot, started=steps > 0)
+        if ROUNDING_SEED in layout.tensors:
+            self._scalar(ROUNDING_SEED, zlib.crc32(repr((position, layout.shape)).encode()))
+        for key, slot, codec in layout.format.slots:
+            self._slot(key, slot, codec, started=steps > 0)
         for key, spec in layout.tensors.items():
             if key not in self.state:
                 self.new.add(key)
                 self.state[key] = self._allocate(spec).fill_(spec.initial)
-            elif not spec.host or spec.shape:
-                self.state[key] = self._adopt(key, spec)
+            elif key not in self._done:
+                self._adopt(key, spec)
         if ASIDE in self.state:
-            self.state[ASIDE] = self._adopt(ASIDE, self._aside)
+            self._adopt(ASIDE, self._aside)
 
     @property
     def _aside(self) -> Spec:
@@ -73,10 +113,11 @@ class Conformed:
     def _scalar(self, key: str, initial: float) -> float:
         if key not in self.state:
             self.new.add(key)
+        self._done.add(key)
         value = self.state.get(key, initial)
         is_tensor = isinstance(value, Tensor) and value.numel() == 1 and not flaw(value)
         number = value.item() if is_tensor else value
-        if not isinstance(number, int | float) or not math.isfinite(number):
+        if not isinstance(number, int | float) or not abs(number) < 2**63:
             raise StateError(f"{key!r} must be one finite number, not {value!r}")
         dtype = self._layout.tensors[key].dtype
         if key == "step" and number >= EXACT_COUNT:
@@ -85,62 +126,72 @@ class Conformed:
             self.state[key] = torch.tensor(number, dtype=dtype, device="cpu")
         return number
 
-    def _slot(self, key: str, slot: Slot, *, started: bool) -> None:
-        """Fill a slot that does not start at zero."""
+    def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
+        """Fill a slot, unless it is there in the right form."""
+        state, shape = self.state, self._layout.slot_shape(slot)
+        names, forms = list(codec.buffers(key, shape)), [key, *code_keys(key)]
+        present = [name for name in forms if name in state]
+        dtype = self._layout.tensors[names[0]].dtype
+        if not present:
+            self.new.add(key)
+        values: Tensor | None
         # A copy of the weights is taken again at the first real step, as they may have changed.
-        if slot.holds == "weights" and not (started and key in self.state):
+        if slot.holds == "weights" and not (started and present):
             values = as_real(self._param.detach())
             values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
-        elif slot.initial and key not in self.state:
-            values = torch.tensor(slot.initial, dtype=self._layout.format.compute)
-        else:
+        elif present == names and getattr(state[names[0]], "dtype", None) == dtype:
             return
-        if key not in self.state:
-            self.new.add(key)
-        self.state[key] = self._allocate(self._layout.tensors[key])
-        as_real(self.state[key]).copy_(values)
-
-    def _device(self, spec: Spec) -> torch.device:
-        return torch.device("cpu") if spec.host else self._param.device
+        else:
+            values = slot_values(state, key, slot, self._layout)
+        if values is None and slot.initial:
+            values = torch.full(
+                shape, slot.initial, dtype=self._layout.format.compute, device=self._param.device
+            )
+        for name in present:
+            del state[name]
+        state.update({name: self._allocate(self._layout.tensors[name]) for name in names})
+        self._done.update(names)
+        if values is None:
+            for name in names:
+                state[name].zero_()
+        elif codec.blocked:
+            encode(codec, key, state, values)
+        else:
+            as_real(state[key]).copy_(values.detach())
 
     def _follows_param(self, spec: Spec) -> bool:
         like = spec.shape == self._param.shape and not spec.host
         return like and not self._layout.ordered and is_dense(self._param)
+
+    def _is_home(self, tensor: Tensor, spec: Spec) -> bool:
+        if spec.host:
+            return tensor.is_cpu
+        if folder := self._layout.page_folder:
+            return paging.is_paged(tensor, folder, self._param.device)
+        return tensor.device == self._param.device and not paging.is_in_a_file(tensor)
 
     def _fits(self, tensor: Tensor, spec: Spec) -> bool:
         follows = self._follows_param(spec)
         return (
             not self._copy
             and tensor.dtype == spec.dtype
-            and tensor.device == self._device(spec)
+            and self._is_home(tensor, spec)
             and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
             and not is_lazy(tensor)
         )
 
     def _allocate(self, spec: Spec) -> Tensor:
-        device = self._device(spec)
+        folder = None if spec.host else self._layout.page_folder
+        device = "cpu" if spec.host else "meta" if folder else self._param.device
         if self._follows_param(spec):
-            strides = self._param.stride()
-            return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
-        return torch.empty(spec.shape, dtype=spec.dtype, device=device)
+            new = torch.empty_strided(
+                spec.shape, self._param.stride(), dtype=spec.dtype, device=device
+            )
+        else:
+            new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
+        return paging.allocate(new, folder, self._param.device) if folder else new
 
-    def _adopt(self, key: str, spec: Spec) -> Tensor:
-        value = self.state[key]
-        if isinstance(value, Tensor) and value.is_sparse:  # As torch's SGD keeps its buffer.
-            value = value.to_dense()
-        tensor = checked(key, value, spec)
-        return tensor if self._fits(tensor, spec) else self._allocate(spec).copy_(tensor.detach())
-
-
-def checked(key: str, value: object, spec: Spec) -> Tensor:
-    """`value`, if it is a tensor that can be converted to `spec`."""
-    if not isinstance(value, Tensor):
-        raise StateError(f"{key!r} must be a tensor, not {type(value).__name__}")
-    if problem := flaw(value):
-        raise StateError(f"{key!r} {problem}")
-    if value.shape != spec.shape:
-        raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {spec.shape}")
-    kinds = [(t.is_floating_point, t.is_complex) for t in (value.dtype, spec.dtype)]
-    if value.dtype != spec.dtype and (kinds[0] != kinds[1] or not any(kinds[0])):
-        raise StateError(f"{key!r} has dtype {value.dtype}, but needs {spec.dtype}")
-    return value
+    def _adopt(self, key: str, spec: Spec) -> None:
+        tensor = checked(key, self.state[key], spec)
+        fits = self._fits(tensor, spec)
+        self.state[key] = tensor if fits else self._allocate(spec).copy_(tensor.detach())

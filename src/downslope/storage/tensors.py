@@ -1,5 +1,7 @@
 """Questions about one tensor's memory."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,13 @@ from downslope.kernels.fingerprints import UNUSABLE, describe
 def as_real(tensor: Tensor) -> Tensor:
     """A complex tensor as pairs of real numbers; any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A value of the state, with any tensors in it on `device`."""
+    if isinstance(value, list):
+        return [moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

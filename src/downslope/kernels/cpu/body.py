@@ -6,10 +6,12 @@ from typing import Any
 from numba.core import cgutils
 
 from downslope.kernels.cpu.instructions import TYPES, Lanes
+from downslope.kernels.cpu.pointers import emit_prefetch
 from downslope.kernels.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
 
 WIDTH = 16
-"""Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed."""
+"""Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed.
+Programs with blocks take twice as many, which fills a vector with their 8-bit codes."""
 _I64 = TYPES["i64"]
 _START = {"sum": 0, "peak": 0, "block_max": -(2**31), "block_min": 2**31 - 1}
 _COMBINE = {"sum": "sum", "peak": "max", "block_max": "max", "block_min": "min"}
@@ -25,7 +27,7 @@ class Body:
     def __init__(self, builder: Any, program: Program, operands: Iterable[Any]) -> None:
         self._builder, self._program, self._nodes = builder, program, program.nodes
         addresses, self._arguments, self._results, self._start, self._length, self._block = operands
-        self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH)
+        self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH * (1 + program.blocked))
         self._bases = {
             name: builder.inttoptr(self._fixed(addresses, at), TYPES[buffer.dtype].as_pointer())
             for at, (name, buffer) in enumerate(program.buffers.items())
@@ -117,12 +119,14 @@ class Body:
         builder, nodes = self._builder, self._nodes
         kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
         totals = [TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds]
-        whole = builder.and_(self._length, _I64(-WIDTH))
+        whole = builder.and_(self._length, _I64(-self._many.width))
         for lanes, begin, end in ((self._many, _I64(0), whole), (self._one, whole, self._length)):
             values = {index: lanes.spread(scalar) for index, scalar in self._scalars.items()}
             cells = [cgutils.alloca_once_value(builder, lanes.spread(total)) for total in totals]
             with cgutils.for_range_slice(builder, begin, end, _I64(lanes.width)) as (at, _):
                 offset = builder.add(self._start, at)
+                if restore and lanes.width > 1:
+                    self._fetch_ahead(offset, lanes.width)
                 for index in sorted(indices):
                     dtype = nodes[index].dtype
                     if index in restore:
@@ -139,6 +143,15 @@ class Body:
             if lanes.width > 1:
                 totals = [lanes.fold(*kind, x) for kind, x in zip(kinds, totals, strict=True)]
         return totals
+
+    def _fetch_ahead(self, offset: Any, width: int) -> None:
+        """The second loop reads nothing from memory, so it asks for the next block meanwhile."""
+        for name, (dtype, level) in self._program.buffers.items():
+            size = int(dtype[1:]) // 8
+            element = self._builder.gep(self._bases[name], [offset])
+            address = self._builder.ptrtoint(element, _I64)
+            for line in range(0, width * size, 64) if level is Level.ELEMENT else ():
+                emit_prefetch(self._builder, address, _I64(BLOCK * size + line))
 
     def _add_to_results(self, folded: list[Any]) -> None:
         for at, (kind, index) in enumerate(self._program.reductions.values()):

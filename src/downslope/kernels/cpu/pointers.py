@@ -43,7 +43,8 @@ def _call(builder: Any, function: Any, value: Any) -> Any:
     return builder.call(builder.inttoptr(function, signature.as_pointer()), [value])
 
 
-def _prefetch(builder: Any, address: Any, offset: Any) -> Any:
+def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
+    """Emit `prefetch`."""
     byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
     hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -69,7 +70,7 @@ floats = _operation(FLOATS(types.int64, types.int64), _pointer_to(ir.DoubleType(
 """The same for float64."""
 claim = _operation(types.int64(INTEGERS, types.int64), _claim)
 """`claim(counter, n)` adds to a counter that threads share, and returns its old value."""
-prefetch = _operation(types.int64(types.int64, types.int64), _prefetch)
+prefetch = _operation(types.int64(types.int64, types.int64), emit_prefetch)
 """`prefetch(address, offset)` starts a cache line on its way. Any address is harmless."""
 ask = _operation(types.int64(types.int64, types.int64), _ask)
 """`ask(function, handle)` calls a C getter `status f(handle, &answer)`; -1 if it fails."""

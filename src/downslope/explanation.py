@@ -1,4 +1,4 @@
-"""What an optimizer says about itself."""
+"""Says who updates each parameter, how, and why."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self

@@ -1,0 +1,94 @@
+"""Shows a parameter's state and weights as floats, however they are stored, and moves them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from downslope.algorithms.base import Slot
+from downslope.engine.binding import Binding
+from downslope.engine.engine import Engine
+from downslope.engine.groups import Group, Setup, label, members
+from downslope.engine.plan import State
+from downslope.errors import ConfigError, choices
+from downslope.storage.access import decode
+from downslope.storage.layout import HISTORY, ROUNDING_SEED, Layout
+from downslope.storage.state import ASIDE, slot_values
+from downslope.storage.tensors import as_real, moved
+
+
+def _find(groups: Sequence[Group], param: Tensor) -> tuple[int, int]:
+    for at, position, member in members(groups):
+        if member is param:
+            return at, position
+    raise ConfigError.at("param", "is not among this optimizer's parameters")
+
+
+def _slot(layout: Layout, key: str) -> Slot:
+    slots = {name: slot for name, slot, _ in layout.format.slots}
+    if key not in slots:
+        raise ConfigError.at("slot", f"this parameter has no slot {key!r}. {choices(key, slots)}")
+    return slots[key]
+
+
+def read_slot(
+    engine: Engine, groups: Sequence[Group], state: State, param: Tensor, key: str
+) -> Tensor:
+    """A copy of a slot as floats. Before the first step, it has the values that it starts from."""
+    at, position = _find(groups, param)
+    binding = Binding(engine.setups(groups), groups, (at, position), state.get(param, {}))
+    slot = _slot(binding.layout, key)
+    values = slot_values(binding.state, key, slot, binding.layout)
+    assert values is not None
+    values = values.to(param.device, binding.layout.format.compute, copy=True)
+    is_complex = param.is_complex() and slot.every == 1
+    return torch.view_as_complex(values.contiguous()) if is_complex else values
+
+
+def write_slot(
+    engine: Engine, groups: Sequence[Group], state: State, param: Tensor, key: str, values: Tensor
+) -> None:
+    """Replace a slot by a copy of `values`, in the form that the slot is stored in."""
+    place, setups = _find(groups, param), engine.setups(groups)
+    engine.check_owners(groups, state)
+    current = Binding(setups, groups, place, state.get(param, {}))
+    if _slot(current.layout, key).holds == "positive" and (as_real(values) < 0).any():
+        raise ConfigError.at("values", f"{key!r} cannot hold negative values")
+    engine.settle([Binding(setups, groups, place, current.state | {key: values.clone()})], state)
+
+
+def master_weights(
+    groups: Sequence[Group], setups: Sequence[Setup], state: State
+) -> dict[str, Tensor]:
+    """A copy of each weight at all the precision that is kept of it, and float32 at least."""
+    weights = {}
+    for at, position, param in members(groups):
+        name, entry = label(groups, at, position), state.get(param, {})
+        weights[name] = param.detach().to(
+            torch.promote_types(param.dtype, torch.float32), copy=True
+        )
+        if (
+            entry
+            and ASIDE not in entry
+            and param.dtype != weights[name].dtype
+            and not setups[at].algorithm.wraps
+        ):
+            binding = Binding(setups, groups, (at, position), entry)
+            codec = binding.layout.format.weight
+            weights[name] = decode(codec, "p", binding.buffers, param.shape, param.device)
+    return weights
+
+
+def move_state(
+    groups: Sequence[Group], setups: Sequence[Setup], state: State, device: torch.device
+) -> None:
+    """Move all state but counters and what is paged. Nothing moves unless all of it can."""
+    changes = []
+    for at, _, param in members(groups):
+        if (entry := state.get(param)) and not setups[at].options.paged:
+            on_host = {"step", ROUNDING_SEED, HISTORY, *setups[at].algorithm.scalars}
+            changes.append(
+                (entry, {key: moved(entry[key], device) for key in entry.keys() - on_host})
+            )
+    for entry, new in changes:
+        entry.update(new)

@@ -1,0 +1,64 @@
+"""How much memory an optimizer's state takes, or will take."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from downslope.engine.binding import checked_layout
+from downslope.engine.groups import Group, Setup, label, members
+from downslope.engine.plan import State
+from downslope.explanation import table
+from downslope.storage.codes import code_keys
+
+
+class Memory(dict[str, int]):
+    """Bytes of state by slot. An 8-bit slot's scales count with its codes."""
+
+    def __init__(self, sizes: Mapping[str, int], *, predicted: bool) -> None:
+        super().__init__(sizes)
+        self.predicted = predicted
+        """True before the first step, when these are the bytes that it will allocate."""
+
+    @property
+    def total_bytes(self) -> int:
+        """The bytes of all slots."""
+        return sum(self.values())
+
+    def __str__(self) -> str:
+        rows = [
+            *self.items(),
+            ("total, predicted" if self.predicted else "total", self.total_bytes),
+        ]
+        width = len(f"{self.total_bytes:,}")
+        return table((slot, f"{size:>{width},} bytes") for slot, size in rows)
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_nbytes, value))
+    return value.nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
+
+
+def _predicted(groups: Sequence[Group], setups: Sequence[Setup]) -> Iterator[dict[str, int]]:
+    for at, position, param in members(groups):
+        if setups[at].algorithm.wraps:
+            history = groups[at]["history_size"] * param.nbytes
+            yield dict.fromkeys(["d", "prev_flat_grad"], param.nbytes)
+            yield dict.fromkeys(["old_dirs", "old_stps"], history)
+        elif param.requires_grad:
+            layout = checked_layout(setups[at], param, label(groups, at, position))
+            yield {key: spec.nbytes for key, spec in layout.tensors.items()}
+
+
+def memory(groups: Sequence[Group], setups: Sequence[Setup], state: State) -> Memory:
+    """What the state holds; or, if it is empty, what a step of all trainable weights needs."""
+    entries = [{key: _nbytes(x) for key, x in entry.items()} for entry in state.values() if entry]
+    sizes = Counter[str]()
+    for entry in entries or _predicted(groups, setups):
+        coded = [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
+        slots = {name: slot for slot in coded for name in code_keys(slot)}
+        for key, size in entry.items():
+            sizes[slots.get(key, key)] += size
+    return Memory(sizes, predicted=not entries)
