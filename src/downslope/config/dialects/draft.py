@@ -1,0 +1,91 @@
+"""A native recipe in the making, with its notes, its mistakes and where its parts came from."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from downslope.config.blocks import parse_block
+from downslope.errors import ConfigError, Path, Problem, nearest
+from downslope.schedules.registry import parse_schedule
+from downslope.validation import Block, Problems, brief, validate
+
+B = TypeVar("B", bound=Block)
+
+
+class Converted(NamedTuple):
+    """What an importer makes of a file."""
+
+    recipe: dict[str, Any]
+    """The native recipe, as plain data."""
+    notes: list[str]
+    """Each key that is not used, and each way in which the run differs from the source tool's."""
+    origins: dict[Path, Path]
+    """For a path in the recipe, the path in the source. The longest prefix applies."""
+
+
+class Draft:
+    """Gathers a conversion. Reading goes on past a mistake, so that all are reported together."""
+
+    def __init__(self) -> None:
+        self.recipe: dict[str, Any] = {}
+        self.origins: dict[Path, Path] = {}
+        self.problems = Problems()
+        self._notes: list[str] = []
+
+    def put(self, key: str, value: Any, origin: Path) -> None:
+        """Set one of the recipe's top-level keys."""
+        self.recipe[key] = value
+        self.origins[key,] = origin
+
+    def note(self, path: Path, message: str) -> None:
+        """Tell the user something about a key of the source."""
+        self._notes.append(str(Problem(path, message)))
+
+    def mapping(self, value: Any, path: Path) -> dict[str, Any]:
+        """A copy of a block. It is empty if the block is null, or is a mistake."""
+        if isinstance(value, Mapping):
+            return dict(value)
+        if value is not None:
+            self.problems.add(path, f"got {brief(value)}; expected a mapping")
+        return {}
+
+    def keep(self, block: Mapping[str, Any], known: Collection[str], path: Path) -> dict[str, Any]:
+        """The known keys of a block. Each of the others gets a note."""
+        for key in block:
+            if key not in known:
+                guess = nearest(key, known, 0.7)
+                hint = f". Did you mean {guess!r}?" if guess else ""
+                self.note((*path, str(key)), f"is not used{hint}")
+        return {key: value for key, value in block.items() if key in known}
+
+    def read(self, model: type[B], block: Mapping[str, Any], path: Path) -> B:
+        """The model's keys of a block, checked. After a mistake, the model's defaults."""
+        return self.read_scattered(model, block, lambda key: (*path, key))
+
+    def read_scattered(
+        self, model: type[B], block: Mapping[str, Any], origin: Callable[[str], Path]
+    ) -> B:
+        """As `read`, for keys that were gathered from several places."""
+        try:
+            return validate(model, {key: block[key] for key in block if key in model.model_fields})
+        except ConfigError as error:
+            for problem in error.problems:
+                self.problems.add(origin(str(problem.path[0])), problem.message)
+        return model.model_construct()
+
+    def _check_the_rest(self) -> None:
+        """Add what the loader would find in the blocks that are passed on unchecked."""
+        native = Problems()
+        for key, parse in (("optimizer", parse_block), ("schedule", parse_schedule)):
+            if key in self.recipe:
+                with native.gather():
+                    parse(self.recipe[key], (key,))
+        for path, message, *_ in native.found:
+            end = max(end for end in range(len(path) + 1) if path[:end] in self.origins)
+            self.problems.add(self.origins[path[:end]] + path[end:], message)
+
+    def finish(self) -> Converted:
+        """The result, or a ConfigError with every mistake."""
+        if self.problems.found:
+            self._check_the_rest()
+        self.problems.check()
+        return Converted(self.recipe, self._notes, self.origins)
