@@ -15,7 +15,12 @@ STEPS, WARMUP, BATCH, SEEDS = 600, 40, 16, 3
 RECIPES = {
     "adamw": {"lr": 3e-3, "betas": (0.9, 0.95), "weight_decay": 0.1},
     "lion": {"lr": 6e-4, "weight_decay": 0.5},
-    "prodigy": {"weight_decay": 0.1},
+    "prodigy": {
+        "betas": (0.9, 0.95),
+        "weight_decay": 0.1,
+        "use_bias_correction": True,
+        "safeguard_warmup": True,
+    },
     "muon": {"lr": 0.02, "fallback": {"lr": 3e-3}, "precision": "full"},
     "schedule_free_adamw": {"lr": 5e-3, "warmup_steps": WARMUP},
 }

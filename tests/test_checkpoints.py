@@ -120,3 +120,38 @@ def test_a_frozen_parameter_and_a_new_option_survive():
     for each in (optimizer, resumed):
         train(each, params_of(each)[1:], 2)
     assert_same_optimizer(optimizer, resumed)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change"),
+    [
+        ({"type": "soap"}, {"precondition_1d": True}),
+        ({"type": "sgd", "dampening": 0.5, "state_bits": 8}, {"momentum": 0.9}),
+    ],
+)
+def test_saving_before_a_new_slots_first_step_changes_nothing(recipe, change):
+    plain, saved = (ds.build(make_params([(64, 64), (9,)]), recipe) for _ in "ab")
+    for optimizer in (plain, saved):
+        train(optimizer, params_of(optimizer), 3)
+        optimizer.param_groups[0].update(change)
+    saved.load_state_dict(through_a_file(saved.state_dict()))
+    assert_equal(*(train(each, params_of(each), 3) for each in (plain, saved)))
+
+
+def test_groups_that_share_a_tensor_rate_can_load_different_ones():
+    source, target = (
+        ds.AdamW([{"params": [p]} for p in make_params()], lr=torch.tensor(0.25)) for _ in "ab"
+    )
+    source.param_groups[1]["lr"] = 0.5
+    target.load_state_dict(source.state_dict())
+    assert [float(group["lr"]) for group in target.param_groups] == [0.25, 0.5, 0.25]
+
+
+def test_state_loaded_under_inference_mode_can_be_stepped():
+    params = make_params()
+    optimizer = ds.Adafactor(params)
+    train(optimizer, params, 1)
+    with torch.inference_mode():
+        optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer, params, 1)
+    assert optimizer.state[params[0]]["step"] == 2

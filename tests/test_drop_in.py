@@ -278,3 +278,26 @@ def test_torchs_arguments_are_taken_in_torchs_order(name):
     assert ours[: len(positional)] == [p.name for p in theirs[: len(positional)]]
     optimizer = getattr(ds, name)(params, **{p.name: p.default for p in theirs})
     assert optimizer.defaults == getattr(ds, name)(params).defaults
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero():
+    runs = [make_params([(4,)]) for _ in "ab"]
+    for (param,), library in zip(runs, (ds, torch.optim), strict=True):
+        param.sgn().sum().backward()
+        library.AdamW([param]).step()
+    torch.testing.assert_close(*runs)
+
+
+def test_a_new_group_takes_edited_defaults():
+    optimizer = ds.SGD(make_params())
+    optimizer.defaults["lr"] = 0.5
+    optimizer.add_param_group({"params": make_params(), "layer_decay": 1, "max_momentum": 1})
+    assert optimizer.param_groups[1]["lr"] == 0.5
+
+
+def test_a_slot_written_before_the_first_step_counts():
+    params = make_params([(4,)])
+    optimizer = ds.SGD(params, momentum=0.5)
+    optimizer.write_slot(params[0], "momentum_buffer", torch.ones(4))
+    train(optimizer, params, 1, scale=0)
+    assert_equal(optimizer.read_slot(params[0], "momentum_buffer"), torch.full((4,), 0.5))

@@ -126,7 +126,7 @@ def test_rules_split_given_groups_but_leave_typed_ones():
         ([rule()], "is empty"),
         ([rule({"betas": 3}, ndim=1)], r"groups\[0\].optimizer.betas"),
         ([rule("lbfgs", ndim=1)], "single group"),
-        ([{"match": {"ndim": 1}}], "match and optimizer"),
+        ([{"match": {"ndim": 1}}], "with optimizer or schedule"),
     ],
 )
 def test_a_bad_rule(rules, words):
@@ -197,3 +197,29 @@ def test_a_tied_weight_gets_one_update_from_the_fallback():
 def test_a_rule_that_names_a_role_can_give_it_to_muon():
     recipe = {"optimizer": "sgd", "groups": [rule("muon", role="head")]}
     assert routed(ds.build(model(), recipe), "muon") == {"4.weight"}
+
+
+def test_options_for_parameters_that_all_fall_back_go_with_them():
+    by_rule = ds.build(
+        model(), {"optimizer": "muon", "groups": [rule({"weight_decay": 0}, role="bias")]}
+    )
+    params = make_params()
+    by_group = ds.Muon(
+        [{"params": params[:2], "lr": 0.5}, {"params": params[2:], "weight_decay": 0}]
+    )
+    for optimizer in (by_rule, by_group):
+        last = optimizer.param_groups[-1]
+        assert (last["type"], last["weight_decay"], last["lr"]) == ("adamw", 0, 1e-3)
+    assert by_rule.param_groups[1]["weight_decay"] == 0.01
+
+
+def test_a_module_inside_a_group_is_surveyed():
+    assert routed(ds.Muon([{"params": model()}]), "muon") == {"1.weight", "3.weight"}
+
+
+def test_a_load_drops_the_momentum_that_a_scheduler_left():
+    optimizer = ds.Muon(model())
+    checkpoint = through_a_file(optimizer.state_dict())
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    optimizer.load_state_dict(checkpoint)
+    assert ["momentum" in group for group in optimizer.param_groups] == [True, False]

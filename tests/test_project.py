@@ -1,15 +1,18 @@
 """The package as it is shipped, and the examples and docs as they are written."""
 
 import re
+import runpy
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import downslope as ds
 from downslope import reference
+from downslope.schedules import registry
 
-from helpers import ROOT, output_of, start_python
+from helpers import ROOT, code_blocks, output_of, start_python
 
 RUN = "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 
@@ -49,3 +52,19 @@ def test_the_reference_page_is_current():
 def test_a_reference_entry_is_whole(name):
     labels = re.findall(r"^- (\w+):", reference.entry(name), re.MULTILINE)
     assert labels == ["Use", "Memory", "Tuning", "Pitfalls", "Paper"]
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("usage", "schedules", "memory", "dialects"))],
+)
+def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
+    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+    monkeypatch.chdir(tmp_path)
+    for text in code_blocks(page, "yaml")[:1]:
+        Path("recipe.yaml").write_text(text)
+    blocks = code_blocks(page)
+    assert blocks
+    for at, code in enumerate(blocks):
+        Path(f"block{at}.py").write_text(code)
+        runpy.run_path(f"block{at}.py")

@@ -108,3 +108,12 @@ def test_a_large_gram_matrix_built_from_halves():
     grams = torch.ones(1, 1031, 1031, dtype=torch.float64)
     average_gram(grams, x, 0, 0.75)
     torch.testing.assert_close(grams, 0.75 + 0.25 * x @ x.mT)
+
+
+def test_adafactor_with_a_zero_row_beside_large_ones():
+    runs = [make_params([(4, 4)]) for _ in "ab"]
+    for (param,), make in zip(runs, (ds.build, reference), strict=True):
+        param.grad = torch.full((4, 4), 3e4)
+        param.grad[0] = 0
+        make([param], {"type": "adafactor"}).step()
+    torch.testing.assert_close(*runs)

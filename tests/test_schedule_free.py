@@ -77,3 +77,10 @@ def test_modes_are_harmless_elsewhere():
     assert_equal(params, before)
     train(optimizer, params, 1)
     assert optimizer.state[params[0]]["step"] == 3
+
+
+def test_a_state_dict_from_evaluation_mode_outlives_it():
+    optimizer, _ = trained()
+    with optimizer.eval_weights():
+        checkpoint = optimizer.state_dict()
+    assert "train_weights" in checkpoint["state"][0]

@@ -22,8 +22,12 @@ from downslope.classes import (
     ScheduleFreeAdamW,
 )
 from downslope.config.recipe import Recipe
+from downslope.config.schema import json_schema
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
 from downslope.optimizer import Optimizer, build
+from downslope.schedules.base import Schedule
+from downslope.schedules.registry import register_schedule, schedule_types
+from downslope.schedules.schedulers import build_scheduler
 
 __all__ = [
     "LAMB",
@@ -48,9 +52,14 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Recipe",
+    "Schedule",
     "ScheduleFreeAdamW",
     "StepError",
     "build",
+    "build_scheduler",
+    "json_schema",
     "optimizer_types",
     "register_optimizer",
+    "register_schedule",
+    "schedule_types",
 ]

@@ -6,7 +6,7 @@ The options are documented, and checked, in `downslope.algorithms`.
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Never, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 from torch import Tensor
 
@@ -22,8 +22,16 @@ Number = float | Tensor
 Pair = tuple[Number, Number]
 
 
-class Features(TypedDict, total=False):
-    """The keyword arguments that every class but LBFGS adds to its reference's."""
+class Scheduling(TypedDict, total=False):
+    """The keyword arguments that every class adds to its reference's."""
+
+    schedule: Mapping[str, Any] | str | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+
+
+class Features(Scheduling, total=False):
+    """Those, and the ones that LBFGS does not take."""
 
     clip: Mapping[str, float | None] | None
     percentile_clipping: int
@@ -299,7 +307,7 @@ class LBFGS(Named):
         tolerance_change: float = 1e-9,
         history_size: int = 100,
         line_search_fn: Literal["strong_wolfe"] | None = None,
-        **shared: Never,
+        **shared: Unpack[Scheduling],
     ) -> None:
         super().__init__(locals())
 

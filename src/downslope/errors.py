@@ -12,11 +12,14 @@ class Problem(NamedTuple):
 
     path: Path
     message: str
+    file: str | None = None
+    line: int | None = None
 
     def __str__(self) -> str:
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path)
         where = "".join(steps).removeprefix(".")
-        return f"{where}: {self.message}" if where else self.message
+        place = f"{self.file}:{self.line}" if self.file and self.line else self.file
+        return ": ".join(filter(None, [place, where, self.message]))
 
 
 class ConfigError(ValueError):
@@ -51,11 +54,18 @@ class NonFiniteError(StepError, FloatingPointError):
 
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str | None:
     """The valid name that `name` most resembles, if any is close."""
-    return next(iter(difflib.get_close_matches(str(name).lower(), list(valid), 1, cutoff)), None)
+    names = {known.lower(): known for known in valid}
+    close = difflib.get_close_matches(str(name)[:99].lower(), names, 1, cutoff)
+    return names[close[0]] if close else None
+
+
+def squeezed(name: str) -> str:
+    """A type's name without what its spellings differ in."""
+    return name.strip().lower().replace("_", "").replace("-", "")
 
 
 def choices(name: object, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, then all of them."""
     names = sorted(valid)
-    guess = nearest(name, names)
+    guess = None if name is None else nearest(name, names)
     return (f"Did you mean {guess!r}? " if guess else "") + f"Allowed: {', '.join(names)}"

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
+from downslope.checkpoint.save import finish
+from downslope.config.blocks import parse_block
 from downslope.config.parameters import Params, as_groups, read_group
-from downslope.config.recipe import ALONE, Recipe, RecipeSource
+from downslope.config.parsing import ALONE
+from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.roles import survey
 from downslope.config.routing import Route, Router
 from downslope.engine import accessors
@@ -22,6 +25,10 @@ from downslope.errors import ConfigError
 from downslope.explanation import Explanation, explain
 from downslope.kernels.backends import check_backend
 from downslope.memory import Memory, memory
+from downslope.schedules import pace
+from downslope.schedules.schedulers import PassiveScheduler, as_metric
+from downslope.schedules.timeline import write
+from downslope.validation import plain
 
 Loss = TypeVar("Loss")
 
@@ -51,8 +58,11 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
         if self.recipe.optimizer.algorithm.wraps:
+            moves = self._engine.pace.before_step(self.param_groups)
             (setup,) = self._engine.setups(self.param_groups)
-            return cast(Loss, step_wrapped(setup, self.param_groups[0], self.state, closure))
+            result: Loss = step_wrapped(setup, self.param_groups[0], self.state, closure)
+            pace.apply(moves)
+            return result
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -69,7 +79,13 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any options of their own."""
         path = ("param_groups", len(self.param_groups))
-        given = read_group(param_group, self.recipe.optimizer, path)
+        main = self.recipe.optimizer
+        edited = {
+            k: self.defaults[k]
+            for k, v in main.values().items()
+            if k in self.defaults and plain(self.defaults[k]) != plain(v)
+        }
+        given = read_group(param_group, parse_block(edited, ("defaults",), main), path)
         taken = {id(param) for group in self.param_groups for param in group["params"]}
         for at, param in enumerate(given.params):
             check_backend(self.recipe.settings.backend, param.device)
@@ -79,17 +95,30 @@ class Optimizer(torch.optim.Optimizer):
         wrapped = [block.algorithm.wraps for block in (given.block, self.recipe.optimizer)]
         if any(wrapped) and (self.param_groups or not all(wrapped)):
             raise ConfigError.at(path, ALONE)
-        for block, routes in self._router.route(given, path):
+        routed, new = self._router.route(given, path), list[dict[str, Any]]()
+        for block, routes, schedule, schedule_path in routed:
             group = {"params": [route.param for route in routes], **block.values(), **given.extras}
             group |= block.algorithm.running(block.options)
             group |= {"type": block.type, "format_version": FORMAT_VERSION}
             if given.names is not None:
                 group["param_names"] = [route.name for route in routes]
-            self.param_groups.append(group)
-            self._routes += routes
+            if schedule is not None:
+                self._engine.pace.enrol(group, schedule, schedule_path, self.param_groups)
+            new.append(group)
+        self.param_groups += new
+        self._routes += [route for way in routed for route in way.routes]
         # Schedulers that cycle momentum look here for the one key that they write to all groups.
         if "betas" in self.defaults and not all("betas" in group for group in self.param_groups):
             self.defaults["momentum"] = self.defaults.pop("betas")[0]
+
+    @property
+    def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
+        """For frameworks that insist on a scheduler. It reports the rates, and changes nothing."""
+        return PassiveScheduler(self)
+
+    def observe(self, metric: float | Tensor) -> None:
+        """Report a metric to the schedules that have a `plateau`. Harmless without one."""
+        pace.apply(self._engine.pace.observed(self.param_groups, as_metric(metric)))
 
     def explain(self) -> Explanation:
         """A printable table of each parameter's algorithm, storage and back end, and why."""
@@ -148,9 +177,13 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, in torch's form. The tensors are the live ones."""
         self._engine.require_whole()
-        # An option that was switched on since a parameter's last step may call for more state.
-        self._engine.complete(self.param_groups, self.state)
-        return super().state_dict()
+        self._engine.check_owners(self.param_groups, self.state)
+        setups = self._engine.setups(self.param_groups)
+        # As the first hook, so that the user's own see the finished state dict.
+        with self.register_state_dict_post_hook(
+            lambda _, packed: finish(packed, self.param_groups, setups, self.state), prepend=True
+        ):
+            return super().state_dict()
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any], *, convert: bool = False) -> None:
@@ -163,13 +196,11 @@ class Optimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             changed = before(self, state_dict)
             state_dict = state_dict if changed is None else changed
-        with torch.no_grad():
-            restored = restore(self.param_groups, state_dict, convert=convert)
+        with torch.inference_mode(False), torch.no_grad():
+            restored = restore(self.param_groups, state_dict, self._engine.pace, convert=convert)
             with Uninterrupted():
-                for group, new in zip(self.param_groups, restored.groups, strict=True):
-                    if isinstance(rate := group.get("lr"), Tensor):
-                        new["lr"] = rate.fill_(float(new["lr"]))
-                    group.update(new)
+                _replace_groups(self.param_groups, restored.groups)
+                pace.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
                 self.state.update(restored.state)
                 self._engine.restart(restored.owners)
@@ -177,11 +208,12 @@ class Optimizer(torch.optim.Optimizer):
             after(self)
 
     def reset_state(self) -> None:
-        """Forget all that was learned, and keep the weights and the options."""
+        """Forget all that was learned and restart the schedule. Weights and options stay."""
         for group, setup in zip(
             self.param_groups, self._engine.setups(self.param_groups), strict=True
         ):
             group.update(setup.running)
+        pace.apply(self._engine.pace.restarted(self.param_groups))
         self.state.clear()
         self._engine.restart({})
 
@@ -192,10 +224,29 @@ class Optimizer(torch.optim.Optimizer):
         }
 
 
-def build(params: Params, recipe: RecipeSource) -> Optimizer:
+def _replace_groups(groups: list[dict[str, Any]], restored: list[dict[str, Any]]) -> None:
+    """A tensor rate is filled, unless the groups that share it are no longer at one rate."""
+    filled: dict[int, Any] = {}
+    for group, new in zip(groups, restored, strict=True):
+        rate, wanted = group.get("lr"), plain(new.get("lr"))
+        group.clear()
+        group["lr"] = rate
+        if isinstance(rate, Tensor) and filled.setdefault(id(rate), wanted) != wanted:
+            group["lr"] = rate.detach().clone()
+        write(group, new)
+
+
+def build(
+    params: Params,
+    recipe: RecipeSource,
+    *,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+) -> Optimizer:
     """The optimizer that a recipe describes.
 
     `params` is a module, parameters, named parameters or torch-style groups. `recipe` is a type
-    name, a mapping, the path of a file, or a `Recipe`.
+    name, a mapping, the path of a file, or a `Recipe`. The lengths count optimizer steps, and are
+    for schedules that need them.
     """
-    return Optimizer(params, recipe)
+    return Optimizer(params, Recipe.load(recipe).with_length(total_steps, steps_per_epoch))

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from downslope.errors import ConfigError, Path, Problem, choices
+from downslope.errors import ConfigError, Path, Problem, choices, nearest
 
 
 def plain(value: Any) -> Any:
@@ -37,12 +37,47 @@ class Block(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _plain_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        value, field = plain(value), info.field_name or ""
-        has_flag = bool in map(type, value if isinstance(value, tuple) else (value,))
-        if has_flag and not re.search("bool|True", str(cls.model_fields[field].annotation)):
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        value = plain(value)
+        items = value if isinstance(value, tuple) else (value,)
+        if not any(isinstance(item, bool | str) for item in items):
+            return value
+        kind = cls.model_fields[info.field_name or ""].annotation
+        leaves = list(_leaves(kind))
+        takes_flags = any(leaf is bool or leaf is Any or isinstance(leaf, bool) for leaf in leaves)
+        if not takes_flags and any(isinstance(item, bool) for item in items):
             raise TypeMismatch
-        return value
+        if isinstance(value, str) and str not in leaves:
+            spelled = {str(leaf).lower(): leaf for leaf in leaves if isinstance(leaf, str | int)}
+            value = spelled.get(value.strip().lower(), value)
+        return None if type(None) in leaves and is_null(value) else value
+
+    def as_data(self) -> dict[str, Any]:
+        """The keys that were given, as plain data."""
+        return {key: as_data(value) for key, value in self if key in self.model_fields_set}
+
+
+def as_data(value: Any) -> Any:
+    """A value, with any blocks in it as plain data."""
+    if isinstance(value, Block):
+        return value.as_data()
+    if isinstance(value, dict):
+        return {key: as_data(item) for key, item in value.items()}
+    return list(map(as_data, value)) if isinstance(value, list | tuple) else value
+
+
+def is_null(value: object) -> bool:
+    """TOML has no null, and Python's spelling is not YAML's, so the words count too."""
+    return value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
+
+
+def _leaves(kind: Any) -> Iterator[Any]:
+    """The plain types and literal values in an annotation."""
+    args = get_args(kind)
+    if not args:
+        yield kind
+    for arg in args[:1] if get_origin(kind) is Annotated else args:
+        yield from _leaves(arg)
 
 
 class TypeMismatch(ValueError):
@@ -52,8 +87,11 @@ class TypeMismatch(ValueError):
 B = TypeVar("B", bound=Block)
 
 
-def validate(model: type[B], data: Any, path: Path = ()) -> B:
-    """`data` as a `model`, or a ConfigError with every mistake in it."""
+def validate(model: type[B], data: Any, path: Path = (), spelling: Mapping[str, str] = {}) -> B:
+    """`data` as a `model`, or a ConfigError with every mistake in it.
+
+    `spelling` has the keys that the user wrote under another name.
+    """
     if isinstance(data, model):
         return data
     if not isinstance(data, Mapping):
@@ -62,30 +100,51 @@ def validate(model: type[B], data: Any, path: Path = ()) -> B:
     try:
         return model.model_validate(dict(data))
     except ValidationError as error:
-        problems = [_problem(model, data, detail, path) for detail in error.errors()]
-        raise ConfigError(dict.fromkeys(problems)) from None
+        found = (problem for it in error.errors() for problem in _problems(model, data, it))
+        raise ConfigError(
+            dict.fromkeys(
+                Problem((*path, *(spelling.get(str(k), k) for k in keys[:1]), *keys[1:]), message)
+                for keys, message, *_ in found
+            )
+        ) from None
 
 
-def _problem(model: type[Block], data: Mapping[str, Any], detail: Any, path: Path) -> Problem:
-    cause = detail.get("ctx", {}).get("error")
+def _problems(model: type[Block], data: Mapping[str, Any], detail: Any) -> Iterator[Problem]:
+    cause, place = detail.get("ctx", {}).get("error"), tuple(detail["loc"])
+    key = place[0] if place else None
+    field = model.model_fields.get(key or "")
+    leaves = _leaves(field.annotation) if field else ()
+    inner = [leaf for leaf in leaves if isinstance(leaf, type) and issubclass(leaf, Block)]
     if isinstance(cause, ConfigError):
-        return Problem(path + cause.problems[0].path, cause.problems[0].message)
-    if not detail["loc"]:
-        return Problem(path, str(cause or detail["msg"]))
-    key = detail["loc"][0]
-    if key not in model.model_fields:
+        yield from (Problem(place + problem.path, problem.message) for problem in cause.problems)
+    elif key is None:
+        yield Problem((), str(cause or detail["msg"]))
+    elif field is None:
         message = f"unknown option (given {brief(detail['input'])}). "
-        return Problem((*path, str(key)), message + choices(key, model.offered()))
-    schema = model.model_json_schema()["properties"][key]
+        yield Problem((str(key),), message + choices(key, model.offered()))
+    elif inner and isinstance(data.get(key), Mapping) and get_origin(field.annotation) is not tuple:
+        for problem in _problems(inner[0], data[key], {**detail, "loc": place[1:]}):
+            yield Problem((key, *problem.path), problem.message)
+    elif not (inner and detail["type"] == "too_short" and data[key]):  # Its items were reported.
+        schema = model.model_json_schema()["properties"][key]
+        yield Problem((key,), _mismatch(data, key, schema, cause))
+
+
+def _mismatch(data: Mapping[str, Any], key: str, schema: Any, cause: object) -> str:
     if key not in data:
-        return Problem((*path, key), f"is missing; expected {allowed(schema)}")
-    message = f"got {brief(data[key])}; expected {allowed(schema)}"
+        return f"is missing; expected {allowed(schema)}"
+    value = data[key]
     if cause is not None and not isinstance(cause, TypeMismatch):
-        message = f"got {brief(data[key])}; {cause}"
-    elif words := [w for s in (schema, *schema.get("anyOf", ())) for w in s.get("enum", ())]:
-        hint = choices(data[key], map(str, words)).partition("Allowed")[0].strip()
-        message += f". {hint}" if hint and isinstance(data[key], str) else ""
-    return Problem((*path, key), message)
+        return f"got {brief(value)}; {cause}"
+    message = f"got {brief(value)}; expected {allowed(schema)}"
+    words = [str(w) for s in (schema, *schema.get("anyOf", ())) for w in s.get("enum", ())]
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[\d.]+(,\d+)+\S*\s*", value):
+        return f"{message}. The comma is ambiguous: write decimals with a point, and no separators"
+    if isinstance(value, list) and len(value) > schema.get("maxItems", len(value)) and 0 in value:
+        return f"{message}. If those are decimal commas, write points"
+    if isinstance(value, str) and (guess := nearest(value, words)):
+        return f"{message}. Did you mean {guess!r}?"
+    return message
 
 
 def brief(value: Any) -> str:
@@ -109,6 +168,10 @@ def allowed(schema: Mapping[str, Any]) -> str:
     """The values that a JSON schema admits, in words."""
     if "anyOf" in schema:
         return " or ".join(map(allowed, schema["anyOf"]))
+    if "$ref" in schema:
+        return "a mapping"
+    if "examples" in schema:
+        return f"text like {' or '.join(map(repr, schema['examples']))}"
     if "const" in schema or "enum" in schema:
         return " or ".join(map(repr, schema.get("enum") or [schema["const"]]))
     if "prefixItems" in schema:
@@ -117,8 +180,9 @@ def allowed(schema: Mapping[str, Any]) -> str:
         return f"{len(items)} values, " + (f"each {items[0]}" if same else ", then ".join(items))
     if "items" in schema:
         return f"a list, each item {allowed(schema['items'])}"
+    other = schema["title"] if schema.get("title", "").startswith("a ") else "a value"
     bounds = [f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema]
-    return f"{_KINDS.get(schema.get('type', ''), 'a value')} {' and '.join(bounds)}".strip()
+    return f"{_KINDS.get(schema.get('type', ''), other)} {' and '.join(bounds)}".strip()
 
 
 class Problems:

@@ -88,11 +88,12 @@ def factor(step: Step) -> None:
         means = squares.mean(dim).add_(step.options.eps[0])
         factors.append(step.read(slot).lerp_(means, new))
         step.write(slot, factors[-1])
-    rows = (factors[0].mean(-1, keepdim=True) / factors[0]).unsqueeze(-1)
-    columns = factors[1].reciprocal().unsqueeze(-2)
-    u_squares = (squares @ columns.mT * rows).flatten(1).sum(1)
-    step.values["u_squares"] = u_squares.cpu().double().numpy()
-    torch.mul(rows.sqrt_(), columns.sqrt_(), out=squares)
+    # Roots come first, since the factors of a zero row and a large one are too far apart to divide.
+    rows = (factors[0].mean(-1, keepdim=True).sqrt() * factors[0].rsqrt()).unsqueeze(-1)
+    inverse = factors[1].reciprocal().unsqueeze(-2)
+    row_norms = (squares @ inverse.mT).sqrt_().mul_(rows)
+    step.values["u_squares"] = row_norms.square_().flatten(1).sum(1).cpu().double().numpy()
+    torch.mul(rows, inverse.sqrt_(), out=squares)
 
 
 def update(x: Elements, k: Coefficients) -> None:

@@ -156,6 +156,9 @@ class Prodigy(Algorithm[ProdigyOptions]):
         return {"d": o.d0, "d_max": o.d0, "d_numerator": 0.0, "k": 0, "effective_lr": o.d0 * o.lr}
 
     def advance(self, groups: Sequence[tuple[ProdigyOptions, dict[str, Any]]]) -> None:
+        for o, group in groups:
+            if not group["k"] and group["d"] == group["d_max"]:  # d0 may have been edited.
+                group.update(d=o.d0, d_max=o.d0)
         sharing = [(o, group) for o, group in groups if o.shared_estimate]
         pool = [group for _, group in sharing]
         eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.

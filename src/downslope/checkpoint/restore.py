@@ -9,12 +9,15 @@ from torch import Tensor
 
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.checkpoint.matching import likely_types, saved_ids
+from downslope.checkpoint.save import PENDING
 from downslope.config.blocks import TORCH_FLAGS
 from downslope.engine.binding import checked_layout
 from downslope.engine.groups import Group, Setup, label
 from downslope.engine.plan import State
 from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
+from downslope.schedules.pace import Pace, is_progress
+from downslope.storage.codes import code_keys
 from downslope.storage.halves import COMPENSATION, MASTER
 from downslope.storage.layout import HISTORY, ROUNDING_SEED
 from downslope.storage.paging import PagingError
@@ -22,7 +25,7 @@ from downslope.storage.state import Conformed, StateError
 from downslope.validation import brief, plain
 
 FORMAT_VERSION = 1
-_OURS_TO_KEEP = ("params", "param_names", *TORCH_FLAGS, *WIDTHS, *PLACES)
+_OURS_TO_KEEP = ("params", "param_names", PENDING, *TORCH_FLAGS, *WIDTHS, *PLACES)
 _CAN_BE_MADE = {HISTORY, ROUNDING_SEED, MASTER, COMPENSATION}
 """State that another library, or weights of another dtype, had no use for."""
 
@@ -35,7 +38,7 @@ class Restored(NamedTuple):
     owners: dict[Tensor, str]
 
 
-def restore(groups: Sequence[Group], checkpoint: Any, *, convert: bool) -> Restored:
+def restore(groups: Sequence[Group], checkpoint: Any, pace: Pace, *, convert: bool) -> Restored:
     """What loading `checkpoint` gives, or a CheckpointError. Nothing is changed."""
     saved_groups, saved_state = _parts(checkpoint)
     if len(saved_groups) != len(groups):
@@ -54,13 +57,18 @@ def restore(groups: Sequence[Group], checkpoint: Any, *, convert: bool) -> Resto
                     f"{brief(saved[key])}. Build the optimizer with that to resume exactly, "
                     "or load with convert=True"
                 )
+        pending = saved.get(PENDING)
+        pending = list(pending) if isinstance(pending, list | tuple) else []
         new, setup = _restore_group(group, saved, at)
         result.groups.append(new)
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             if any(value is not None for value in entry.values()):
                 name = label(groups, at, position)
-                result.state[param] = _restore_entry(setup, group, position, entry, name)
+                result.state[param] = _restore_entry(setup, group, position, entry, name, pending)
                 result.owners[param] = setup.algorithm.name
+    steps = max((int(entry.get("step", 0)) for entry in result.state.values()), default=0)
+    for new, saved in zip(result.groups, saved_groups, strict=True):
+        pace.resume(new, saved, steps)
     return result
 
 
@@ -102,8 +110,14 @@ def _check_type(group: Group, saved: Mapping[str, Any], name: str) -> None:
 
 
 def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Group, Setup]:
-    taken = {key: value for key, value in saved.items() if key not in _OURS_TO_KEEP}
+    taken = {
+        key: value
+        for key, value in saved.items()
+        if key not in _OURS_TO_KEEP and not is_progress(key)
+    }
     new = group | deepcopy(taken) | {"type": group["type"], "format_version": FORMAT_VERSION}
+    if "betas" in new and "momentum" not in saved:
+        new.pop("momentum", None)  # A scheduler left it, and it would hide the saved beta.
     try:
         setup = Setup(new, ("param_groups", at))
     except ConfigError as error:
@@ -123,7 +137,7 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
 
 
 def _restore_entry(
-    setup: Setup, group: Group, position: int, entry: Any, name: str
+    setup: Setup, group: Group, position: int, entry: Any, name: str, pending: list[str]
 ) -> dict[str, Any]:
     param = group["params"][position]
     try:
@@ -131,7 +145,9 @@ def _restore_entry(
             return restore_wrapped(group, entry)
         layout = checked_layout(setup, param, name)
         conformed = Conformed(setup.algorithm, layout, param, entry, position=position, copy=True)
-        if missing := conformed.new - _CAN_BE_MADE:
+        new = {key for slot in conformed.new for key in (slot, *code_keys(slot))}
+        waiting = {key for key in new if key in pending}
+        if missing := {key for key in new if key in layout.tensors} - waiting - _CAN_BE_MADE:
             raise StateError(f"{min(missing)!r} is missing")
     except PagingError:
         raise
@@ -139,5 +155,5 @@ def _restore_entry(
         raise CheckpointError(
             f"the checkpoint's state does not fit {name}: {error}. Check that it is from this model"
         ) from None
-    state = conformed.state
+    state = {key: value for key, value in conformed.state.items() if key not in waiting}
     return {key: deepcopy(x) if x is entry.get(key) else x for key, x in state.items()}

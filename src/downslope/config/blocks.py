@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +10,8 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.errors import ConfigError, Path, choices
-from downslope.validation import Problems, brief, validate
+from downslope.errors import ConfigError, Path, choices, squeezed
+from downslope.validation import Problems, brief, is_null, validate
 
 TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """torch's choices of implementation. We have one, which is fused, so only two can be true."""
@@ -19,11 +19,13 @@ TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 
 @dataclass(frozen=True)
 class OptimizerBlock:
-    """A checked block. `given` has the options that were stated, under their proper names."""
+    """A checked block. `given` has its stated and inherited options, under their proper names."""
 
     type: str
     given: dict[str, Any]
     options: Options
+    stated: dict[str, Any] = field(compare=False)
+    """This block alone, without what it inherits, as a recipe would be written."""
     fallback: "OptimizerBlock | None" = None
     """What takes the parameters that an algorithm of hidden matrices leaves."""
 
@@ -38,15 +40,11 @@ class OptimizerBlock:
         return {name: self.given.get(name, getattr(self.options, name)) for name in offered}
 
 
-def _squeezed(name: str) -> str:
-    return name.strip().lower().replace("_", "").replace("-", "")
-
-
 def find_type(name: object, path: Path) -> tuple[str, dict[str, Any]]:
     """The registered name for a type, however it is cased, and the options that it implies."""
     if isinstance(name, str):
-        known = {_squeezed(known): known for known in ALGORITHMS} | {k: k for k in ALGORITHMS}
-        parts = re.fullmatch("(paged)?(.*?)(8bit)?", _squeezed(name), re.DOTALL)
+        known = {squeezed(known): known for known in ALGORITHMS} | {k: k for k in ALGORITHMS}
+        parts = re.fullmatch("(paged)?(.*?)(8bit)?", squeezed(name), re.DOTALL)
         if name in known:
             return known[name], {}
         if parts and parts[2] in known:
@@ -77,6 +75,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     stated = dict(stated)
     if "type" not in stated and parent is None:
         raise ConfigError.at((*path, "type"), f"is missing. {choices('', ALGORITHMS)}")
+    typed = "type" in stated
     spelled = stated.pop("type", parent.type if parent else None)
     name, implied = find_type(spelled, (*path, "type"))
     algorithm = ALGORITHMS[name]
@@ -85,6 +84,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     for flag in TORCH_FLAGS:
         with problems.gather():
             check_flag(flag, stated.pop(flag, None), path)
+    aliased = set(stated)
     for alias, proper in spellings(algorithm).items():
         if alias in stated:
             if proper in stated:
@@ -95,8 +95,9 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
         inherited = {key: inherited[key] for key in INHERITED if key in inherited}
     given = inherited | implied | stated
     routing = {"fallback": given.pop("fallback", algorithm.fallback)} if algorithm.fallback else {}
+    spelling = {proper: alias for alias, proper in spellings(algorithm).items() if alias in aliased}
     with problems.gather():
-        options = validate(algorithm.options, given, path)
+        options = validate(algorithm.options, given, path, spelling)
         for key, value in implied.items():
             if getattr(options, key) != value:
                 problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
@@ -105,21 +106,33 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
-    block = OptimizerBlock(name, clean | routing, options)
-    if routing.get("fallback") is None:
+    own: dict[str, Any] = {"type": name} if typed else {}
+    own |= {key: getattr(options, key) for key in implied | stated if key in given}
+    block = OptimizerBlock(name, clean, options, own)
+    if not algorithm.fallback:
         return block
-    return replace(block, fallback=_fallback(routing["fallback"], (*path, "fallback"), block))
+    fallback = _fallback(routing["fallback"], (*path, "fallback"), block)
+    written = None if fallback is None else dict(fallback.stated)
+    if "fallback" in stated:
+        own["fallback"] = written
+    return replace(block, given=clean | {"fallback": written}, fallback=fallback)
 
 
-def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock:
+def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock | None:
     """It serves the same objective as its parent, so it inherits `maximize` too."""
+    if is_null(data):
+        return None
     stated = {"type": data} if isinstance(data, str) else data
-    if isinstance(stated, Mapping):
-        stated = {"type": parent.algorithm.fallback, "maximize": parent.options.maximize, **stated}
-        algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
-        if algorithm.fallback or algorithm.wraps:
-            raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
-    return parse_block(stated, path, parent)
+    if not isinstance(stated, Mapping):
+        raise ConfigError.at(path, f"got {brief(data)}; expected a type name, a mapping or null")
+    stated = {"type": parent.algorithm.fallback, **stated}
+    algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
+    if algorithm.fallback or algorithm.wraps:
+        raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
+    block = parse_block({"maximize": parent.options.maximize} | stated, path, parent)
+    if "maximize" not in stated:
+        del block.stated["maximize"]
+    return block
 
 
 def check_flag(flag: str, value: object, path: Path) -> None:

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.blocks import TORCH_FLAGS, OptimizerBlock, parse_block, spellings
-from downslope.config.recipe import SECTIONS
+from downslope.config.blocks import TORCH_FLAGS, OptimizerBlock, find_type, parse_block, spellings
+from downslope.config.parsing import SECTIONS
 from downslope.errors import ConfigError, Path, choices, nearest
+from downslope.schedules.base import Schedule
+from downslope.schedules.pace import is_progress
+from downslope.schedules.registry import parse_schedule
 from downslope.validation import Problems, brief
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+_SCHEDULERS_KEYS = ("max_momentum", "base_momentum")
 
 
 class GivenGroup(NamedTuple):
@@ -19,9 +23,11 @@ class GivenGroup(NamedTuple):
 
     params: list[Tensor]
     names: list[str] | None
+    module: nn.Module | None
     block: OptimizerBlock
     typed: bool
     """Whether it names its own type, which keeps the recipe's rules away from it."""
+    schedule: Schedule | None
     extras: dict[str, Any]
     """The user's own keys, such as a name for logs. They stay in the group."""
 
@@ -51,24 +57,30 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
     if names is None and len(group.get("param_names", ())) == len(params) > 0:
         names = list(group["param_names"])
 
+    module = group["params"] if isinstance(group["params"], nn.Module) else None
     known = {"type", "fallback", *TORCH_FLAGS}
     for algorithm in ALGORITHMS.values():
         known.update(algorithm.options.model_fields, spellings(algorithm))
+    own = ALGORITHMS[find_type(group.get("type", main.type), (*path, "type"))[0]].options.offered()
     problems, stated, extras = Problems(), {}, {}
+    schedule = None
     for key, value in group.items():
-        if key in SECTIONS:
+        if key == "schedule":
+            with problems.gather():
+                schedule = None if value is None else parse_schedule(value, (*path, key))
+        elif key in SECTIONS:
             problems.add((*path, key), "holds for the whole optimizer; pass it there instead")
         elif key in known:
             stated[key] = value
-        elif key != "initial_lr" and nearest(key, known, cutoff=0.8):
-            hint = choices(key, main.options.offered())
+        elif key not in _SCHEDULERS_KEYS and nearest(key, own, cutoff=0.8):
+            hint = choices(key, own)
             problems.add((*path, key), f"unknown option (given {brief(value)}). {hint}")
-        elif key not in ("params", "param_names"):
+        elif key not in ("params", "param_names") and not is_progress(key):
             extras[key] = value
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
-    return GivenGroup(params, names, block, "type" in group, extras)
+    return GivenGroup(params, names, module, block, "type" in group, schedule, extras)
 
 
 def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:

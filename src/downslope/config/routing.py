@@ -9,8 +9,9 @@ from torch import Tensor
 from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.parameters import GivenGroup
 from downslope.config.recipe import Recipe
-from downslope.config.roles import Facts
+from downslope.config.roles import Facts, survey
 from downslope.errors import ConfigError, Path
+from downslope.schedules.base import Schedule
 from downslope.validation import Problems
 
 
@@ -28,6 +29,8 @@ class Routed(NamedTuple):
 
     block: OptimizerBlock
     routes: list[Route]
+    schedule: Schedule | None
+    schedule_path: Path
 
 
 def _for_fallback(facts: Facts, ndim: int, role_was_asked_for: bool) -> str | None:
@@ -51,36 +54,44 @@ class Router:
 
     def route(self, given: GivenGroup, path: Path) -> list[Routed]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
-        rules = () if given.typed else self._recipe.groups
-        blocks = [given.block]
-        blocks += [
-            parse_block(r.optimizer, ("groups", at, "optimizer"), given.block)
-            for at, r in enumerate(rules)
-        ]
+        if given.module is not None:
+            self._known = survey(given.module) | self._known
+        main = Routed(given.block, [], self._recipe.schedule, ("schedule",))
+        if given.schedule:
+            main = main._replace(schedule=given.schedule, schedule_path=(*path, "schedule"))
+        rules, ways = () if given.typed else self._recipe.groups, {-1: main}
+        for at, rule in enumerate(rules):
+            block = parse_block(rule.optimizer, ("groups", at, "optimizer"), given.block)
+            own = Routed(block, [], rule.schedule, ("groups", at, "schedule"))
+            ways[at] = own if rule.schedule else main._replace(block=block)
+
         buckets: dict[tuple[int, bool], Routed] = {}
         for position, param in enumerate(given.params):
             name = given.names[position] if given.names else None
             facts = self._known.get(param) or Facts([name] if name else [])
             self._seen.append(facts)
-            at = 0 if given.typed else min(self._matches(facts, param.dim()), default=-1) + 1
-            match, block = rules[at - 1].match if at else None, blocks[at]
-            self._taken[at - 1] += 1
-            reason = (
-                f"groups[{at - 1}]: {match}"
-                if at
-                else "its group's type"
-                if given.typed
-                else "the main block"
-            )
+            at = min(self._matches(facts, param.dim()), default=-1) if rules else -1
+            self._taken[at] += 1
+            block, match = ways[at].block, rules[at].match if at >= 0 else None
+            reason = "its group's type" if given.typed else "the main block"
+            reason = f"groups[{at}]: {match}" if match else reason
             why = block.fallback and _for_fallback(facts, param.dim(), bool(match and match.role))
             if block.fallback and why:
                 block, reason = block.fallback, f"{reason}; {block.type}'s fallback, as {why}"
             if objection := block.algorithm.objection(block.options, tuple(param.shape)):
                 what = f"{name or 'the parameter'} has shape {tuple(param.shape)}"
                 raise ConfigError.at((*path, "params", position), f"{what}: {objection}")
-            route = Route(param, name, ", ".join(facts.roles), reason)
-            buckets.setdefault((at, bool(why)), Routed(block, [])).routes.append(route)
-        return [buckets[key] for key in sorted(buckets)] or [Routed(given.block, [])]
+            bucket = buckets.setdefault((at, bool(why)), ways[at]._replace(block=block, routes=[]))
+            bucket.routes.append(Route(param, name, ", ".join(facts.roles), reason))
+        for at in (at for at, fell in list(buckets) if fell and (at, False) not in buckets):
+            # Nothing here stayed with the first algorithm, so the options are the fallback's.
+            stated = given.block.stated if at < 0 else rules[at].optimizer
+            if "type" not in stated:
+                options = {key: stated[key] for key in stated if key != "fallback"}
+                where = path if at < 0 else ("groups", at, "optimizer")
+                way = buckets[at, True]
+                buckets[at, True] = way._replace(block=parse_block(options, where, way.block))
+        return [buckets[key] for key in sorted(buckets)] or [main]
 
     def _matches(self, facts: Facts, ndim: int) -> Iterator[int]:
         for at, rule in enumerate(self._recipe.groups):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from downslope.algorithms.options import Positive
 from downslope.errors import ConfigError
 from downslope.kernels.backends import BackendName
+from downslope.schedules.lengths import RunLength
 from downslope.validation import Block
 
 NonFinite = Literal["skip", "raise", "propagate"]
@@ -33,8 +34,8 @@ class Clip(Block):
         return self
 
 
-class Settings(Block):
-    """How steps are run."""
+class Settings(RunLength):
+    """How long the run is, and how its steps are taken."""
 
     nonfinite: NonFinite | None = None
     """What an infinite or NaN gradient does. By default `skip` if a norm is clipped."""

@@ -52,9 +52,18 @@ def write_slot(
     place, setups = _find(groups, param), engine.setups(groups)
     engine.check_owners(groups, state)
     current = Binding(setups, groups, place, state.get(param, {}))
-    if _slot(current.layout, key).holds == "positive" and (as_real(values) < 0).any():
+    holds, entry = _slot(current.layout, key).holds, dict(current.state)
+    if not isinstance(values, Tensor):
+        raise ConfigError.at("values", f"got {type(values).__name__}; expected a tensor")
+    if not entry["step"] and holds == "weights":
+        raise ConfigError.at(
+            "slot", f"{key!r} is taken from the weights at the first step; set it later"
+        )
+    if not entry["step"] and not setups[place[0]].algorithm.uses_step_count:
+        entry["step"] = 1  # Or else the first step would start the slot afresh.
+    if holds == "positive" and (as_real(values) < 0).any():
         raise ConfigError.at("values", f"{key!r} cannot hold negative values")
-    engine.settle([Binding(setups, groups, place, current.state | {key: values.clone()})], state)
+    engine.settle([Binding(setups, groups, place, entry | {key: values.clone()})], state)
 
 
 def master_weights(

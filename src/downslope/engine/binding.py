@@ -88,6 +88,8 @@ class Binding:
     def _strided(self, setup: Setup, grad: Tensor) -> Tensor:
         """The gradient as a strided tensor. A sparse one may narrow the binding to its rows."""
         param, name = self.param, self.name
+        if grad._is_zerotensor():  # Autograd's zeros, which have no memory.
+            grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
         if grad.layout is torch.strided and (problem := flaw(grad)):
             raise StepError(f"the gradient of {name} {problem}")
         same_kind = grad.dtype in WEIGHT_DTYPES and grad.is_complex() == param.is_complex()

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from downslope.config.recipe import Recipe
 from downslope.engine import clipping
-from downslope.engine.binding import Binding, checked_layout
+from downslope.engine.binding import Binding
 from downslope.engine.groups import Group, Setup, label, members, read_setups
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.job import Job, run_all, share_workspace
@@ -22,6 +22,7 @@ from downslope.engine.plan import Plan, State, Work
 from downslope.engine.program import LIMIT
 from downslope.errors import ConfigError, NonFiniteError, StepError
 from downslope.kernels.backends import Backends
+from downslope.schedules import pace
 from downslope.storage.tensors import flaw
 from downslope.validation import plain
 
@@ -46,6 +47,7 @@ class Engine:
     def __init__(self, recipe: Recipe) -> None:
         self._clip, self._nonfinite = recipe.clip, recipe.settings.nonfinite
         self.backends = Backends(recipe.settings.backend)
+        self.pace = pace.Pace(recipe.settings)
         self.last_step = StepInfo()
         self.owners: dict[Tensor, str] = {}
         """The algorithm that each parameter's state belongs to."""
@@ -106,8 +108,9 @@ class Engine:
         if not all(group.get("train_mode", True) for group in groups):
             raise StepError("the parameters hold evaluation weights; call train() before step()")
         if _only_asks_for_state(groups, state):
-            self._allocate(groups, state, lambda _, param: param.grad is not None)
+            self._allocate(groups, state)
             return
+        moves = self.pace.before_step(groups)
         setups = self.setups(groups)
         if self._process != os.getpid():  # Paged state is still mapped to the parent's files.
             self._process, self._plan = os.getpid(), None
@@ -119,7 +122,7 @@ class Engine:
             work = plan.first_work()
             unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
         try:
-            self._update(groups, state, plan, work, unsettled)
+            self._update(groups, state, plan, work, unsettled, moves)
         finally:
             self._plan = plan.without_leftovers()
 
@@ -130,6 +133,7 @@ class Engine:
         plan: Plan,
         work: list[Work],
         unsettled: list[Binding],
+        moves: pace.Moves,
     ) -> None:
         setups, clip = self._setups, self._clip
         clips_norm = clip.global_norm is not None or clip.tensor_norm is not None
@@ -164,6 +168,7 @@ class Engine:
                 scaling.remember()
             for group, setup, values in zip(groups, setups, running, strict=True):
                 group.update({key: values[key] for key in setup.running})
+            pace.apply(moves)
             scaled = clips_norm and any(np.any(scaling.factor < 1) for scaling in scalings)
             self.last_step = StepInfo(norm, scaled or any(job.limited for job in jobs))
             self._skips = 0
@@ -176,28 +181,10 @@ class Engine:
             entry.update(binding.state)
             self.owners[binding.param] = self._setups[binding.group].algorithm.name
 
-    def complete(self, groups: Sequence[Group], state: State) -> None:
-        """Add the slots that existing state lacks."""
-        self.check_owners(groups, state)
-
-        def lacks_slots(at: int, param: Tensor) -> bool:
-            if not state.get(param) or self._setups[at].algorithm.wraps:
-                return False
-            layout = checked_layout(self._setups[at], param, "a parameter")
-            return any(state[param].get(key) is None for key in layout.tensors)
-
-        self._allocate(groups, state, lacks_slots)
-
-    def _allocate(
-        self, groups: Sequence[Group], state: State, wanted: Callable[[int, Tensor], bool]
-    ) -> None:
+    def _allocate(self, groups: Sequence[Group], state: State) -> None:
         setups = self.setups(groups)
-        bindings = [
-            Binding(setups, groups, (at, place), state.get(p, {}))
-            for at, place, p in members(groups)
-            if wanted(at, p)
-        ]
-        self.settle(bindings, state)
+        places = [(at, position) for at, position, p in members(groups) if p.grad is not None]
+        self.settle([Binding(setups, groups, place, {}) for place in places], state)
 
     def _refuse(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> None:
         culprits = (

@@ -32,7 +32,11 @@ class Setup:
         self.algorithm: Algorithm[Any] = ALGORITHMS[name]
         fields = self.algorithm.options.model_fields
         stated = {key: group[key] for key in fields if key in group}
-        if "momentum" in group and "betas" in stated and "momentum" not in fields:
+        if (
+            "momentum" in group
+            and isinstance(stated.get("betas"), tuple | list)
+            and "momentum" not in fields
+        ):
             # A scheduler that cycles momentum writes the same key to all groups of a mixture.
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
         self.options: Options = validate(self.algorithm.options, stated, path)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from downslope.engine.groups import Group, Setup
 from downslope.engine.plan import State
-from downslope.errors import StepError
+from downslope.errors import ConfigError, StepError
 from downslope.storage.state import StateError
 from downslope.storage.tensors import as_real, moved
 
@@ -25,7 +25,8 @@ def step_wrapped(
 ) -> Any:
     """One step, which calls `closure` as often as it needs to."""
     kind = setup.algorithm.wraps
-    assert kind is not None
+    if kind is None:
+        raise ConfigError.at("type", "cannot change from lbfgs; build another optimizer")
     for param in group["params"]:
         if entry := state.get(param):  # `to` may have moved it.
             entry.update({key: moved(value, param.device) for key, value in entry.items()})
@@ -36,7 +37,7 @@ def step_wrapped(
         )
     options = {name: getattr(setup.options, name) for name in setup.options.offered()}
     inner = kind(_distinct(group), **options)
-    inner.state = state
+    inner.state, group["max_eval"] = state, inner.defaults["max_eval"]
     # Without torch's hook wrapper, which has already run around our own step.
     return inspect.unwrap(kind.step, stop=lambda f: not hasattr(f, "hooked"))(inner, closure)
 

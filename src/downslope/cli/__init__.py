@@ -1,0 +1,1 @@
+"""The `downslope` command."""

@@ -1,0 +1,82 @@
+"""From any source to a recipe: reads it, imports a dialect, and says where each mistake stands."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from downslope.config import dialects
+from downslope.config.parsing import parse_recipe
+from downslope.config.recipe import Recipe
+from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP
+from downslope.errors import ConfigError, Problem
+from downslope.errors import Path as Keys
+from downslope.validation import Problems
+
+
+def load(source: Any) -> Recipe:
+    """The recipe that a type name, a mapping or a path stands for."""
+    is_name = isinstance(source, str) and not any(mark in source for mark in "./\\")
+    if is_name or not isinstance(source, str | os.PathLike):
+        return _from_data({"optimizer": source} if is_name else source)
+
+    from downslope.config.files import read_file
+
+    problems, lines = Problems(), dict[Keys, int]()
+    with problems.gather():
+        data, lines, problems.found = read_file(Path(source))
+        recipe = _from_data(data)
+    if problems.found:
+        located = [_located(problem, str(source), lines) for problem in problems.found]
+        raise ConfigError(sorted(dict.fromkeys(located), key=lambda problem: problem.line or 0))
+    return recipe
+
+
+def _from_data(data: Any) -> Recipe:
+    _check_size(data)
+    converted = dialects.convert(data) if isinstance(data, Mapping) else None
+    if converted is None:
+        return parse_recipe(data)
+    with _in_source_terms(converted.origins):
+        return replace(parse_recipe(converted.recipe), notes=tuple(converted.notes))
+
+
+def _check_size(data: Any) -> None:
+    level, count = [data], 0
+    for _ in range(MOST_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        if not containers:
+            return
+        count += sum(map(len, containers))
+        if count > MOST_BYTES:
+            raise ConfigError.at((), "the content has over a million values, which no recipe has")
+        level = [x for it in containers for x in (it.values() if isinstance(it, Mapping) else it)]
+    raise ConfigError.at((), TOO_DEEP)
+
+
+def _known_start(path: Keys, known: Mapping[Keys, Any]) -> Keys:
+    """The longest start of `path` that is in `known`."""
+    return next((path[:end] for end in range(len(path), 0, -1) if path[:end] in known), ())
+
+
+@contextmanager
+def _in_source_terms(origins: Mapping[Keys, Keys]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        starts = [(problem, _known_start(problem.path, origins)) for problem in error.problems]
+        raise ConfigError(
+            problem._replace(path=origins.get(start, ()) + problem.path[len(start) :])
+            for problem, start in starts
+        ) from None
+
+
+def _located(problem: Problem, file: str, lines: Mapping[Keys, int]) -> Problem:
+    # The main block's keys may stand at the top of the file, and the sections inside that block.
+    path = problem.path
+    forms = [path, ("optimizer", *path), *[path[1:]] * (path[:1] == ("optimizer",))]
+    starts = [_known_start(form, lines) for form in forms]
+    _, best = min(zip(forms, starts, strict=True), key=lambda x: (not x[1], len(x[0]) - len(x[1])))
+    return problem._replace(file=file, line=problem.line or lines.get(best))

@@ -1,0 +1,5 @@
+"""Learning-rate schedules. Each is a pure function of the step, and registers itself on import."""
+
+from downslope.schedules import native, sequence
+
+__all__ = ["native", "sequence"]

@@ -1,0 +1,107 @@
+"""What every schedule is made of: a curve, with a length, a warmup and a plateau around it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from downslope.errors import ConfigError
+from downslope.schedules.lengths import Interval, Lasting, Span
+from downslope.schedules.plateau import Plateau
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Point(NamedTuple):
+    """The rate of one step, and its momentum if the schedule cycles that too."""
+
+    lr: float
+    momentum: float | None = None
+
+
+Curve = Callable[[int], Point]
+"""From a tick, counted from 0, to its point."""
+
+
+class Warmup(Lasting):
+    """A multiplier on the first steps."""
+
+    type: Literal["constant", "linear", "exponential"] = "linear"
+    """How the multiplier gets from `ratio` to 1."""
+    ratio: Share | None = None
+    """The first step's multiplier. By default, 0 for `linear` and 0.1 for the others."""
+    overlap: bool = False
+    """Run the main schedule during the warmup. Otherwise it starts when the warmup ends."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.stated_length is None:
+            raise ConfigError.at("steps", "is missing; give the warmup steps, epochs or share")
+        if self.type == "exponential" and self.ratio == 0:
+            raise ConfigError.at("ratio", "got 0, which cannot grow; give a number above 0")
+        return self
+
+    def multiplier(self, tick: int, length: float) -> float:
+        """The multiplier at a tick, for a warmup of `length` ticks."""
+        if tick >= length:
+            return 1.0
+        ratio = (0.0 if self.type == "linear" else 0.1) if self.ratio is None else self.ratio
+        if self.type == "linear":
+            return ratio + (1 - ratio) * tick / length
+        return ratio if self.type == "constant" else math.pow(ratio, 1 - tick / length)
+
+
+class Schedule(Lasting):
+    """A schedule's options and its maths. A subclass has a `name`, and `factor` or `curve`."""
+
+    name: ClassVar[str]
+    """The `type` in recipes."""
+
+    warmup: Warmup | None = None
+    """A warmup, which counts towards the length."""
+    plateau: Plateau | None = None
+    """Reductions when the metric given to `observe` stops improving."""
+    interval: Interval = "step"
+    """What one tick is. With `epoch`, the rate changes once an epoch and numbers count epochs."""
+
+    def factor(self, tick: int, span: Span) -> float:
+        """The share of the group's rate at a tick. `span.length` is the schedule's length."""
+        raise NotImplementedError
+
+    def curve(self, span: Span, lr: float) -> Curve:
+        """The curve for a group whose rate is `lr`. Override this to set a rate outright."""
+        return lambda tick: Point(lr * self.factor(tick, span))
+
+    def reductions(self) -> Plateau | None:
+        """What acts on observed metrics."""
+        return self.plateau
+
+    def whole_curve(self, span: Span, lr: float) -> Curve:
+        """The curve with its warmup. After its own length, it stays where it ended."""
+        span = replace(span, own=self.stated_length, own_start=span.start)
+        warmup, length = self.warmup, 0.0
+        if warmup is not None and warmup.stated_length is not None:
+            length = span.ticks(warmup.stated_length)
+        delay = 0 if warmup is None or warmup.overlap else math.ceil(length)
+        rest = span.after(delay)
+        main, last = self.curve(rest, lr), math.inf if span.own is None else math.ceil(rest.length)
+
+        def curve(tick: int) -> Point:
+            point = main(int(min(max(0, tick - delay), last)))
+            if tick >= length or warmup is None:
+                return point
+            return point._replace(lr=point.lr * warmup.multiplier(tick, length))
+
+        return curve
+
+    def as_data(self) -> dict[str, Any]:
+        """The block as a recipe states it."""
+        return {"type": self.name, **super().as_data()}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The classes for torch's schedulers are made on demand, so pickle goes by name."""
+        from downslope.schedules.registry import parse_schedule
+
+        return parse_schedule, (self.as_data(), ())

@@ -1,0 +1,214 @@
+"""The built-in schedules. Most give a share of each group's own rate."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from downslope.algorithms.options import Beta, NonNegative, Positive
+from downslope.errors import ConfigError
+from downslope.schedules.base import Curve, Point, Schedule, Share
+from downslope.schedules.lengths import Length, Span
+from downslope.schedules.registry import register_schedule
+
+End = Annotated[float, Field(ge=0, description="The share of the rate at the end.")]
+Gamma = Annotated[float, Field(ge=0, le=1, description="The factor on the rate.")]
+
+
+def _progress(tick: float, length: float) -> float:
+    return min(1.0, tick / length) if length > 0 else 1.0
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _period(span: Span, length: Length, key: str) -> float:
+    if (ticks := span.ticks(length)) < 1e-6:
+        raise ConfigError.at((*span.path, key), f"got {length!r}; expected a length above 0")
+    return ticks
+
+
+def restart_progress(tick: float, period: float, growth: float) -> float:
+    """The share that is done of the current cycle, where each is `growth` times the last."""
+    if growth == 1:
+        return tick % period / period
+    cycle = max(0, math.floor(math.log1p(tick / period * (growth - 1)) / math.log(growth)) - 1)
+    # The logarithm can be off by one at a restart, so the last cycles are counted off.
+    tick -= period * (growth**cycle - 1) / (growth - 1)
+    period *= growth**cycle
+    while tick >= period:
+        tick, period = tick - period, period * growth
+    return tick / period
+
+
+@register_schedule
+class Constant(Schedule):
+    """Holds the rate. Use it to have only a warmup or a plateau, or as a phase."""
+
+    name = "constant"
+    scale: NonNegative = 1.0
+    """The share of the rate."""
+
+    def factor(self, tick: int, span: Span) -> float:
+        return self.scale
+
+
+@register_schedule
+class Linear(Schedule):
+    """A straight line from `start` to `end`."""
+
+    name = "linear"
+    start: NonNegative = 1.0
+    """The share of the rate at the start."""
+    end: End = 0.0
+
+    def factor(self, tick: int, span: Span) -> float:
+        done = _progress(tick, span.length)
+        return self.start * (1 - done) + self.end * done
+
+
+@register_schedule
+class Cosine(Schedule):
+    """Half a cosine from the rate down to `end`, once or in cycles."""
+
+    name = "cosine"
+    end: End = 0.0
+    period: Length | None = None
+    """Restart after this long. Without it there is one cycle, over the whole length."""
+    growth: Annotated[float, Field(ge=1, le=1000)] = 1.0
+    """Each cycle is this many times as long as the last."""
+
+    def factor(self, tick: int, span: Span) -> float:
+        if self.period is not None:
+            done = restart_progress(tick, _period(span, self.period, "period"), self.growth)
+        elif self.growth != 1:
+            raise ConfigError.at((*span.path, "growth"), "needs a period; give the first cycle's")
+        else:
+            done = _progress(tick, span.length)
+        return _cosine(1, self.end, done)
+
+
+@register_schedule
+class Polynomial(Schedule):
+    """The share of the length that is left, to a power, from the rate down to `end`."""
+
+    name = "polynomial"
+    power: Positive = 1.0
+    """The power."""
+    end: End = 0.0
+
+    def factor(self, tick: int, span: Span) -> float:
+        return self.end + (1 - self.end) * math.pow(1 - _progress(tick, span.length), self.power)
+
+
+@register_schedule
+class Exponential(Schedule):
+    """Falls smoothly, by `gamma` in each `period`."""
+
+    name = "exponential"
+    gamma: Gamma
+    period: Length = 1
+    """How long the rate takes to fall by `gamma`."""
+
+    def factor(self, tick: int, span: Span) -> float:
+        return math.pow(self.gamma, tick / _period(span, self.period, "period"))
+
+
+@register_schedule
+class Step(Schedule):
+    """Drops by `gamma` at the end of each `period`."""
+
+    name = "step"
+    period: Length
+    """The time between drops."""
+    gamma: Gamma = 0.1
+
+    def factor(self, tick: int, span: Span) -> float:
+        return math.pow(self.gamma, tick // _period(span, self.period, "period"))
+
+
+@register_schedule
+class MultiStep(Schedule):
+    """Drops by `gamma` at each milestone."""
+
+    name = "multi_step"
+    milestones: tuple[Length, ...]
+    """When to drop."""
+    gamma: Gamma = 0.1
+
+    def factor(self, tick: int, span: Span) -> float:
+        return math.pow(self.gamma, sum([tick >= span.ticks(at) for at in self.milestones]))
+
+
+@register_schedule
+class InverseSqrt(Schedule):
+    """Falls as sqrt(timescale / (timescale + t)), so it needs no length."""
+
+    name = "inverse_sqrt"
+    timescale: Length | None = None
+    """By default the warmup's length, which gives the Transformer's schedule; or else 10,000."""
+
+    def factor(self, tick: int, span: Span) -> float:
+        warmup = self.warmup and self.warmup.stated_length
+        scale = (warmup and span.ticks(warmup)) or 10_000
+        if self.timescale is not None:
+            scale = _period(span, self.timescale, "timescale")
+        return math.sqrt(scale / (scale + tick))
+
+
+@register_schedule
+class WarmupStableDecay(Schedule):
+    """After its `warmup`, holds the rate, and takes it down to `end` in the last stretch."""
+
+    name = "wsd"
+    decay: Length = "10%"
+    """The length of the last stretch."""
+    shape: Literal["linear", "cosine", "sqrt"] = "linear"
+    """How it falls: `sqrt` is one minus the root of the progress."""
+    end: End = 0.0
+
+    def factor(self, tick: int, span: Span) -> float:
+        decay = min(span.ticks(self.decay), span.length)
+        if tick < span.length - decay:
+            return 1.0
+        done = _progress(tick - (span.length - decay), decay)
+        if self.shape == "cosine":
+            return _cosine(1, self.end, done)
+        return self.end + (1 - self.end) * (1 - (math.sqrt(done) if self.shape == "sqrt" else done))
+
+
+@register_schedule
+class OneCycle(Schedule):
+    """Rises to a peak and falls far below its start, by cosines, as torch's OneCycleLR does."""
+
+    name = "one_cycle"
+    peak: NonNegative | None = None
+    """The highest rate. By default, the group's own."""
+    rise: Share = 0.3
+    """The share of the length spent rising."""
+    start_divisor: Positive = 25.0
+    """The first rate is the peak divided by this."""
+    end_divisor: Positive = 1e4
+    """The last rate is the first divided by this."""
+    momentum: tuple[Beta, Beta] | None = None
+    """Cycle the momentum or first beta too: its value at the peak, and at both ends."""
+
+    def curve(self, span: Span, lr: float) -> Curve:
+        peak = lr if self.peak is None else self.peak
+        first, (low, high) = peak / self.start_divisor, self.momentum or (0, 0)
+        top, last = self.rise * span.length - 1, span.length - 1
+
+        def curve(tick: int) -> Point:
+            if tick <= top:
+                done = _progress(tick, top)
+                rate, momentum = _cosine(first, peak, done), _cosine(high, low, done)
+            else:
+                done = _progress(tick - top, last - top)
+                rate, momentum = (
+                    _cosine(peak, first / self.end_divisor, done),
+                    _cosine(low, high, done),
+                )
+            return Point(rate, momentum if self.momentum else None)
+
+        return curve

@@ -1,0 +1,72 @@
+"""A schedule on a run, and the plain values that tell how far along it a group is."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from downslope.errors import ConfigError, Path
+from downslope.schedules.base import Curve, Point, Schedule
+from downslope.schedules.lengths import RunLength, Span
+
+BASE, STEP = "initial_lr", "schedule_step"
+
+
+class Timeline:
+    """Gives the point of any step, for any base rate."""
+
+    def __init__(self, schedule: Schedule, run: RunLength, path: Path) -> None:
+        self.schedule, self.span = schedule, Span(run, schedule.interval, path)
+        self.plateau = schedule.reductions()
+        self._clock = self.span.clock()
+        self._curves: dict[float, Curve] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_curves": {}}
+
+    def start(self, base: float) -> dict[str, Any]:
+        """The progress of a group before its first step."""
+        return {BASE: base, STEP: 0, **(self.plateau.start() if self.plateau else {})}
+
+    def observed(self, progress: Mapping[str, Any], metric: float) -> dict[str, float]:
+        """What changes in the progress when a metric is observed."""
+        return self.plateau.observed(progress, metric) if self.plateau else {}
+
+    def point(self, progress: Mapping[str, Any]) -> Point:
+        """The point of the step that comes next."""
+        base, step = float(progress[BASE]), progress[STEP]
+        if base not in self._curves:
+            self._curves[base] = self.schedule.whole_curve(self.span, base)
+        try:
+            rate, momentum = self._curves[base](self._clock(step))
+        except ArithmeticError as error:
+            raise ConfigError.at(self.span.path, f"fails at step {step}: {error}") from None
+        if not -1e-12 * base <= rate < math.inf:
+            message = f"gives the rate {rate} at step {step}; expected a number >= 0"
+            raise ConfigError.at(self.span.path, message)
+        rate = max(0.0, float(rate))
+        return Point(
+            self.plateau.lowered(rate, progress["plateau_cuts"]) if self.plateau else rate, momentum
+        )
+
+    def changes(self, group: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str, Any]:
+        """What a parameter group must hold for the step that comes next."""
+        rate, momentum = self.point(progress)
+        if momentum is None:
+            return {"lr": rate}
+        if "betas" in group:
+            return {"lr": rate, "betas": (momentum, *group["betas"][1:])}
+        if "momentum" not in group:
+            message = "cycles the momentum, which this algorithm has not; switch that off"
+            raise ConfigError.at(self.span.path, f"{message} (in torch's, cycle_momentum: false)")
+        return {"lr": rate, "momentum": momentum}
+
+
+def write(group: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """Update a group. A tensor rate is filled, so that it stays the user's own."""
+    rate = group.get("lr")
+    group.update(changes)
+    if isinstance(rate, Tensor) and group["lr"] is not None:
+        group["lr"] = rate
+        rate.detach().fill_(float(changes.get("lr", rate)))
