@@ -41,8 +41,8 @@ class Contract(StorageContract):
             assert difference > 1e-11, variant
 
     def test_each_option_is_described(self, name):
-        for option, field in ALGORITHMS[name].options.model_fields.items():
-            assert field.description, option
+        for option, schema in ALGORITHMS[name].options.model_json_schema()["properties"].items():
+            assert schema.get("description"), option
 
     def test_the_back_ends_agree(self, recipe):
         runs = []

@@ -16,7 +16,7 @@ from helpers import code_blocks, make_params, train, unchanged
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    """The page as a module in a file, from which pydantic reads the options' docstrings."""
+    """The page as a module in a file, from which the options' docstrings are read."""
     path = tmp_path_factory.mktemp("page") / "ademamix.py"
     path.write_text(code_blocks("docs/extending.md")[0])
     module = sys.modules["ademamix"] = ModuleType("ademamix")

@@ -30,7 +30,12 @@ def options(model: type[Block], shared: type[Block] = Block) -> Iterator[tuple[s
         if name not in shared.model_fields:
             field = model.model_fields[name]
             default = "required" if field.is_required() else repr(field.default)
-            yield name, default, allowed(schemas[name]), " ".join((field.description or "").split())
+            yield (
+                name,
+                default,
+                allowed(schemas[name]),
+                " ".join(schemas[name].get("description", "").split()),
+            )
 
 
 def option_table(model: type[Block], shared: type[Block] = Block) -> str:

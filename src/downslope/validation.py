@@ -1,8 +1,13 @@
 """The base of every validated block, and the translation of pydantic's errors into ours."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -27,7 +32,6 @@ class Block(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         defer_build=True,
-        use_attribute_docstrings=True,
     )
 
     @classmethod
@@ -52,9 +56,35 @@ class Block(BaseModel):
             value = spelled.get(value.strip().lower(), value)
         return None if type(None) in leaves and is_null(value) else value
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        """Add the fields' docstrings. pydantic would read them at import, which is slow."""
+        schema = handler(core_schema)
+        options = handler.resolve_ref_schema(schema).get("properties", {})
+        for kind in cls.__mro__:
+            for name, text in _docstrings(kind).items() if issubclass(kind, Block) else ():
+                options.get(name, {}).setdefault("description", text)
+        return schema
+
     def as_data(self) -> dict[str, Any]:
         """The keys that were given, as plain data."""
         return {key: as_data(value) for key, value in self if key in self.model_fields_set}
+
+
+@cache
+def _docstrings(kind: Any) -> dict[str, str]:
+    """The string under each annotated attribute of a class, where its source is at hand."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return {}
+    return {
+        ast.unparse(field.target): inspect.cleandoc(str(below.value.value))
+        for field, below in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign)
+        and isinstance(below, ast.Expr)
+        and isinstance(below.value, ast.Constant)
+    }
 
 
 def as_data(value: Any) -> Any:
