@@ -80,12 +80,15 @@ def test_the_given_groups_are_left_as_they_were():
     assert ds.Lion(groups).param_groups[0]["betas"] == (0.9, 0.99)
 
 
-def test_an_edited_group_is_checked_before_the_step():
+@pytest.mark.parametrize(
+    ("key", "value"), [("eps", -1), ("lr", -1.0), ("lr", math.inf), ("lr", True)]
+)
+def test_an_edited_group_is_checked_before_the_step(key, value):
     params = make_params()
     optimizer = ds.AdamW([{"params": params[:1]}, {"params": params[1:]}])
     train(optimizer, params, 2)
     with unchanged(optimizer):
-        optimizer.param_groups[1]["eps"] = -1
-        with pytest.raises(ds.ConfigError, match=r"param_groups\[1\].eps"):
+        before, optimizer.param_groups[1][key] = optimizer.param_groups[1][key], value
+        with pytest.raises(ds.ConfigError, match=rf"param_groups\[1\].{key}"):
             optimizer.step()
-        optimizer.param_groups[1]["eps"] = 1e-8
+        optimizer.param_groups[1][key] = before

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import downslope as ds
 from downslope.kernels import backends, disk_cache
@@ -105,3 +106,20 @@ def test_new_shapes_and_values_compile_nothing():
     loaded, params = len(machine._loaded), make_params([(3, 3, 3), (1000,)])
     train(ds.AdamW(params, lr=0.3, betas=(0.1, 0.2), weight_decay=0, maximize=True), params, 2)
     assert len(machine._loaded) == loaded
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamw_8bit", "prodigy_8bit", "lamb"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_elementwise_step_runs_no_torch_operation_and_so_allocates_nothing(name, dtype):
+    class Refuse(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            assert operation.namespace == "profiler"
+            return operation(*args, **kwargs or {})
+
+    params = make_params([(64, 64), (9,)], dtype)
+    recipe = {"type": name, "clip": {"global_norm": 1.0}, "schedule": "cosine"}
+    optimizer = ds.build(params, recipe, total_steps=9)
+    train(optimizer, params, 3)
+    with Refuse():
+        optimizer.step()
+    assert optimizer.state[params[0]]["step"] == 4

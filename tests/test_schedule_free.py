@@ -64,7 +64,8 @@ def test_without_the_weights_set_aside_the_formula_serves():
     before = clones(params)
     optimizer.eval()
     del optimizer.state[params[0]]["train_weights"]
-    optimizer.train()
+    with pytest.warns(UserWarning, match="not exact"):
+        optimizer.train()
     torch.testing.assert_close(params, before)
 
 

@@ -1,6 +1,8 @@
 """Reads parameter groups, which users and schedulers may edit between any two steps."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +13,7 @@ from downslope.algorithms.registry import ALGORITHMS
 from downslope.engine.program import Values
 from downslope.errors import ConfigError, Path, choices
 from downslope.kernels.fingerprints import identical
-from downslope.validation import validate
+from downslope.validation import plain, validate
 
 Group = dict[str, Any]
 _MISSING = object()
@@ -39,22 +41,37 @@ class Setup:
         ):
             # A scheduler that cycles momentum writes the same key to all groups of a mixture.
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
-        self.options: Options = validate(self.algorithm.options, stated, path)
-        self.values = Values.of(self.options.__dict__)
-        self.running = self.algorithm.running(self.options)
-        self._keys = ("type", "momentum", *fields)
+        self._take(validate(self.algorithm.options, stated, path))
+        self._keys = ["type", "momentum", *(key for key in fields if key != "lr")]
         self._seen = self._look(group)
         self._may_change = not all(map(_immutable, self._seen))
+        self._any_rate_will_do = all(getattr(rule, "ge", 1) == 0 for rule in fields["lr"].metadata)
+
+    def _take(self, options: Options) -> None:
+        self.options = options
+        self.values = Values.of(options.__dict__)
+        self.running = self.algorithm.running(options)
 
     def _look(self, group: Mapping[str, Any]) -> list[Any]:
         return [group.get(key, _MISSING) for key in self._keys]
 
-    def describes(self, group: Group) -> bool:
-        """Whether the group certainly still holds these options."""
-        return not self._may_change and identical(self._look(group), self._seen)
+    def renewed(self, group: Group) -> "Setup | None":
+        """The group's setup now, if that needs no check: as when a schedule has moved the rate."""
+        if self._may_change or not identical(self._look(group), self._seen):
+            return None
+        old, new = self.options.__dict__["lr"], plain(group.get("lr", _MISSING))
+        if new is old or (type(new) is float and new == old):
+            return self
+        if not (self._any_rate_will_do and old and type(new) is float and 0 < new < math.inf):
+            return None
+        setup = copy(self)
+        setup._take(self.options.model_copy(update={"lr": new}))
+        return setup
 
     def same_but_for_rate(self, other: "Setup") -> bool:
         """Whether nothing but `lr` differs."""
+        if self._seen is other._seen:
+            return True
         ours, theirs = (setup.options.__dict__ | {"lr": 0} for setup in (self, other))
         return self.algorithm is other.algorithm and ours == theirs
 
@@ -62,9 +79,7 @@ class Setup:
 def read_setups(groups: Sequence[Group], earlier: Sequence[Setup] = ()) -> list[Setup]:
     """Each group's setup. Only groups that differ from `earlier` are checked again."""
     return [
-        earlier[at]
-        if at < len(earlier) and earlier[at].describes(group)
-        else Setup(group, ("param_groups", at))
+        (at < len(earlier) and earlier[at].renewed(group)) or Setup(group, ("param_groups", at))
         for at, group in enumerate(groups)
     ]
 

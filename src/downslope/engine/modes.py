@@ -1,5 +1,6 @@
 """Swaps training weights for evaluation weights and back, for algorithms that have both."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -39,6 +40,12 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     ]
     restored = [binding for binding in bindings if training and ASIDE in binding.state]
     computed = [binding for binding in bindings if not training or ASIDE not in binding.state]
+    if training and computed:
+        warnings.warn(
+            f"the training weights of {computed[0].name} were not in the checkpoint, so they are "
+            "worked out from the evaluation weights, which is not exact. Save after train().",
+            stacklevel=2,
+        )
     jobs = []
     for batch in make_batches(computed, setups):
         setup = setups[batch.group]
