@@ -27,6 +27,7 @@ TYPES = ["adamw", "prodigy"]
 
 def run(name, cache):
     environment = os.environ | {"DOWNSLOPE_CACHE_DIR": cache}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     output = subprocess.check_output([sys.executable, "-c", _SCRIPT, name], env=environment)
     return [float(word) for word in output.split()]
 

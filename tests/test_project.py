@@ -56,7 +56,13 @@ def test_a_reference_entry_is_whole(name):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("usage", "schedules", "memory", "dialects"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("usage", "schedules", "memory", "checkpoints", "dialects")
+        ),
+    ],
 )
 def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))

@@ -1,6 +1,8 @@
 """Optimizers, schedules and gradient clipping for PyTorch, from one validated recipe."""
 
 from downslope.algorithms.registry import optimizer_types, register_optimizer
+from downslope.checkpoint.files import load, save
+from downslope.checkpoint.flat import join_state, shard_state
 from downslope.classes import (
     LAMB,
     LARS,
@@ -24,7 +26,7 @@ from downslope.classes import (
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
-from downslope.optimizer import Optimizer, build
+from downslope.optimizer import Optimizer, build, zero
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import register_schedule, schedule_types
 from downslope.schedules.schedulers import build_scheduler
@@ -57,9 +59,14 @@ __all__ = [
     "StepError",
     "build",
     "build_scheduler",
+    "join_state",
     "json_schema",
+    "load",
     "optimizer_types",
     "register_optimizer",
     "register_schedule",
+    "save",
     "schedule_types",
+    "shard_state",
+    "zero",
 ]

@@ -1,11 +1,12 @@
 """How much memory an optimizer's state takes, or will take."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from downslope.distributed.sharding import local
 from downslope.engine.binding import checked_layout
 from downslope.engine.groups import Group, Setup, label, members
 from downslope.engine.plan import State
@@ -38,25 +39,29 @@ class Memory(dict[str, int]):
 def _nbytes(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_nbytes, value))
-    return value.nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
+    return local(value).nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
 
 
-def _predicted(groups: Sequence[Group], setups: Sequence[Setup]) -> Iterator[dict[str, int]]:
+def _predicted(
+    groups: Sequence[Group], setups: Sequence[Setup], others: Collection[Tensor]
+) -> Iterator[dict[str, int]]:
     for at, position, param in members(groups):
         if setups[at].algorithm.wraps:
             history = groups[at]["history_size"] * param.nbytes
             yield dict.fromkeys(["d", "prev_flat_grad"], param.nbytes)
             yield dict.fromkeys(["old_dirs", "old_stps"], history)
-        elif param.requires_grad:
+        elif param.requires_grad and param not in others:
             layout = checked_layout(setups[at], param, label(groups, at, position))
             yield {key: spec.nbytes for key, spec in layout.tensors.items()}
 
 
-def memory(groups: Sequence[Group], setups: Sequence[Setup], state: State) -> Memory:
+def memory(
+    groups: Sequence[Group], setups: Sequence[Setup], state: State, others: Collection[Tensor]
+) -> Memory:
     """What the state holds; or, if it is empty, what a step of all trainable weights needs."""
     entries = [{key: _nbytes(x) for key, x in entry.items()} for entry in state.values() if entry]
     sizes = Counter[str]()
-    for entry in entries or _predicted(groups, setups):
+    for entry in entries or _predicted(groups, setups, others):
         coded = [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
         slots = {name: slot for slot in coded for name in code_keys(slot)}
         for key, size in entry.items():

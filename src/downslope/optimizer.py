@@ -1,8 +1,9 @@
 """The optimizer that users hold: torch's interface, over the engine."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,9 @@ from downslope.schedules import pace
 from downslope.schedules.schedulers import PassiveScheduler, as_metric
 from downslope.schedules.timeline import write
 from downslope.validation import plain
+
+if TYPE_CHECKING:
+    from downslope.zero_redundancy import Zero
 
 Loss = TypeVar("Loss")
 
@@ -126,7 +130,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def memory(self) -> Memory:
         """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""
-        return memory(self.param_groups, self._engine.setups(self.param_groups), self.state)
+        return memory(
+            self.param_groups,
+            self._engine.setups(self.param_groups),
+            self.state,
+            self._engine.others,
+        )
 
     def read_slot(self, param: Tensor, slot: str) -> Tensor:
         """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""
@@ -151,6 +160,17 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.let_go()
         return self
 
+    def partition(self, process_group: Any, own: Iterable[Tensor] | None = None) -> None:
+        """Say that each rank of a process group steps weights of its own, as with flat shards.
+
+        The global norm, the skip decision and Prodigy's sums then span the group. With `own`, this
+        rank steps only those of the listed parameters.
+        """
+        listed = {param for group in self.param_groups for param in group["params"]}
+        self._engine.partition = process_group or torch.distributed.group.WORLD
+        self._engine.others = set() if own is None else listed - set(own)
+        self._engine.let_go()
+
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""
         self._set_mode(training=True)
@@ -167,37 +187,52 @@ class Optimizer(torch.optim.Optimizer):
         try:
             yield
         finally:
-            self._set_mode(training=was_training)
+            self.train() if was_training else self.eval()
 
     @_disable_dynamo
     def _set_mode(self, *, training: bool) -> None:
         with torch.inference_mode(False), torch.no_grad():
             set_mode(self._engine, self.param_groups, self.state, training)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state and the groups, in torch's form. The tensors are the live ones."""
+    def state_dict(self, *, state_bits: int | None = None) -> dict[str, Any]:
+        """The state and the groups, in torch's form. The tensors are the live ones.
+
+        With `state_bits`, the slots are converted to that width: 32 for torch.optim to load them,
+        or fewer for a smaller file.
+        """
         self._engine.require_whole()
         self._engine.check_owners(self.param_groups, self.state)
         setups = self._engine.setups(self.param_groups)
+        if any(self.state.values()):  # Distributed checkpoints need every parameter's keys.
+            self._engine.allocate(self.param_groups, self.state)
         # As the first hook, so that the user's own see the finished state dict.
         with self.register_state_dict_post_hook(
-            lambda _, packed: finish(packed, self.param_groups, setups, self.state), prepend=True
+            lambda _, packed: finish(packed, self.param_groups, setups, self.state, state_bits),
+            prepend=True,
         ):
             return super().state_dict()
 
     @_disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any], *, convert: bool = False) -> None:
-        """Take a copy of a checkpoint of ours, or of torch's for the same algorithm.
+    def load_state_dict(
+        self, state_dict: dict[str, Any], *, convert: bool = False, strict: bool = True
+    ) -> None:
+        """Take a copy of a checkpoint of ours, or of the optimizer that this one replaces.
 
         One that does not fit raises CheckpointError, and changes nothing. That includes one of
-        ours with other storage widths, unless `convert` is set.
+        ours with other storage widths, unless `convert` is set. Without `strict`, parameters that
+        do not match by name or shape start afresh, and a warning lists them.
         """
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             changed = before(self, state_dict)
             state_dict = state_dict if changed is None else changed
         with torch.inference_mode(False), torch.no_grad():
-            restored = restore(self.param_groups, state_dict, self._engine.pace, convert=convert)
+            restored = restore(
+                self.param_groups, state_dict, self._engine, convert=convert, strict=strict
+            )
+            if restored.left_out:
+                names = ", ".join(restored.left_out)
+                warnings.warn(f"these parameters start afresh: {names}", stacklevel=2)
             with Uninterrupted():
                 _replace_groups(self.param_groups, restored.groups)
                 pace.apply([(group, {}) for group in self.param_groups])
@@ -250,3 +285,21 @@ def build(
     for schedules that need them.
     """
     return Optimizer(params, Recipe.load(recipe).with_length(total_steps, steps_per_epoch))
+
+
+def zero(
+    params: Params,
+    recipe: RecipeSource,
+    process_group: Any = None,
+    *,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+) -> "Zero":
+    """As `build`, for a DDP model, with the state shared out among the ranks (ZeRO-1).
+
+    The result is a ZeroRedundancyOptimizer, whose steps and checkpoints are those of one process.
+    """
+    from downslope.zero_redundancy import Zero
+
+    whole = build(params, recipe, total_steps=total_steps, steps_per_epoch=steps_per_epoch)
+    return Zero(whole, process_group)

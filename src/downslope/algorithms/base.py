@@ -121,7 +121,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Joint:
-    """A stage that waits for all batches of the algorithm, and is called once with them all."""
+    """A stage that waits for all batches of the algorithm, and is called once with them all.
+
+    The steps that it gets have `options`, `group` and `values`.
+    """
 
     function: Callable[[Sequence[Step]], None]
 

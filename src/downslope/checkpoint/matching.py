@@ -9,6 +9,8 @@ from downslope.config.names import bare_name
 from downslope.errors import CheckpointError
 from downslope.validation import brief
 
+REMEDY = "Build the optimizer as it was built then, or pass strict=False to leave out what differs"
+
 
 def likely_types(group: Mapping[str, Any]) -> list[str]:
     """The algorithms whose options best explain the keys of a group that another library saved."""
@@ -21,35 +23,73 @@ def likely_types(group: Mapping[str, Any]) -> list[str]:
     return [name for name in scores if scores[name] == min(scores.values())]
 
 
-def saved_ids(group: Mapping[str, Any], saved: Mapping[str, Any], where: str) -> list[Any]:
-    """The key in the saved state for each of the group's parameters: by name, else by position."""
+def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
+    """The groups and the state of a state dict, if it has the form of one."""
+
+    def require(condition: object, problem: str) -> None:
+        if not condition:
+            raise CheckpointError(f"this is not a whole optimizer state_dict: {problem}")
+
+    require(isinstance(checkpoint, Mapping), f"it is a {type(checkpoint).__name__}")
+    groups, state = checkpoint.get("param_groups"), checkpoint.get("state")
+    require(isinstance(groups, list | tuple), "it has no list under 'param_groups'")
+    require(isinstance(state, Mapping), "it has no mapping under 'state'")
+    listed: set[int | str] = set()
+    for at, group in enumerate(groups):
+        ids = group.get("params") if isinstance(group, Mapping) else None
+        require(isinstance(ids, list | tuple), f"group {at} has no list under 'params'")
+        require(all(isinstance(key, int | str) for key in ids or ()), f"group {at} has bad ids")
+        listed.update(ids or ())
+    for key, entry in state.items():
+        require(key in listed, f"no group lists the state under {brief(key)}")
+        require(isinstance(entry, Mapping), f"the state under {key!r} is not a mapping")
+    return groups, state
+
+
+def saved_ids(
+    group: Mapping[str, Any], saved: Mapping[str, Any], where: str, *, strict: bool
+) -> list[Any]:
+    """The key in the saved state for each of the group's parameters: by name, else by position.
+
+    Without `strict`, a parameter that the checkpoint lacks has None.
+    """
     ids: Sequence[Any] = saved["params"]
     # Distributed checkpoints use names as ids, beside a `param_names` that may be stale.
     named_ids = all(isinstance(key, str) for key in ids)
     theirs, ours = ids if named_ids else saved.get("param_names"), group.get("param_names")
-    if _are_names(theirs, len(ids)) and _are_names(ours, len(group["params"])):
+    count = len(group["params"])
+    found, problem = [*ids, *[None] * count][:count], ""
+    if _are_names(theirs, len(ids)) and _are_names(ours, count):
         by_name = dict(zip(map(bare_name, theirs), ids, strict=True))
-        wanted = list(map(bare_name, ours))
-        if len(by_name) == len(ids) and len(set(wanted)) == len(wanted):
-            if absent := [name for name in wanted if name not in by_name]:
-                raise CheckpointError(
-                    f"{where} has {absent[0]!r}, but the checkpoint's has not: it has "
-                    f"{brief(list(by_name))}. Build the optimizer as it was built then"
-                )
-            if extra := by_name.keys() - set(wanted):
-                raise CheckpointError(
-                    f"the checkpoint's {where} has {min(extra)!r}, but the optimizer's has not. "
-                    "Build the optimizer as it was built then"
-                )
-            return [by_name[name] for name in wanted]
-    if len(ids) != len(group["params"]):
-        raise CheckpointError(
-            f"{where} has {len(group['params'])} parameters, but {len(ids)} in the checkpoint. "
-            "Build the optimizer as it was built then"
-        )
-    return list(ids)
+        found, problem = _by_name(list(map(bare_name, ours)), by_name, named_ids)
+    elif len(ids) != count:
+        problem = f"has {count} parameters, but {len(ids)} in the checkpoint"
+    if problem and strict:
+        raise CheckpointError(f"{where} {problem}. {REMEDY}")
+    return found
+
+
+def _by_name(wanted: list[str], by_name: dict[str, Any], in_full: bool) -> tuple[list[Any], str]:
+    """Each name's key, and what is wrong with the match, if anything."""
+    found = [by_name.get(name) for name in wanted]
+    for at, name in enumerate(wanted):
+        if found[at] is None and in_full:
+            found[at] = _by_ending(name, by_name)
+    if None in found:
+        absent = wanted[found.index(None)]
+        return found, f"has {absent!r}, but the checkpoint's has only {brief(list(by_name))}"
+    used = set(found)
+    extra = [name for name, key in by_name.items() if key not in used]
+    return found, f"lacks {extra[0]!r}, which the checkpoint's has" if extra else ""
+
+
+def _by_ending(name: str, by_name: Mapping[str, Any]) -> Any:
+    """The optimizer may know a parameter by its name within a part of the model."""
+    keys = [key for known, key in by_name.items() if known.endswith(f".{name}")]
+    return keys[0] if len(keys) == 1 else None
 
 
 def _are_names(names: Any, count: int) -> TypeGuard[Sequence[str]]:
-    is_list = isinstance(names, list | tuple) and len(names) == count
-    return is_list and all(isinstance(name, str) for name in names)
+    """Whether these are as many names, which tell the parameters apart."""
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return is_list and len(names) == len(set(map(bare_name, names))) == count

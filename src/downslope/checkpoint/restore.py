@@ -8,24 +8,28 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from downslope.algorithms.options import PLACES, WIDTHS
-from downslope.checkpoint.matching import likely_types, saved_ids
-from downslope.checkpoint.save import PENDING
+from downslope.checkpoint.flat import FLAT, as_floats
+from downslope.checkpoint.foreign import adopt
+from downslope.checkpoint.matching import parts_of, saved_ids
+from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.config.blocks import TORCH_FLAGS
+from downslope.distributed.state import Placed
 from downslope.engine.binding import checked_layout
+from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, Setup, label
 from downslope.engine.plan import State
 from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
-from downslope.schedules.pace import Pace, is_progress
+from downslope.schedules.pace import is_progress
 from downslope.storage.codes import code_keys
 from downslope.storage.halves import COMPENSATION, MASTER
 from downslope.storage.layout import HISTORY, ROUNDING_SEED
 from downslope.storage.paging import PagingError
-from downslope.storage.state import Conformed, StateError
+from downslope.storage.state import StateError
 from downslope.validation import brief, plain
 
 FORMAT_VERSION = 1
-_OURS_TO_KEEP = ("params", "param_names", PENDING, *TORCH_FLAGS, *WIDTHS, *PLACES)
+_OURS_TO_KEEP = ("params", "param_names", PENDING, SAVED_BITS, *TORCH_FLAGS, *WIDTHS, *PLACES)
 _CAN_BE_MADE = {HISTORY, ROUNDING_SEED, MASTER, COMPENSATION}
 """State that another library, or weights of another dtype, had no use for."""
 
@@ -36,77 +40,84 @@ class Restored(NamedTuple):
     groups: list[Group]
     state: State
     owners: dict[Tensor, str]
+    left_out: list[str]
+    """The parameters that start afresh, because the checkpoint has nothing that fits them."""
 
 
-def restore(groups: Sequence[Group], checkpoint: Any, pace: Pace, *, convert: bool) -> Restored:
+def restore(
+    groups: Sequence[Group], checkpoint: Any, engine: Engine, *, convert: bool, strict: bool
+) -> Restored:
     """What loading `checkpoint` gives, or a CheckpointError. Nothing is changed."""
-    saved_groups, saved_state = _parts(checkpoint)
+    saved_groups, saved_state = parts_of(checkpoint)
     if len(saved_groups) != len(groups):
         raise CheckpointError(
             f"the optimizer has {len(groups)} parameter groups, but the checkpoint has "
             f"{len(saved_groups)}. Build the optimizer as it was built then"
         )
-    result = Restored([], {}, {})
+    result, steps = Restored([], {}, {}, []), 0
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        entries = [saved_state.get(key, {}) for key in saved_ids(group, saved, f"group {at}")]
-        _check_type(group, saved, label(groups, at, 0) if entries else f"group {at}")
-        for key in () if convert else filter(group.__contains__, WIDTHS):
-            if plain(saved.get(key, group[key])) != group[key]:
-                raise CheckpointError(
-                    f"group {at} has {key}={group[key]!r}, but the checkpoint has "
-                    f"{brief(saved[key])}. Build the optimizer with that to resume exactly, "
-                    "or load with convert=True"
-                )
-        pending = saved.get(PENDING)
-        pending = list(pending) if isinstance(pending, list | tuple) else []
+        ids = saved_ids(group, saved, f"group {at}", strict=strict)
+        entries = [saved_state.get(key, {}) for key in ids]
+        saved, entries = _in_our_terms(
+            group, saved, entries, label(groups, at, 0) if ids else f"group {at}"
+        )
+        if FLAT in saved:
+            entries = [as_floats(e, saved[FLAT], key) for e, key in zip(entries, ids, strict=True)]
+        if not convert:
+            _check_widths(group, saved, at)
         new, setup = _restore_group(group, saved, at)
         result.groups.append(new)
+        pending = list(saved[PENDING]) if isinstance(saved.get(PENDING), list | tuple) else []
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
-            if any(value is not None for value in entry.values()):
-                name = label(groups, at, position)
-                result.state[param] = _restore_entry(setup, group, position, entry, name, pending)
-                result.owners[param] = setup.algorithm.name
-    steps = max((int(entry.get("step", 0)) for entry in result.state.values()), default=0)
+            name = label(groups, at, position)
+            if ids[position] is None:
+                result.left_out.append(name)
+            if all(value is None for value in entry.values()):
+                continue
+            try:
+                entry = _restore_entry(setup, group, position, entry, name, pending)
+            except CheckpointError:
+                if strict:
+                    raise
+                result.left_out.append(name)
+                continue
+            steps = max(steps, int(entry.get("step", 0)))
+            if param not in engine.others:
+                result.state[param], result.owners[param] = entry, setup.algorithm.name
     for new, saved in zip(result.groups, saved_groups, strict=True):
-        pace.resume(new, saved, steps)
+        engine.pace.resume(new, saved, steps)
     return result
 
 
-def _parts(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
-    def require(condition: object, problem: str) -> None:
-        if not condition:
-            raise CheckpointError(f"this is not a whole optimizer state_dict: {problem}")
-
-    require(isinstance(checkpoint, Mapping), f"it is a {type(checkpoint).__name__}")
-    groups, state = checkpoint.get("param_groups"), checkpoint.get("state")
-    require(isinstance(groups, list | tuple), "it has no list under 'param_groups'")
-    require(isinstance(state, Mapping), "it has no mapping under 'state'")
-    listed: set[int | str] = set()
-    for at, group in enumerate(groups):
-        ids = group.get("params") if isinstance(group, Mapping) else None
-        require(isinstance(ids, list | tuple), f"group {at} has no list under 'params'")
-        require(all(isinstance(key, int | str) for key in ids or ()), f"group {at} has bad ids")
-        listed.update(ids or ())
-    for key, entry in state.items():
-        require(key in listed, f"no group lists the state under {brief(key)}")
-        require(isinstance(entry, Mapping), f"the state under {key!r} is not a mapping")
-    return groups, state
-
-
-def _check_type(group: Group, saved: Mapping[str, Any], name: str) -> None:
+def _in_our_terms(
+    group: Group, saved: Mapping[str, Any], entries: list[Any], name: str
+) -> tuple[Mapping[str, Any], list[Any]]:
+    """The saved group and its entries, if they are of the group's algorithm."""
     version = saved.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
         raise CheckpointError(
             f"the checkpoint has format {brief(version)}, and this downslope reads up to "
             f"{FORMAT_VERSION}. Upgrade downslope"
         )
-    tagged = "format_version" in saved
-    theirs = [str(saved.get("type"))] if tagged else likely_types(saved)
+    theirs = [str(saved.get("type"))]
+    if "format_version" not in saved:
+        theirs, saved, entries = adopt(group["type"], saved, entries, group["params"])
     if group["type"] not in theirs:
         raise CheckpointError(
             f"{name} is updated by {group['type']}, but the checkpoint is from "
             f"{' or '.join(theirs)}. Build the optimizer with that algorithm, or start afresh"
         )
+    return saved, entries
+
+
+def _check_widths(group: Group, saved: Mapping[str, Any], at: int) -> None:
+    for key in filter(group.__contains__, WIDTHS):
+        also = plain(saved.get(SAVED_BITS)) if key == "state_bits" else plain(saved.get(key))
+        if group[key] not in (plain(saved.get(key, group[key])), also):
+            raise CheckpointError(
+                f"group {at} has {key}={group[key]!r}, but the checkpoint has {brief(saved[key])}. "
+                "Build the optimizer with that to resume exactly, or load with convert=True"
+            )
 
 
 def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Group, Setup]:
@@ -116,6 +127,8 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
         if key not in _OURS_TO_KEEP and not is_progress(key)
     }
     new = group | deepcopy(taken) | {"type": group["type"], "format_version": FORMAT_VERSION}
+    if FLAT not in saved:
+        new.pop(FLAT, None)
     if "betas" in new and "momentum" not in saved:
         new.pop("momentum", None)  # A scheduler left it, and it would hide the saved beta.
     try:
@@ -144,7 +157,7 @@ def _restore_entry(
         if setup.algorithm.wraps:
             return restore_wrapped(group, entry)
         layout = checked_layout(setup, param, name)
-        conformed = Conformed(setup.algorithm, layout, param, entry, position=position, copy=True)
+        conformed = Placed(setup.algorithm, layout, param, entry, position=position, copy=True)
         new = {key for slot in conformed.new for key in (slot, *code_keys(slot))}
         waiting = {key for key in new if key in pending}
         if missing := {key for key in new if key in layout.tensors} - waiting - _CAN_BE_MADE:
@@ -153,7 +166,8 @@ def _restore_entry(
         raise
     except (StateError, StepError) as error:
         raise CheckpointError(
-            f"the checkpoint's state does not fit {name}: {error}. Check that it is from this model"
+            f"the checkpoint's state does not fit {name}: {error}. "
+            "Check that it is from this model, or pass strict=False to leave it out"
         ) from None
     state = {key: value for key, value in conformed.state.items() if key not in waiting}
     return {key: deepcopy(x) if x is entry.get(key) else x for key, x in state.items()}

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import tomllib
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from downslope.atomic import replacing
 from downslope.config.text import MOST_DEPTH, TOO_DEEP, read_text
 from downslope.config.yaml_reader import RESOLVERS, Lines, read_yaml
 from downslope.errors import ConfigError, Problem, choices
@@ -149,9 +149,5 @@ class _Dumper(yaml.SafeDumper):
 
 def write_file(path: Path, text: str) -> None:
     """Replace a file, which is whole at every moment."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        temporary.write_text(text, encoding="utf-8")
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -10,6 +10,7 @@ from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.parameters import GivenGroup
 from downslope.config.recipe import Recipe
 from downslope.config.roles import Facts, survey
+from downslope.distributed.sharding import is_flat
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
 from downslope.validation import Problems
@@ -75,6 +76,9 @@ class Router:
             block, match = ways[at].block, rules[at].match if at >= 0 else None
             reason = "its group's type" if given.typed else "the main block"
             reason = f"groups[{at}]: {match}" if match else reason
+            if is_flat(param) and not block.algorithm.elementwise:
+                message = f"is a flat shard, but {block.type} is not elementwise. Use FSDP2 or zero"
+                raise ConfigError.at((*path, "params", position), message)
             why = block.fallback and _for_fallback(facts, param.dim(), bool(match and match.role))
             if block.fallback and why:
                 block, reason = block.fallback, f"{reason}; {block.type}'s fallback, as {why}"

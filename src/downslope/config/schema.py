@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config import dialects  # noqa: F401  It registers a schedule.
 from downslope.config.blocks import TORCH_FLAGS, spellings
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Slot
+from downslope.distributed.sharding import whole
 from downslope.engine.binding import Binding
 from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, Setup, label, members
@@ -38,11 +39,16 @@ def read_slot(
     at, position = _find(groups, param)
     binding = Binding(engine.setups(groups), groups, (at, position), state.get(param, {}))
     slot = _slot(binding.layout, key)
-    values = slot_values(binding.state, key, slot, binding.layout)
+    values = slot_values(binding.parts, key, slot, binding.layout)
     assert values is not None
     values = values.to(param.device, binding.layout.format.compute, copy=True)
     is_complex = param.is_complex() and slot.every == 1
-    return torch.view_as_complex(values.contiguous()) if is_complex else values
+    values = torch.view_as_complex(values.contiguous()) if is_complex else values
+    return _like(binding, values)
+
+
+def _like(binding: Binding, part: Tensor) -> Tensor:
+    return binding.sharding.wrap(part, binding.param.shape) if binding.sharding else part
 
 
 def write_slot(
@@ -61,7 +67,7 @@ def write_slot(
         )
     if not entry["step"] and not setups[place[0]].algorithm.uses_step_count:
         entry["step"] = 1  # Or else the first step would start the slot afresh.
-    if holds == "positive" and (as_real(values) < 0).any():
+    if holds == "positive" and (as_real(whole(values)) < 0).any():
         raise ConfigError.at("values", f"{key!r} cannot hold negative values")
     engine.settle([Binding(setups, groups, place, entry | {key: values.clone()})], state)
 
@@ -84,7 +90,9 @@ def master_weights(
         ):
             binding = Binding(setups, groups, (at, position), entry)
             codec = binding.layout.format.weight
-            weights[name] = decode(codec, "p", binding.buffers, param.shape, param.device)
+            weights[name] = _like(
+                binding, decode(codec, "p", binding.buffers, binding.weight.shape, param.device)
+            )
     return weights
 
 

@@ -49,7 +49,10 @@ class Batch:
         first = bindings[0]
         self.bindings, self.shares_memory = bindings, shares_memory
         self.group, self.layout, self.new = first.group, first.layout, first.new
-        self.device, self.grad_dtype = first.param.device, first.grad_dtype
+        self.device, self.grad_dtype = first.weight.device, first.grad_dtype
+        self.sharding = first.sharding
+        starts = np.array([binding.first_index for binding in bindings], np.int64)
+        self.first_indices = starts.astype(np.int32) if first.sharding else 0
         self.extent = Extent([binding.size for binding in bindings])
         self.columns = {key: Column.of([b.buffers[key] for b in bindings]) for key in first.buffers}
         self.cells = {
@@ -108,9 +111,10 @@ def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[B
             binding.group,
             layout.format,
             binding.grad_dtype,
-            binding.param.device,
+            binding.weight.device,
             binding.new,
-            layout.shape if algorithm.scratch else None,
+            layout.whole_shape if algorithm.scratch else None,
+            binding.sharding,
             tuple(layout.tensors),
             *(binding.state[name].item() for name in ("step", *algorithm.scalars)),
         )
@@ -118,7 +122,8 @@ def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[B
     batches = []
     for key, alike in kinds.items():
         most = len(alike)
-        if setups[alike[0].group].algorithm.scratch:
+        # Sharded batches all run at once, and must be the same on every rank.
+        if setups[alike[0].group].algorithm.scratch and alike[0].sharding is None:
             largest = max(1, *(tensor.numel() for tensor in alike[0].buffers.values()))
             most = max(1, SCRATCH_ELEMENTS // largest)
         for start in range(0, len(alike), most):

@@ -6,11 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
+from downslope.distributed.state import Placed, first_index, local_layout
 from downslope.engine.groups import Group, Setup, label
 from downslope.errors import StepError
-from downslope.storage.layout import WEIGHT_DTYPES, Layout, layout_of
-from downslope.storage.state import Conformed, StateError
+from downslope.storage.layout import WEIGHT_DTYPES, Layout
+from downslope.storage.state import StateError
 from downslope.storage.tensors import flaw, is_dense, is_lazy, overlaps_itself, same_order
+
+
+def flat_objection(setup: Setup) -> str | None:
+    """Why a group cannot work on pieces of its tensors."""
+    if not setup.algorithm.elementwise:
+        return f"{setup.algorithm.name} is not elementwise: it needs each tensor whole"
+    if setup.options.percentile_clipping < 100:
+        return "percentile clipping needs each tensor's whole norm"
+    if any(
+        getattr(slot, "every", 1) > 1
+        for slot in setup.algorithm.slots(setup.options, (1,)).values()
+    ):
+        return "sampled slots need each tensor whole"
+    return None
 
 
 def checked_layout(setup: Setup, param: Tensor, name: str) -> Layout:
@@ -23,7 +39,14 @@ def checked_layout(setup: Setup, param: Tensor, name: str) -> Layout:
         raise StepError(f"{name} is complex, and {setup.algorithm.name} {message}")
     if objection := setup.algorithm.objection(setup.options, tuple(param.shape)):
         raise StepError(f"{name} has shape {tuple(param.shape)}: {objection}")
-    return layout_of(setup.algorithm, setup.options, param.shape, param.dtype)
+    if (sharding := Sharding.of(param)) and (
+        any(placement.is_partial() for placement in sharding.placements)
+        or sharding.local_shape(param.shape) != local(param).shape
+    ):
+        raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
+    if is_flat(param) and (objection := flat_objection(setup)):
+        raise StepError(f"{name} is a flat shard, but {objection}. Use FSDP2 or zero")
+    return local_layout(setup.algorithm, setup.options, param)
 
 
 class Binding:
@@ -44,24 +67,26 @@ class Binding:
         self.group, position = place
         setup, name = setups[self.group], label(groups, *place)
         param: Tensor = groups[self.group]["params"][position]
-        self.param, self.name = param, name
+        self.param, self.name, self.sharding = param, name, Sharding.of(param)
+        self.layout = checked_layout(setup, param, name)
+        self.first_index = first_index(param, self.layout.whole_shape)
+        self.weight = param = local(param)
         if problem := flaw(param):
             raise StepError(f"{name} {problem}")
         if overlaps_itself(param):
             raise StepError(f"{name} has elements that share memory; clone it first")
-        self.layout = checked_layout(setup, param, name)
         try:
-            conformed = Conformed(setup.algorithm, self.layout, param, given, position=position)
+            placed = Placed(setup.algorithm, self.layout, self.param, given, position=position)
         except StateError as error:
             remedy = "Mend it, or call reset_state()"
             raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
-        self.set_weights_aside = conformed.set_weights_aside
-        self.state, self.new = conformed.state, frozenset(conformed.new)
+        self.set_weights_aside = placed.set_weights_aside
+        self.state, self.parts, self.new = placed.state, placed.parts, frozenset(placed.new)
         self.settled = self.holds(given)
         """Whether the optimizer's state is this one already."""
 
         tensors = self.layout.tensors
-        self.buffers = {key: self.state[key] for key in tensors if not tensors[key].host}
+        self.buffers = {key: self.parts[key] for key in tensors if not tensors[key].host}
         self.buffers["p"] = param
         self.size = self.layout.size
         self._homes: dict[str, Tensor] = {}
@@ -82,12 +107,17 @@ class Binding:
         weight = self.buffers["p"]
         if grad is not None and (is_lazy(grad) or not same_order(grad, weight)):
             self.staged_grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-        elif grad is not None and grad is not param.grad:
+        elif grad is not None and grad is not local(self.param.grad):
             self.staged_grad = grad
 
     def _strided(self, setup: Setup, grad: Tensor) -> Tensor:
         """The gradient as a strided tensor. A sparse one may narrow the binding to its rows."""
-        param, name = self.param, self.name
+        param, name = self.weight, self.name
+        if self.sharding is not None:
+            if is_dtensor(grad) and Sharding.of(grad) != self.sharding:  # Partial sums, mostly.
+                grad = grad.redistribute(placements=self.sharding.placements)  # type: ignore[attr-defined]
+            grad = self.sharding.part(grad)
+            grad = grad.wait() if hasattr(grad, "trigger_wait") else grad  # type: ignore[attr-defined]
         if grad._is_zerotensor():  # Autograd's zeros, which have no memory.
             grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
         if grad.layout is torch.strided and (problem := flaw(grad)):
@@ -134,7 +164,7 @@ class Binding:
 
     def watched(self) -> list[Tensor]:
         """The weight and the state, whose memory must stay as it is for the binding to hold."""
-        return [self.param, *(self.state[key] for key in self.layout.tensors)]
+        return [self.weight, *(self.parts[key] for key in self.layout.tensors)]
 
     def stage_in(self) -> None:
         """Fill the stand-ins."""

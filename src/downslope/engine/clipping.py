@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from downslope.config.settings import Clip
+from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.engine.groups import Setup
 from downslope.engine.plan import Work
 from downslope.engine.program import RESCALE, SCALE, load_gradient
@@ -57,11 +58,21 @@ def _norms(work: Work, order: float, backends: Backends) -> PerTensor:
     return norms
 
 
-def _overall(norms: PerTensor, order: float) -> float:
-    peak = float(norms.max(initial=0))
-    if order == math.inf or not 0 < peak < math.inf:
+def _joined(norms: PerTensor, order: float) -> PerTensor:
+    """The norm of each column of norms, without overflow."""
+    peak: PerTensor = norms.max(0, initial=0)
+    if order == math.inf or len(norms) == 1:
         return peak
-    return peak * float(np.sum((norms / peak) ** order) ** (1 / order))
+    with np.errstate(all="ignore"):
+        joined = peak * np.sum((norms / peak) ** order, 0) ** (1 / order)
+    return np.where((peak > 0) & (peak < math.inf), joined, peak)
+
+
+def _whole_norms(work: Sequence[Work], order: float, backends: Backends) -> list[PerTensor]:
+    own = [(item.batch.sharding, _norms(item, order, backends)) for item in work]
+    if not any(sharding for sharding, _ in own):
+        return [norms for _, norms in own]
+    return [_joined(table, order) for table in from_all_shards(own)]
 
 
 def _factor(limit: float, norm: float | PerTensor) -> PerTensor:
@@ -77,10 +88,16 @@ class Measured(NamedTuple):
     """In the clip's `norm_type`."""
 
 
-def measure(work: Sequence[Work], clip: Clip, backends: Backends) -> Measured:
+def measure(work: Sequence[Work], clip: Clip, backends: Backends, ranks: Ranks) -> Measured:
     """Read every gradient once."""
-    norms = [_norms(item, clip.norm_type, backends) for item in work]
-    return Measured(_overall(np.concatenate([[], *norms]), clip.norm_type), norms)
+    norms = _whole_norms(work, clip.norm_type, backends)
+    overall = float(_joined(np.concatenate([[], *norms]), clip.norm_type))
+    if ranks.partition is not None:
+        overall = float(_joined(np.array(ranks.each(overall)), clip.norm_type))
+    # Replicas have the same gradients, unless something has gone wrong on one of them.
+    if ranks.meshes and ranks.any(not math.isfinite(overall)) and math.isfinite(overall):
+        overall = math.nan
+    return Measured(overall, norms)
 
 
 class Scaling(NamedTuple):
@@ -104,11 +121,13 @@ def scalings(
 ) -> list[Scaling]:
     """The stages that clip norms, each acting on what the last one left."""
     shared = 1.0 if clip.global_norm is None else float(_factor(clip.global_norm, measured.overall))
-    result = []
-    for item, norms in zip(work, measured.norms, strict=True):
+    result, lengths = [], measured.norms
+    by_tensor = clip.tensor_norm or any(s.options.percentile_clipping < 100 for s in setups)
+    if by_tensor and clip.norm_type != 2:
+        lengths = _whole_norms(work, 2, backends)
+    for item, norms in zip(work, lengths, strict=True):
         scaling, percentile = Scaling(shared), setups[item.batch.group].options.percentile_clipping
         if clip.tensor_norm is not None or percentile < 100:
-            norms = norms if clip.norm_type == 2 else _norms(item, 2, backends)
             with np.errstate(all="ignore"):
                 if clip.tensor_norm is not None:
                     scaling = Scaling(shared * _factor(clip.tensor_norm, norms * shared))

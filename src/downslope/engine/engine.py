@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from downslope.config.recipe import Recipe
+from downslope.distributed.collectives import Ranks
+from downslope.distributed.sharding import Sharding, local
 from downslope.engine import clipping
 from downslope.engine.binding import Binding
 from downslope.engine.groups import Group, Setup, label, members, read_setups
 from downslope.engine.interrupts import Uninterrupted
-from downslope.engine.job import Job, run_all, share_workspace
+from downslope.engine.job import Job, share_workspace
 from downslope.engine.plan import Plan, State, Work
 from downslope.engine.program import LIMIT
+from downslope.engine.rounds import Rounds
 from downslope.errors import ConfigError, NonFiniteError, StepError
 from downslope.kernels.backends import Backends
 from downslope.schedules import pace
@@ -51,6 +54,10 @@ class Engine:
         self.last_step = StepInfo()
         self.owners: dict[Tensor, str] = {}
         """The algorithm that each parameter's state belongs to."""
+        self.partition: Any = None
+        """The process group whose ranks each step weights of their own, if there is one."""
+        self.others: set[Tensor] = set()
+        """The listed parameters that other ranks of the partition step."""
         self._torn = False
         self._skips = 0
         self._process = os.getpid()
@@ -107,8 +114,8 @@ class Engine:
         self.require_whole()
         if not all(group.get("train_mode", True) for group in groups):
             raise StepError("the parameters hold evaluation weights; call train() before step()")
-        if _only_asks_for_state(groups, state):
-            self._allocate(groups, state)
+        if self._only_asks_for_state(groups, state):
+            self.allocate(groups, state, having_grads=True)
             return
         moves = self.pace.before_step(groups)
         setups = self.setups(groups)
@@ -118,7 +125,7 @@ class Engine:
         plan, unsettled = self._plan, []
         if plan is None or work is None:
             self.check_owners(groups, state)
-            plan = Plan(groups, setups, state, plan)
+            plan = Plan(groups, setups, state, plan, self.others)
             work = plan.first_work()
             unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
         try:
@@ -139,10 +146,14 @@ class Engine:
         clips_norm = clip.global_norm is not None or clip.tensor_norm is not None
         clips_norm |= any(setup.options.percentile_clipping < 100 for setup in setups)
         nonfinite = self._nonfinite or ("skip" if clips_norm else "propagate")
-        norm = None
+        norm, ranks = None, Ranks(plan.meshes, self.partition)
         scalings = [clipping.Scaling()] * len(work)
+        if plan.has_flat and (clips_norm or nonfinite != "propagate"):
+            self._require_partition("gradient norms")
+        if plan.has_flat and clip.tensor_norm is not None:
+            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
         if clips_norm or nonfinite != "propagate":
-            measured = clipping.measure(work, clip, self.backends)
+            measured = clipping.measure(work, clip, self.backends, ranks)
             norm = measured.overall
             if not math.isfinite(norm) and nonfinite != "propagate":
                 self._refuse(work, measured, nonfinite)
@@ -151,18 +162,21 @@ class Engine:
 
         running = _advance(groups, setups)
         jobs = [Job(item, setups[item.batch.group], running[item.batch.group]) for item in work]
-        share_workspace(jobs)
         for job, scaling in zip(jobs, scalings, strict=True):
             setup = setups[job.batch.group]
             arguments = clipping.scale_arguments(scaling.factor, setup.options.maximize)
             if clip.value is not None:
                 arguments[LIMIT] = clip.value
             job.prepare(setup.algorithm.stages(setup.options, job), arguments, self.backends)
+        if plan.has_flat and any(job.has_joints() for job in jobs):
+            self._require_partition("sums over all weights")
+        share_workspace(jobs)
+        rounds = Rounds(jobs, ranks, list(zip(setups, running, strict=True)))
 
         with self.writing():
             self.settle(unsettled, state)
             torch.autograd.graph.increment_version(plan.params)
-            run_all(jobs)
+            rounds.run()
             for job, scaling in zip(jobs, scalings, strict=True):
                 job.count()
                 scaling.remember()
@@ -170,7 +184,9 @@ class Engine:
                 group.update({key: values[key] for key in setup.running})
             pace.apply(moves)
             scaled = clips_norm and any(np.any(scaling.factor < 1) for scaling in scalings)
-            self.last_step = StepInfo(norm, scaled or any(job.limited for job in jobs))
+            clipped = scaled or any(job.limited for job in jobs)
+            by_rank = clip.value or (self.partition and clips_norm)
+            self.last_step = StepInfo(norm, ranks.any(clipped) if by_rank else clipped)
             self._skips = 0
 
     def settle(self, bindings: Sequence[Binding], state: State) -> None:
@@ -181,10 +197,39 @@ class Engine:
             entry.update(binding.state)
             self.owners[binding.param] = self._setups[binding.group].algorithm.name
 
-    def _allocate(self, groups: Sequence[Group], state: State) -> None:
+    def allocate(
+        self, groups: Sequence[Group], state: State, *, having_grads: bool = False
+    ) -> None:
+        """Give state, at step 0, to the trainable parameters that have none."""
         setups = self.setups(groups)
-        places = [(at, position) for at, position, p in members(groups) if p.grad is not None]
-        self.settle([Binding(setups, groups, place, {}) for place in places], state)
+        bindings = [
+            Binding(setups, groups, (at, position), {})
+            for at, position, param in members(groups)
+            if (param.grad is not None if having_grads else param.requires_grad)
+            and not (state.get(param) or param in self.others or setups[at].algorithm.wraps)
+        ]
+        self.settle(bindings, state)
+
+    def _require_partition(self, needs: str) -> None:
+        if self.partition is None:
+            raise StepError(
+                f"the parameters are flat shards, and {needs} must span their ranks; "
+                "call optimizer.partition(process_group) with the group that they are sharded over"
+            )
+
+    def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
+        """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
+
+        All three signs are needed, since a real warmup also starts at a rate of 0. One rank's
+        share can show them by chance, so the ranks must agree.
+        """
+        if not all(_is_zero(group.get("lr")) for group in groups):
+            return False
+        params = [param for _, _, param in members(groups) if param.grad is not None]
+        grads = (local(param.grad) for param in params)
+        is_real = any(state.values()) or any(flaw(grad) or grad.any() for grad in grads)
+        meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
+        return not Ranks(list(meshes), self.partition).any(is_real)
 
     def _refuse(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> None:
         culprits = (
@@ -212,17 +257,6 @@ def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str,
     for algorithm, theirs in kin.items():
         algorithm.advance(theirs)
     return running
-
-
-def _only_asks_for_state(groups: Sequence[Group], state: State) -> bool:
-    """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
-
-    All three signs are needed, since a real warmup also starts at a rate of 0.
-    """
-    if any(state.values()) or not all(_is_zero(group.get("lr")) for group in groups):
-        return False
-    grads = [param.grad for _, _, param in members(groups) if param.grad is not None]
-    return not any(flaw(grad) or grad.any() for grad in grads)
 
 
 def _is_zero(rate: object) -> bool:

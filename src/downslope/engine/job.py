@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage
+from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage, Step
+from downslope.engine.binding import Binding
 from downslope.engine.groups import Setup
 from downslope.engine.plan import Work
 from downslope.engine.program import LIMIT, PEAK, Context, Values, trace
 from downslope.kernels.backends import Backends
-from downslope.kernels.launch import Column, Extent, Kernel
+from downslope.kernels.launch import Column, Extent, Kernel, PerTensor
 from downslope.storage.layout import ROUNDING_SEED
-from downslope.storage.noise import SEED, TICK
+from downslope.storage.noise import FIRST, SEED, TICK
 from downslope.storage.tensors import as_real
 
 _MOST_STAGES = 31
@@ -27,6 +28,16 @@ class _Launch(NamedTuple):
     extent: Extent
     columns: Mapping[str, Column]
     numbers: dict[str, Any]
+
+
+class PartialSums(dict[str, PerTensor]):
+    """The sums of a pass over this rank's shards."""
+
+
+def call(stage: Call, step: Step, device: torch.device) -> None:
+    """Run a stage of torch code, at the precision that it asks for."""
+    with torch.autocast(device.type, enabled=False):
+        stage.function(step)
 
 
 class Job:
@@ -40,12 +51,14 @@ class Job:
         self.options, self.group = setup.options, group
         self.scalars = dict(work.scalars)
         self.t = int(self.scalars.pop("step")) + 1
-        self.shape = self.batch.layout.shape
+        self.shape, sharding = self.batch.layout.whole_shape, self.batch.sharding
+        self.sharding = sharding if sharding and sharding.cuts else None
+        self._started = False
         self.values: dict[str, Any] = {}
         self._columns = self.batch.columns | {"g": work.grads}
         self._scratch: dict[str, Tensor] = {}
         self._stages: deque[_Launch | Call | Joint] = deque()
-        self.has_scratch = bool(setup.algorithm.scratch)
+        self.scratch_names = setup.algorithm.scratch
         self.limited = False
         """Whether a gradient value was clipped."""
 
@@ -64,6 +77,18 @@ class Job:
         targets = list(self._columns[slot].tensors)
         torch._foreach_copy_(targets, stacked.to(targets[0].device).unbind())
 
+    def parts(self, key: str) -> Sequence[Tensor]:
+        """Each parameter's own memory for a scratch buffer or a slot."""
+        return self._columns[key].tensors
+
+    def has_calls(self) -> bool:
+        """Whether any `Call` is still to come."""
+        return any(isinstance(stage, Call) for stage in self._stages)
+
+    def has_joints(self) -> bool:
+        """Whether any `Joint` is still to come."""
+        return any(isinstance(stage, Joint) for stage in self._stages)
+
     def scratch_bytes(self) -> int:
         """The size of the workspace that this job needs."""
         elements = len(self._setup.algorithm.scratch) * int(self.batch.extent.counts.sum())
@@ -73,7 +98,7 @@ class Job:
         """Take the scratch buffers from the start of `workspace`, which other jobs use too."""
         names, count = self._setup.algorithm.scratch, len(self.batch.bindings)
         room = workspace[: self.scratch_bytes()].view(self.batch.layout.format.compute)
-        tables = room.view(len(names), count, math.prod(self.shape))
+        tables = room.view(len(names), count, math.prod(self.batch.layout.shape))
         for name, table in zip(names, tables, strict=True):
             self._scratch[name] = table
             addresses = table.data_ptr() + np.arange(count) * table[0].nbytes
@@ -93,6 +118,7 @@ class Job:
             if seeds := self.batch.cells.get(ROUNDING_SEED):
                 tick = self.t * _MOST_STAGES + len(self._stages)
                 values.numbers.update({SEED: seeds.read() % 2**31, TICK: tick % 2**31})
+                values.numbers[FIRST] = self.batch.first_indices
             key = inner.rule, values.flags, every
             kernel = self.batch.kernels.get(key)
             if kernel is None:
@@ -106,6 +132,7 @@ class Job:
     def _compile(self, rule: Rule, values: Values, every: int, backends: Backends) -> Kernel:
         batch, scratch = self.batch, self._setup.algorithm.scratch
         limited = LIMIT in values.numbers
+        every = 1 if self.sharding else every
         context = Context(
             batch.layout.format, batch.grad_dtype, scratch, limited, every, self._for_show
         )
@@ -118,27 +145,40 @@ class Job:
 
     def _sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
         """Copies of every so-many-th weight and gradient, beside the slots of that size."""
-        columns = dict(self._columns)
-        for key in {"g", *self.batch.layout.format.weight.buffers("p", ())}:
+        columns, keys = (
+            dict(self._columns),
+            {"g", *self.batch.layout.format.weight.buffers("p", ())},
+        )
+        if self.sharding:  # The slots are full-size, and what is not in the sample is zeroed.
+            masks = [_in_sample(binding, every) for binding in self.batch.bindings]
+            for key in keys:
+                pairs = zip(columns[key].tensors, masks, strict=True)
+                columns[key] = Column.of(
+                    [as_real(x).where(mask.to(x.device), 0) for x, mask in pairs]
+                )
+            return self.batch.extent, columns
+        for key in keys:
             flat = [as_real(tensor).view(-1) for tensor in columns[key].tensors]
             columns[key] = Column.of([tensor[::every].contiguous() for tensor in flat])
         return Extent([(1, len(tensor)) for tensor in columns["g"].tensors]), columns
 
-    def run(self) -> Joint | None:
-        """Run stages up to the next joint one, and return that; or else finish the job."""
-        for binding in self.batch.staged if self.batch.shares_memory else ():
+    def run(self) -> Joint | Call | PartialSums | None:
+        """Run stages up to one that needs other jobs or ranks, and return that; or else finish."""
+        for binding in self.batch.staged if self.batch.shares_memory and not self._started else ():
             binding.stage_in()
+        self._started = True
         while self._stages:
             stage = self._stages.popleft()
-            if isinstance(stage, Joint):
+            if isinstance(stage, Joint) or (isinstance(stage, Call) and self.sharding):
                 return stage
             if isinstance(stage, Call):
-                with torch.autocast(self.batch.device.type, enabled=False):
-                    stage.function(self)
+                call(stage, self, self.batch.device)
                 continue
             results = stage.kernel(stage.extent, stage.columns, stage.numbers | self.values)
             if PEAK in results:
                 self.limited |= bool((results.pop(PEAK) > stage.numbers[LIMIT]).any())
+            if results and self.sharding:
+                return PartialSums(results)
             self.values.update(results)
         for binding in self.batch.staged:
             binding.stage_out()
@@ -150,26 +190,24 @@ class Job:
             self.batch.cells[key].write(value)
 
 
+def _in_sample(binding: Binding, every: int) -> Tensor:
+    """Which of a shard's elements have an index in the whole that `every` divides."""
+    shape, index = binding.layout.whole_shape, torch.tensor(0)
+    assert binding.sharding is not None
+    for size, side in zip(shape, binding.sharding.box(shape), strict=True):
+        index = index[..., None] * size + torch.arange(side.start, side.stop)
+    return index % every == 0
+
+
 def share_workspace(jobs: Sequence[Job]) -> None:
-    """Give each device one workspace, as large as its largest job needs."""
-    users: dict[torch.device, list[Job]] = {}
+    """Jobs that run in turn share their device's workspace. Sharded ones run at once."""
+    users: dict[object, list[Job]] = {}
     for job in jobs:
-        if job.has_scratch:
-            users.setdefault(job.batch.device, []).append(job)
-    for device, sharing in users.items():
+        if job.scratch_names:
+            alone = job.sharding or job.has_joints()
+            users.setdefault(job if alone else job.batch.device, []).append(job)
+    for sharing in users.values():
         size = max(8, *(job.scratch_bytes() for job in sharing))
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspace = torch.empty(size, dtype=torch.uint8, device=sharing[0].batch.device)
         for job in sharing:
             job.lay_out_scratch(workspace)
-
-
-def run_all(jobs: Sequence[Job]) -> None:
-    """Run jobs to their end, meeting at their joint stages."""
-    while jobs:
-        waiting: dict[Joint, list[Job]] = {}
-        for job in jobs:
-            if joint := job.run():
-                waiting.setdefault(joint, []).append(job)
-        for joint, arrived in waiting.items():
-            joint.function(arrived)
-        jobs = [job for arrived in waiting.values() for job in arrived]

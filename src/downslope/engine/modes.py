@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from downslope.algorithms.base import Pass
+from downslope.distributed.sharding import local
 from downslope.engine.batch import make_batches
 from downslope.engine.binding import Binding
 from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, members
-from downslope.engine.job import Job, run_all
+from downslope.engine.job import Job
 from downslope.engine.plan import State, Work
 from downslope.engine.program import RESCALE, SCALE
+from downslope.engine.rounds import Rounds
 from downslope.kernels.launch import Column
 from downslope.storage.state import ASIDE
 
@@ -60,9 +62,9 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
 
     with engine.writing():
         for binding in restored:
-            binding.param.copy_(binding.state.pop(ASIDE))
+            binding.weight.copy_(local(binding.state.pop(ASIDE)))
         engine.settle(bindings, state)
-        torch.autograd.graph.increment_version([binding.param for binding in computed])
-        run_all(jobs)
+        torch.autograd.graph.increment_version([binding.param for binding in bindings])
+        Rounds(jobs).run()
         for at in changing:
             groups[at]["train_mode"] = training

@@ -1,12 +1,13 @@
 """The batches of a step, kept for as long as every tensor stays what and where it was."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, chain, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
 from downslope.engine.batch import Batch, make_batches
 from downslope.engine.binding import Binding, checked_layout
 from downslope.engine.groups import Group, Setup, members
@@ -66,9 +67,15 @@ class Plan:
     """
 
     def __init__(
-        self, groups: Sequence[Group], setups: Sequence[Setup], state: State, old: "Plan | None"
+        self,
+        groups: Sequence[Group],
+        setups: Sequence[Setup],
+        state: State,
+        old: "Plan | None",
+        others: Collection[Tensor] = (),
     ) -> None:
-        active = [member for member in members(groups) if member[2].grad is not None]
+        """`others` are the parameters that other ranks step."""
+        active = [it for it in members(groups) if it[2].grad is not None and it[2] not in others]
         kept = old.still_valid(setups, state) if old else {}
         bindings = []
         for at, position, param in active:
@@ -79,6 +86,8 @@ class Plan:
         self.batches = make_batches(bindings, setups)
         self.bindings = [binding for batch in self.batches for binding in batch.bindings]
         self.params = [binding.param for binding in self.bindings]
+        self.meshes = list(dict.fromkeys(b.sharding.mesh for b in self.batches if b.sharding))
+        self.has_flat = any(map(is_flat, self.params))
         self._slices = list(pairwise([0, *accumulate(len(b.bindings) for b in self.batches)]))
         self._setups = setups
         self._remember(groups, state)
@@ -86,12 +95,13 @@ class Plan:
     def _remember(self, groups: Sequence[Group], state: State) -> None:
         reusable = [binding for binding in self.bindings if binding.reusable]
         watched = [binding.watched() for binding in reusable]
-        grads = [_grad_of(binding.param) for binding in reusable]
+        grads = [local(binding.param.grad) for binding in reusable]
         self._known = [
             _Known(binding, self._setups[binding.group], tensors, prints, type(grad))
             for binding, tensors, prints, grad in zip(
                 reusable, watched, _prints(watched, grads), grads, strict=True
             )
+            if binding.sharding is None
         ]
         self._whole = len(reusable) == len(self.bindings) and all(
             isinstance(entry, dict) for entry in (state, *state.values())
@@ -105,6 +115,9 @@ class Plan:
         places = [place[id(param)] for param in self.params]
         self._places = None if places == list(range(len(self._listed))) else places
         self._state = state
+        sharded = [binding for binding in reusable if binding.sharding]
+        self._wrappers = [x for b in sharded for x in (b.param, *b.state.values()) if is_dtensor(x)]
+        self._parts = list(map(local, self._wrappers))
         self._contents = Contents([state, *(state[param] for param in self.params)])
         self._watched = pack(list(chain.from_iterable(watched)))
         self._watched_prints = fingerprints(self._watched).tobytes()
@@ -140,7 +153,7 @@ class Plan:
     def first_work(self) -> list[Work]:
         """The work of the step that the plan was made for."""
         grads = [
-            _grad_of(b.param) if b.staged_grad is None else b.staged_grad for b in self.bindings
+            local(b.param.grad) if b.staged_grad is None else b.staged_grad for b in self.bindings
         ]
         work = self._work(Column.of(grads), self._setups)
         assert work is not None
@@ -170,6 +183,15 @@ class Plan:
         if list(map(type, listed)) != self._grad_types:
             return None
         tensors = listed if self._places is None else list(map(listed.__getitem__, self._places))
+        if self.meshes:
+            if not identical(list(map(local, self._wrappers)), self._parts):
+                return None
+            pairs = zip(tensors, self.bindings, strict=True)
+            if any(Sharding.of(grad) != binding.sharding for grad, binding in pairs):
+                return None
+            tensors = list(map(local, tensors))
+            if any(type(grad) is not Tensor for grad in tensors):
+                return None
         prints = fingerprints(pack(tensors))
         addresses = prints[:, 0]
         if prints[:, 1].tobytes() != self._digests or UNUSABLE in addresses.tolist():

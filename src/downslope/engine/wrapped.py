@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.engine.groups import Group, Setup
 from downslope.engine.plan import State
 from downslope.errors import ConfigError, StepError
@@ -28,6 +29,8 @@ def step_wrapped(
     if kind is None:
         raise ConfigError.at("type", "cannot change from lbfgs; build another optimizer")
     for param in group["params"]:
+        if is_dtensor(param) or is_flat(param):
+            raise StepError("lbfgs cannot take sharded parameters; use another algorithm")
         if entry := state.get(param):  # `to` may have moved it.
             entry.update({key: moved(value, param.device) for key, value in entry.items()})
     if closure is None:

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from downslope.atomic import replacing
 
 
 def cache_folder() -> Path:
@@ -40,10 +41,5 @@ def write(key: str, code: bytes) -> None:
     with suppress(OSError, RuntimeError):
         folder = cache_folder() / "kernels"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".part")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(_checksum(key, code) + code)
-            os.replace(temporary, folder / key)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with replacing(folder / key, mode=0o600) as file:
+            file.write(_checksum(key, code) + code)

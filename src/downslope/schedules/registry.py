@@ -1,5 +1,6 @@
 """All schedules by their type names: ours, torch's, and those that users register."""
 
+import importlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
@@ -18,6 +19,7 @@ S = TypeVar("S", bound=type[Schedule] | type[LRScheduler])
 
 
 def _all() -> dict[str, type[Schedule] | type[LRScheduler]]:
+    importlib.import_module("downslope.config.dialects")  # Its types are slow to import up front.
     torchs = {
         name: kind
         for name, kind in vars(lr_scheduler).items()
@@ -36,7 +38,9 @@ def register_schedule(kind: S) -> S:
     name = getattr(kind, "name", None) if issubclass(kind, Schedule) else kind.__name__
     if not isinstance(name, str) or not name.isidentifier():
         raise ConfigError.at("name", f"got {name!r}; expected one word")
-    for taken, known in _all().items():
+    for taken, known in (
+        _REGISTERED if kind.__module__.startswith("downslope.") else _all()
+    ).items():
         same = (known.__module__, known.__qualname__) == (kind.__module__, kind.__qualname__)
         if squeezed(taken) == squeezed(name) and not same:
             raise ConfigError.at("name", f"{name!r} is taken by {known.__module__}; choose another")

@@ -1,7 +1,8 @@
 """Decides, from options and shapes alone, which tensors make up a parameter's state."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,6 +80,17 @@ class Layout(NamedTuple):
     """Whether kernels need the elements in their logical order, not just in the same one."""
     page_folder: Path | None
     """Set if the state is paged."""
+    arrays: tuple[str, ...]
+    """The keys of the `Array` slots."""
+    sampled: dict[str, int]
+    """The slots that the algorithm wants for every so-many-th weight only."""
+    of_whole: "Layout | None" = None
+    """Where this is the layout of one rank's shard: that of the whole parameter."""
+
+    @property
+    def whole_shape(self) -> Shape:
+        """`shape`, before any sharding."""
+        return (self.of_whole or self).shape
 
     @property
     def size(self) -> tuple[int, int]:
@@ -113,7 +125,9 @@ def _weight_codec(o: Options, dtype: torch.dtype) -> Codec:
     return _ROUNDINGS[o.rounding or ("stochastic" if dtype == torch.bfloat16 else "master")](dtype)
 
 
-def _slot_codec(o: Options, slot: Slot, shape: Shape, weight: Codec, full: Codec) -> Codec:
+def _slot_codec(
+    o: Options, slot: Slot, shape: Shape, weight: Codec, full: Codec, cut: Sequence[int]
+) -> Codec:
     if o.state_bits == 32 or math.prod(shape) < max(1, o.min_quantized_size):
         return full
     if slot.holds == "weights":
@@ -121,14 +135,16 @@ def _slot_codec(o: Options, slot: Slot, shape: Shape, weight: Codec, full: Codec
         if isinstance(weight, Half) and not isinstance(weight, Master | Kahan):
             return Stochastic(weight.dtype)
         return full
-    is_matrix = len(shape) > 1 and slot.every == 1
+    is_matrix = len(shape) > 1 and slot.every == 1 and not any(cut)  # A cut row would cut blocks.
     if o.state_bits == 8 and is_matrix and rows_and_columns(shape)[1] >= NARROWEST_CODED_ROW:
         return code_for(slot)
     return Stochastic(torch.bfloat16, positive=slot.holds == "positive")
 
 
-def layout_of(algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.dtype) -> Layout:
-    """The layout for a parameter of this shape and dtype."""
+def layout_of(
+    algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.dtype, cut: Sequence[int] = ()
+) -> Layout:
+    """The layout for a parameter of this shape and dtype, which shards `cut` in some dimensions."""
     shape, weight = tuple(shape), _weight_codec(o, dtype.to_real())
     compute = torch.promote_types(dtype.to_real(), torch.float32)
     real_shape = (*shape, 2) if dtype.is_complex else shape
@@ -139,12 +155,17 @@ def layout_of(algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.
     if o.percentile_clipping < 100:
         tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, host=True, initial=-1)
     tensors |= {key: Spec(*it) for key, it in weight.buffers("p", shape).items() if key != "p"}
-    slots = []
+    slots, arrays, sampled = [], [], {}
     for key, slot in algorithm.slots(o, shape).items():
         if isinstance(slot, Array):
             tensors[key] = Spec(slot.shape, compute)
+            arrays.append(key)
             continue
-        codec = _slot_codec(o, slot, real_shape, weight, Plain(compute))
+        if slot.every > 1:
+            sampled[key] = slot.every
+        if cut:  # Shards of a sample would be uneven, so they keep a value for every weight.
+            slot = replace(slot, every=1)
+        codec = _slot_codec(o, slot, real_shape, weight, Plain(compute), cut)
         slots.append((key, slot, codec))
         for name, buffer in codec.buffers(key, _slot_shape(real_shape, slot)).items():
             tensors[name] = Spec(*buffer)
@@ -153,5 +174,13 @@ def layout_of(algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.
     kind = _format(compute, weight, tuple(slots))
     if kind.noisy:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True)
-    ordered = kind.noisy or bool(algorithm.scratch) or any(slot.every > 1 for _, slot, _ in slots)
-    return Layout(kind, real_shape, tensors, ordered, page_folder(o.page_dir) if o.paged else None)
+    ordered = kind.noisy or bool(algorithm.scratch) or bool(sampled)
+    return Layout(
+        kind,
+        real_shape,
+        tensors,
+        ordered,
+        page_folder(o.page_dir) if o.paged else None,
+        tuple(arrays),
+        sampled,
+    )

@@ -9,8 +9,9 @@ from itertools import count
 
 from downslope.kernels.graph import Graph, Value
 
-SEED, TICK = "noise seed", "noise tick"
-"""Kernel arguments below 2**31. The tick differs for every step, and every pass within one."""
+SEED, TICK, FIRST = "noise seed", "noise tick", "noise first"
+"""Kernel arguments that fit an int32. The tick differs for every step, and every pass within one.
+The first element of a shard has the index `FIRST`."""
 
 
 def _scramble(x: Value) -> Value:
@@ -25,10 +26,10 @@ def _mix(x: Value) -> Value:
 
 def draws(graph: Graph) -> Iterator[Value]:
     """Endless independent draws of 16 bits for each element."""
-    seed, tick = (graph.argument(name).to("i32") for name in (SEED, TICK))
+    seed, tick, first = (graph.argument(name).to("i32") for name in (SEED, TICK, FIRST))
     key = _mix(_mix(seed + 1) ^ _mix(tick + 0x9E3779B9))
     for stream in count():
         # The key is new at each step and this is a bijection, so each element's bits are uniform.
-        bits = _scramble(graph.position() + _mix(key + stream))
+        bits = _scramble(graph.position() + (first + _mix(key + stream)))
         yield bits >> 16
         yield bits & 0xFFFF

@@ -47,12 +47,18 @@ def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) 
     shape, code = layout.slot_shape(slot), code_for(slot)
     if (value := state.get(key)) is not None:
         real = as_real(value) if isinstance(value, Tensor) else value
+        if slot.every > 1 and isinstance(real, Tensor) and real.shape == layout.shape:
+            real = real.reshape(-1)[:: slot.every]  # Shards keep a value for every weight.
         return checked(key, real, Spec(shape, torch.float32))
     if not any(name in state for name in code_keys(key)):
         return None
     specs = code.buffers(key, shape)
     buffers = {name: checked(name, state.get(name), Spec(*specs[name])) for name in specs}
     return decode(code, key, buffers, shape, buffers[code_keys(key)[0]].device)
+
+
+def _is_like(value: object, spec: Spec) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (spec.shape, spec.dtype)
 
 
 class Conformed:
@@ -90,7 +96,7 @@ class Conformed:
         for key, initial in algorithm.scalars.items():
             self._scalar(key, initial)
         if ROUNDING_SEED in layout.tensors:
-            self._scalar(ROUNDING_SEED, zlib.crc32(repr((position, layout.shape)).encode()))
+            self._scalar(ROUNDING_SEED, zlib.crc32(repr((position, layout.whole_shape)).encode()))
         for key, slot, codec in layout.format.slots:
             self._slot(key, slot, codec, started=steps > 0)
         for key, spec in layout.tensors.items():
@@ -131,7 +137,6 @@ class Conformed:
         state, shape = self.state, self._layout.slot_shape(slot)
         names, forms = list(codec.buffers(key, shape)), [key, *code_keys(key)]
         present = [name for name in forms if name in state]
-        dtype = self._layout.tensors[names[0]].dtype
         if not present:
             self.new.add(key)
         values: Tensor | None
@@ -139,7 +144,7 @@ class Conformed:
         if slot.holds == "weights" and not (started and present):
             values = as_real(self._param.detach())
             values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
-        elif present == names and getattr(state[names[0]], "dtype", None) == dtype:
+        elif present == names and _is_like(state[names[0]], self._layout.tensors[names[0]]):
             return
         else:
             values = slot_values(state, key, slot, self._layout)

@@ -69,7 +69,7 @@ def is_lazy(tensor: Tensor) -> bool:
 def flaw(tensor: Tensor) -> str | None:
     """Why a tensor's values cannot be read from memory, or None if they can."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, which is not supported; use plain tensors"
+        return f"is a {type(tensor).__name__}, which is not supported here; use plain tensors"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return "is not an ordinary dense tensor; convert it to one"
     if tensor.is_meta:

@@ -1,0 +1,84 @@
+"""State per rank and collectives per step, as the world grows. The ranks run on this CPU."""
+
+import contextlib
+import tempfile
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import downslope as ds
+from benchmarks.workloads import WORKLOADS, make_params, print_header, print_row
+from downslope.distributed.collectives import objects_from
+
+CASES = [
+    ("adamw", "shards"),
+    ("adamw_8bit", "shards"),
+    ("prodigy", "shards"),
+    ("lamb", "shards"),
+    ("adafactor", "shards"),
+    ("muon", "shards"),
+    ("soap", "shards"),
+    ("adamw", "zero"),
+]
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    made = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if "c10d" in operation.namespace:
+                made.append(operation)
+            return operation(*args, **kwargs or {})
+
+    with Counter():
+        yield made
+
+
+def measure(rank, world_size, folder, results):
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    mesh = init_device_mesh("cpu", (world_size,))
+    for name, way in CASES:
+        params = make_params(
+            [tuple(max(1, n // 4) for n in shape) for shape in WORKLOADS["gpt"][1:]]
+        )
+        if way == "shards":
+            params = [
+                torch.nn.Parameter(distribute_tensor(p.data, mesh, [Shard(0)])) for p in params
+            ]
+        make = ds.zero if way == "zero" else ds.build
+        optimizer = make(params, {"type": name, "clip": {"global_norm": 1.0}})
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        with counting_collectives() as made:
+            optimizer.step()
+        most = max(objects_from(None, optimizer.memory().total_bytes))
+        if rank == 0:
+            results.put(((name, way), most, len(made)))
+    dist.destroy_process_group()
+
+
+def main():
+    rows = {case: [] for case in CASES}
+    results = mp.get_context("spawn").SimpleQueue()
+    for world_size in (1, 2, 4):
+        with tempfile.TemporaryDirectory() as folder:
+            mp.spawn(measure, (world_size, folder, results), world_size)
+        while not results.empty():
+            case, *figures = results.get()
+            rows[case].append(figures)
+    print_header("type", "way", "MB on 1 rank", "on 2", "on 4", "collectives on 4")
+    for case, figures in rows.items():
+        print_row(*case, *(f"{size / 1e6:.2f}" for size, _ in figures), figures[-1][1])
+
+
+if __name__ == "__main__":
+    main()

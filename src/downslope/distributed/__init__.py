@@ -1,0 +1,1 @@
+"""Shards and collectives. The algorithms never see any of this."""

@@ -1,0 +1,140 @@
+"""The collectives of a step. Each serves all tensors at once, so their number is fixed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from downslope.distributed.sharding import Sharding
+from downslope.kernels.launch import PerTensor
+from downslope.storage.codecs import Shape
+
+
+def _gather(mesh: Any, dims: Iterable[int], values: PerTensor) -> PerTensor:
+    """One row for each rank along these mesh dimensions."""
+    table = torch.from_numpy(values)[None].to(mesh.device_type)
+    for dim in dims:
+        rows = [torch.empty_like(table) for _ in range(mesh.size(dim))]
+        dist.all_gather(rows, table, group=mesh.get_group(dim))
+        table = torch.cat(rows)
+    return table.cpu().numpy()
+
+
+def from_all_shards(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[PerTensor]:
+    """For each array of per-tensor values, a table with a row from each shard.
+
+    Every rank then combines the same rows in the same order, and so gets the same bits.
+    """
+    tables = [values[None] for _, values in items]
+    teams: dict[Any, list[int]] = {}
+    for at, (sharding, _) in enumerate(items):
+        if sharding and sharding.cuts:
+            teams.setdefault(sharding.team, []).append(at)
+    for (mesh, dims), members in teams.items():
+        arrays = [items[at][1] for at in members]
+        table = _gather(mesh, dims, np.concatenate(arrays))
+        parts = np.split(table, np.cumsum([len(array) for array in arrays[:-1]]), axis=1)
+        for at, part in zip(members, parts, strict=True):
+            tables[at] = part
+    return tables
+
+
+class Ranks(NamedTuple):
+    """The ranks that take a step together: those of some meshes, and those of a partition.
+
+    In a partition, as under ZeRO or with flat shards, each rank has weights of its own.
+    """
+
+    meshes: Sequence[Any] = ()
+    partition: Any = None
+
+    def each(self, value: Any) -> list[Any]:
+        """`value` from each rank of the partition."""
+        return [value] if self.partition is None else objects_from(self.partition, value)
+
+    def place(self) -> int:
+        """This rank's place among the results of `each`."""
+        return 0 if self.partition is None else int(dist.get_rank(self.partition))
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on any rank, replicas included."""
+        for mesh in self.meshes:
+            flag = bool(_gather(mesh, range(mesh.ndim), np.array([float(flag)])).any())
+        return any(self.each(flag))
+
+
+def objects_from(group: Any, value: Any) -> list[Any]:
+    """`value` from each rank of a process group."""
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+class Crew(NamedTuple):
+    """The ranks that hold one tensor's shards: a group with them in it, and where each stands."""
+
+    group: Any
+    ranks: list[int]
+    coordinates: list[list[int]]
+    me: int
+
+
+@cache
+def crew_of(sharding: Sharding) -> Crew:
+    """Shards over several mesh dimensions have no group of their own, so they use the world's."""
+    mesh, dims = sharding.team
+    group: Any = mesh.get_group(dims[0]) if len(dims) == 1 else dist.group.WORLD
+    own = mesh.get_coordinate()
+    choices = [range(mesh.size(at)) if at in dims else [own[at]] for at in range(mesh.ndim)]
+    coordinates = [list(coordinate) for coordinate in product(*choices)]
+    ranks = [dist.get_group_rank(group, int(mesh.mesh[tuple(place)])) for place in coordinates]
+    return Crew(group, ranks, coordinates, coordinates.index(list(own)))
+
+
+class Parcel(NamedTuple):
+    """A sharded tensor, and the member of its crew that works on it. Only that has `whole`."""
+
+    sharding: Sharding
+    shape: Shape
+    part: Tensor
+    owner: int
+    whole: Tensor | None
+
+
+def exchange(parcels: Sequence[Parcel], *, inward: bool) -> None:
+    """Send all parts to their owners, or back from them, in one all-to-all for each group."""
+    routes: dict[Any, list[Parcel]] = {}
+    for parcel in parcels:
+        routes.setdefault((crew_of(parcel.sharding).group, parcel.part.dtype), []).append(parcel)
+    for (group, dtype), alike in routes.items():
+        parts: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
+        pieces: list[list[Tensor]] = [[] for _ in parts]
+        for sharding, shape, part, owner, whole in alike:
+            crew = crew_of(sharding)
+            parts[crew.ranks[owner]].append(part)
+            if whole is not None:
+                for rank, coordinate in zip(crew.ranks, crew.coordinates, strict=True):
+                    pieces[rank].append(whole[sharding.box(shape, coordinate)])
+        sent, received = (parts, pieces) if inward else (pieces, parts)
+        device = alike[0].sharding.mesh.device_type
+        sizes = [
+            [sum(math.prod(t.shape) for t in rank) for rank in side] for side in (received, sent)
+        ]
+        incoming, outgoing = (torch.empty(sum(side), dtype=dtype, device=device) for side in sizes)
+        for tensor, room in _laid_out(sent, outgoing):
+            room.copy_(tensor)
+        dist.all_to_all_single(incoming, outgoing, sizes[0], sizes[1], group=group)
+        for tensor, room in _laid_out(received, incoming):
+            tensor.copy_(room)
+
+
+def _laid_out(by_rank: list[list[Tensor]], flat: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    tensors = [tensor for rank in by_rank for tensor in rank]
+    rooms = flat.split([tensor.numel() for tensor in tensors]) if tensors else ()
+    return ((t, room.view(t.shape)) for t, room in zip(tensors, rooms, strict=True))

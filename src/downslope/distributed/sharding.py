@@ -1,0 +1,103 @@
+"""How a DTensor is cut up. torch's distributed modules are imported only once one is met."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.storage.codecs import Shape
+
+Box = tuple[slice, ...]
+
+
+def is_dtensor(value: object) -> bool:
+    """Whether a value is a DTensor."""
+    return hasattr(value, "_local_tensor")
+
+
+def local(tensor: Any) -> Any:
+    """A DTensor's own part; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def whole(value: Any) -> Any:
+    """A DTensor gathered, which all its ranks must ask for; anything else as it is."""
+    return value.full_tensor() if is_dtensor(value) else value
+
+
+def is_flat(param: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed has flattened the parameter, and given this rank a piece."""
+    return any(
+        getattr(param, mark, None) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_numel")
+    )
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A device mesh, and a placement for each of its dimensions."""
+
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Sharding | None":
+        """A DTensor's sharding, or None for a plain tensor."""
+        return cls(tensor.device_mesh, tuple(tensor.placements)) if is_dtensor(tensor) else None
+
+    @cached_property
+    def cuts(self) -> list[tuple[int, int]]:
+        """Each mesh dimension that shards, with the tensor dimension that it cuts, in order.
+
+        FSDP2 cuts what tensor parallelism has already cut, and marks that as a strided shard.
+        """
+        cuts = [(at, p) for at, p in enumerate(self.placements) if hasattr(p, "dim")]
+        return [
+            (at, p.dim) for at, p in sorted(cuts, key=lambda cut: hasattr(cut[1], "split_factor"))
+        ]
+
+    @cached_property
+    def team(self) -> tuple[Any, tuple[int, ...]]:
+        """The same for all tensors whose shards lie on the same ranks."""
+        return self.mesh, tuple(sorted(at for at, _ in self.cuts))
+
+    @cached_property
+    def by_rows(self) -> "Sharding":
+        """The sharding over the same ranks that cuts the first dimension only."""
+        from torch.distributed.tensor import Shard
+
+        cut = self.team[1]
+        return Sharding(
+            self.mesh, tuple(Shard(0) if at in cut else p for at, p in enumerate(self.placements))
+        )
+
+    def box(self, shape: Shape, coordinate: Any = None) -> Box:
+        """The part of a tensor that a rank holds; by default, this rank."""
+        coordinate = coordinate or self.mesh.get_coordinate()
+        box = [slice(0, size) for size in shape]
+        for at, dim in self.cuts:
+            start, stop = box[dim].start, box[dim].stop
+            chunk = -(-(stop - start) // self.mesh.size(at))
+            first = min(stop, start + chunk * coordinate[at])
+            box[dim] = slice(first, min(stop, first + chunk))
+        return tuple(box)
+
+    def local_shape(self, shape: Shape, coordinate: Any = None) -> Shape:
+        """The shape of that part."""
+        return tuple(side.stop - side.start for side in self.box(shape, coordinate))
+
+    def part(self, value: Tensor) -> Tensor:
+        """This rank's part of a whole tensor, or of a DTensor however that is cut."""
+        own: Tensor = (
+            local(value) if Sharding.of(value) == self else whole(value)[self.box(value.shape)]
+        )
+        return own
+
+    def wrap(self, part: Tensor, shape: Shape) -> Tensor:
+        """The DTensor of which `part` is this rank's. Unlike `from_local`, it moves nothing."""
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), part.dtype)
+        return DTensor(part, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)

@@ -1,0 +1,124 @@
+"""The state of a sharded parameter: DTensors, whose own parts the kernels work on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from downslope.algorithms.base import Algorithm
+from downslope.algorithms.options import Options
+from downslope.distributed.sharding import Sharding, local, whole
+from downslope.storage.codecs import Shape
+from downslope.storage.codes import code_keys
+from downslope.storage.layout import Layout, layout_of
+from downslope.storage.state import ASIDE, Conformed, StateError, slot_values
+
+
+def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:
+    return sharding.by_rows if key in layout.arrays else sharding
+
+
+def local_layout(algorithm: Algorithm[Any], o: Options, param: Tensor) -> Layout:
+    """The layout of this rank's part. All choices follow from the whole shape."""
+    sharding = Sharding.of(param)
+    if sharding is None:
+        return layout_of(algorithm, o, param.shape, param.dtype)
+    layout = layout_of(
+        algorithm, o, param.shape, param.dtype, cut=[dim for _, dim in sharding.cuts]
+    )
+    tensors = {
+        key: spec
+        if spec.host
+        else spec._replace(shape=_sharding_of(key, layout, sharding).local_shape(spec.shape))
+        for key, spec in layout.tensors.items()
+    }
+    return layout._replace(
+        shape=sharding.local_shape(layout.shape), tensors=tensors, ordered=True, of_whole=layout
+    )
+
+
+def first_index(param: Tensor, shape: Shape) -> int:
+    """Where this rank's elements start, if all shards are laid end to end.
+
+    For shards of whole rows, that is their true index, so rounding is as in one process.
+    """
+    if (sharding := Sharding.of(param)) is None:
+        return 0
+    box, own = sharding.box(shape), sharding.local_shape(shape)
+    return sum(
+        side.start * math.prod(own[:at]) * math.prod(shape[at + 1 :]) for at, side in enumerate(box)
+    )
+
+
+class Placed:
+    """`Conformed` for any parameter. `state` is what the optimizer shows, and `parts` the rank's.
+
+    The given state may be whole tensors, or DTensors that are cut in any way.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        layout: Layout,
+        param: Tensor,
+        given: Mapping[str, Any],
+        *,
+        position: int,
+        copy: bool = False,
+    ) -> None:
+        self._sharding, self._whole = Sharding.of(param), layout.of_whole or layout
+        self._shapes: dict[str, Shape] = {}
+        if self._sharding is not None:
+            given = self._decoded(given)
+            self._shapes = {key: self._whole.shape for key, _, _ in layout.format.slots}
+            self._shapes |= {
+                key: it.shape for key, it in self._whole.tensors.items() if not it.host
+            }
+            self._shapes[ASIDE] = tuple(param.shape)
+        parts = {key: self._part(key, value) for key, value in given.items()}
+        self._conformed = Conformed(
+            algorithm, layout, local(param), parts, position=position, copy=copy
+        )
+        self.parts, self.new = self._conformed.state, self._conformed.new
+        self.state = {key: self._shown(key, given.get(key)) for key in self.parts}
+
+    def _decoded(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Codes that the layout has no use for become floats, before shards cut their blocks."""
+        state = dict(given)
+        for key, slot, codec in self._whole.format.slots:
+            if not codec.blocked and key not in state and code_keys(key)[0] in state:
+                codes = {name: whole(state.pop(name, None)) for name in code_keys(key)}
+                state[key] = slot_values(codes, key, slot, self._whole)
+            every, value = self._whole.sampled.get(key, 1), state.get(key)
+            count = math.prod(self._whole.shape)
+            if every > 1 and type(value) is Tensor and value.shape == (-(-count // every),):
+                state[key] = value.new_zeros(
+                    self._whole.shape
+                )  # One process keeps the sample only.
+                state[key].view(-1)[::every] = value
+        return state
+
+    def _part(self, key: str, value: Any) -> Any:
+        if self._sharding is None or key not in self._shapes or not isinstance(value, Tensor):
+            return value
+        if (
+            value.shape
+            != (shape := self._shapes[key])[: value.dim() if value.is_complex() else None]
+        ):
+            raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {shape}")
+        part = _sharding_of(key, self._whole, self._sharding).part(value)
+        return part if part is local(value) else part.clone()  # A view would keep the whole alive.
+
+    def _shown(self, key: str, given: Any) -> Any:
+        part = self.parts[key]
+        if self._sharding is None or key not in self._shapes:
+            return part
+        if part is not given and part is local(given):
+            return given
+        return _sharding_of(key, self._whole, self._sharding).wrap(part, self._shapes[key])
+
+    def set_weights_aside(self) -> None:
+        """Add a copy of the weights to the state."""
+        self._conformed.set_weights_aside()
+        self.state[ASIDE] = self._shown(ASIDE, None)

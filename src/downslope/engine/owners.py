@@ -1,0 +1,108 @@
+"""Runs a `Call` on sharded tensors: each is gathered on one rank, worked on once, and sent back."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from downslope.algorithms.base import Call
+from downslope.distributed.collectives import Parcel, crew_of, exchange, objects_from
+from downslope.distributed.sharding import Sharding
+from downslope.engine.job import Job, call
+
+
+class Share:
+    """The `Step` of the tensors that this rank owns in a sharded job, each of them whole."""
+
+    def __init__(self, job: Job, sharding: Sharding, owners: list[int]) -> None:
+        self._job, self._sharding, self._owners = job, sharding, owners
+        self.group_of_ranks = crew_of(sharding).group
+        self.mine = [at for at, owner in enumerate(owners) if owner == crew_of(sharding).me]
+        self.t, self.shape, self.options = job.t, job.shape, job.options
+        self.group, self.scalars, self.is_new = job.group, job.scalars, job.is_new
+        self.values: dict[str, Any] = {}
+        layout = job.batch.layout.of_whole
+        assert layout is not None
+        self._arrays = {key: layout.tensors[key].shape for key in layout.arrays}
+        shapes = dict.fromkeys(job.scratch_names, job.shape) | self._arrays
+        like: dict[str, Any] = {"dtype": layout.format.compute, "device": job.batch.device}
+        self._wholes = {key: torch.empty(len(self.mine), *shapes[key], **like) for key in shapes}
+        self._has_arrays = False
+
+    def scratch(self, name: str) -> Tensor:
+        return self._wholes[name]
+
+    def read(self, slot: str) -> Tensor:
+        return self._wholes[slot]
+
+    def write(self, slot: str, stacked: Tensor) -> None:
+        self._wholes[slot].copy_(stacked)
+
+    def parcels(self, *, inward: bool) -> Iterator[Parcel]:
+        """`Array` slots come in for the step's first call, and go back after its last."""
+        with_arrays = not (self._has_arrays if inward else self._job.has_calls())
+        self._has_arrays = True
+        for key, stacked in self._wholes.items():
+            if with_arrays or key not in self._arrays:
+                sharding = self._sharding.by_rows if key in self._arrays else self._sharding
+                shape, wholes = tuple(stacked.shape[1:]), dict(zip(self.mine, stacked, strict=True))
+                for at, (part, owner) in enumerate(
+                    zip(self._job.parts(key), self._owners, strict=True)
+                ):
+                    yield Parcel(
+                        sharding,
+                        shape,
+                        part.view(sharding.local_shape(shape)),
+                        owner,
+                        wholes.get(at),
+                    )
+
+
+def share_out(jobs: Sequence[Job]) -> dict[Job, Share]:
+    """Give each tensor to the rank with the least of its algorithm's work, the largest first."""
+    loads: dict[Any, list[float]] = {}
+    shares = {}
+    calling = [job for job in jobs if job.sharding and job.has_calls()]
+    for job in sorted(calling, key=lambda job: -math.prod(job.shape)):
+        assert job.sharding is not None
+        load, owners = (
+            loads.setdefault(
+                (job.sharding.team, type(job.options)), [0] * len(crew_of(job.sharding).ranks)
+            ),
+            [],
+        )
+        for _ in job.batch.bindings:
+            owners.append(load.index(min(load)))
+            load[owners[-1]] += math.prod(job.shape) * min(job.shape, default=1)
+        shares[job] = Share(job, job.sharding, owners)
+    return shares
+
+
+def run_calls(calls: Sequence[tuple[Job, Call]], shares: dict[Job, Share]) -> None:
+    """Run one call of each job, and give all ranks the values that the calls add."""
+    exchange(
+        [parcel for job, _ in calls for parcel in shares[job].parcels(inward=True)], inward=True
+    )
+    added: dict[Any, list[Any]] = {}
+    for at, (job, stage) in enumerate(calls):
+        share = shares[job]
+        known = {
+            k: v[share.mine] if isinstance(v, np.ndarray) else v for k, v in job.values.items()
+        }
+        share.values = dict(known)
+        if share.mine:
+            call(stage, share, job.batch.device)
+        new = {key: value for key, value in share.values.items() if value is not known.get(key)}
+        added.setdefault(share.group_of_ranks, []).append((at, share.mine, new))
+    exchange(
+        [parcel for job, _ in calls for parcel in shares[job].parcels(inward=False)], inward=False
+    )
+    for group, own in added.items():
+        for at, tensors, new in (entry for rank in objects_from(group, own) for entry in rank):
+            job = calls[at][0]
+            for key, value in new.items():
+                job.values[key] = np.full(len(job.batch.bindings), job.values.get(key, 0), float)
+                job.values[key][tensors] = value
