@@ -66,6 +66,7 @@ DAMAGE = {
     "other name": (lambda c: c["param_groups"][0].update(param_names=["a", "b", "x"]), "'c'"),
     "shape": (lambda c: c["state"][2].update(s=torch.zeros(5)), r"c: 's' has shape \(5,\)"),
     "missing slot": (lambda c: c["state"][2].pop("exp_avg"), "c: 'exp_avg' is missing"),
+    "negative": (lambda c: c["state"][2]["exp_avg_sq"].fill_(-1), "c: 'exp_avg_sq' has negative"),
     "count": (lambda c: c["state"][2].update(step="many"), "c: 'step'"),
     "option": (lambda c: c["param_groups"][0].update(lr=-1), "lr: got -1"),
     "estimate": (lambda c: c["param_groups"][0].pop("d"), "'d'"),

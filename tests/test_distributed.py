@@ -176,7 +176,7 @@ def work_is_shared_and_collectives_are_few():
     assert objects_from(None, sum(matrices)) == [6 // dist.get_world_size()] * dist.get_world_size()
 
 
-def flat_shards():
+def flat_shards(folder):
     rank, world_size = dist.get_rank(), dist.get_world_size()
     recipe = {"type": "prodigy", "d0": 1e-3, "clip": {"global_norm": 1.0}}
     full = torch.nn.Parameter(torch.linspace(0, 1, 12, dtype=torch.float64))
@@ -191,6 +191,24 @@ def flat_shards():
         one.step()
         many.step()
     torch.testing.assert_close(own, full.chunk(world_size)[rank])
+    with pytest.raises(ds.CheckpointError, match="its own path"):
+        ds.save(many, folder / "flat.pt")
+
+
+def a_rank_without_state(folder):
+    model = torch.nn.Linear(4, 4)
+    model.bias = torch.nn.Parameter(model.bias.bfloat16(), requires_grad=False)
+    optimizer = ds.zero(model, {"type": "adamw", "clip": {"global_norm": 1.0}})
+    feed(optimizer, model, range(2), leave_out=["bias"])
+    assert list(get_optimizer_state_dict(model, optimizer)["state"]) == ["weight"]
+    optimizer.consolidate_state_dict(1)
+    optimizer.param_groups[0]["lr"] = 0.5
+    if dist.get_rank() == 1:
+        assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
+    else:
+        with pytest.raises(ds.CheckpointError, match="rank 1"):
+            optimizer.state_dict()
+    ds.save(optimizer, folder / "after consolidation.pt")
 
 
 def sampled_slots_move_between_shards_and_one_process(folder):
@@ -214,7 +232,8 @@ def scenarios(folder):
     one_bad_gradient_skips_all(make_model(), ds.zero)
     real_passes()
     work_is_shared_and_collectives_are_few()
-    flat_shards()
+    flat_shards(folder)
+    a_rank_without_state(folder)
     sampled_slots_move_between_shards_and_one_process(folder)
 
 

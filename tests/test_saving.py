@@ -6,7 +6,9 @@
 import copy
 import signal
 from collections import OrderedDict
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -98,6 +100,23 @@ def test_a_process_killed_while_saving_leaves_the_last_checkpoint(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with unchanged(resumed), pytest.raises(ds.CheckpointError, match="damaged"):
         ds.load(resumed, path)
+
+
+def test_a_file_that_could_not_be_loaded_is_not_written_and_a_flipped_bit_is_found(tmp_path):
+    optimizer, path = build("32-bit"), tmp_path / "run.pt"
+    train(optimizer, params_of(optimizer), 2)
+    ds.save(optimizer, path, {"loss": np.mean([1.0, 2.0])})
+    with pytest.raises(ds.CheckpointError, match="Fraction"):
+        ds.save(optimizer, path, {"loss": Fraction(1, 2)})
+    assert ds.load(optimizer, path) == {"loss": 1.5}
+
+    content = bytearray(path.read_bytes())
+    content[
+        content.index(optimizer.state[params_of(optimizer)[0]]["exp_avg"].numpy().tobytes())
+    ] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ds.CheckpointError, match="damaged"):
+        ds.load(optimizer, path)
 
 
 @pytest.mark.parametrize(("bits", "share"), [(16, 0.52), (8, 0.28)])

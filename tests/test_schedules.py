@@ -442,3 +442,25 @@ def test_optimizer_and_scheduler_restore_in_either_order(make, order):
 def test_the_builder_names_what_is_missing(config, missing):
     with pytest.raises(ds.ConfigError, match=f"^{missing}: is missing"):
         ds.build_scheduler(config)
+
+
+@pytest.mark.parametrize("name", ["cosine", "linear", "polynomial", "wsd", "CosineAnnealingLR"])
+def test_a_warmup_that_outlasts_the_run_still_rises(name):
+    assert applied({"type": name, "warmup": {"steps": 8}}, 3, total_steps=3) == [0, 1 / 8, 2 / 8]
+
+
+def test_a_warmup_by_epoch_wastes_no_epoch():
+    schedule = {"type": "constant", "interval": "epoch", "warmup": {"epochs": 1}}
+    assert applied(schedule, 3, steps_per_epoch=2) == [0.5, 0.5, 1]
+
+
+def test_a_default_t_max_ends_with_its_stretch():
+    assert applied("CosineAnnealingLR", 5, total_steps=2) == pytest.approx([1, 0.5, 0, 0, 0])
+    both = {"type": "SequentialLR", "milestones": [2], "schedulers": 2 * ["CosineAnnealingLR"]}
+    assert applied(both, 5, total_steps=4) == pytest.approx([1, 0.5, 1, 0.5, 0])
+
+
+def test_losing_the_schedule_in_a_resume_warns():
+    checkpoint = ds.SGD(make_params(), schedule={"type": "constant", **WARMUP}).state_dict()
+    with pytest.warns(UserWarning, match="stays at 0"):
+        ds.SGD(make_params()).load_state_dict(checkpoint)

@@ -13,7 +13,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once the block has ended well."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -8,7 +8,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from downslope.distributed.collectives import objects_from
 from downslope.distributed.sharding import is_dtensor, is_flat
-from downslope.errors import ConfigError
+from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer
 from downslope.storage.tensors import moved
 
@@ -36,25 +36,32 @@ class Zero(ZeroRedundancyOptimizer):
             whole.defaults,
             whole.state,
         )
-        self._gathered: dict[str, Any] | None = None
+        self._gathered: dict[Any, Any] | None = None
+        self._gathered_on: int | None = None
         self._take_a_share()
 
     def _take_a_share(self) -> None:
         own = self._partition_parameters()[self.rank]
         self.optim.partition(self.process_group, [p for group in own for p in group["params"]])
 
+    def _verify_same_dense_param_type(self) -> None:
+        """Dtypes may differ, as nothing is put into buckets."""
+
     def __getattr__(self, name: str) -> Any:
-        if name in (
-            "recipe",
-            "last_step",
-            "scheduler",
-            "observe",
-            "explain",
-            "memory",
-            "reset_state",
-        ):
+        if name in ("recipe", "last_step", "scheduler", "observe", "explain", "memory", "to"):
             return getattr(self.optim, name)
         raise AttributeError(name)
+
+    def _note_change(self) -> None:
+        self._gathered = self._gathered_on = None
+        # torch.distributed.checkpoint steps an optimizer with no entries, which all ranks or none
+        # must do. So a rank whose share has no state keeps an empty one.
+        self.state.setdefault(self._all_params[0], {})
+
+    def reset_state(self) -> None:
+        """As `Optimizer.reset_state`. All ranks must call it."""
+        self._gathered = self._gathered_on = None
+        self.optim.reset_state()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. All ranks must call it."""
@@ -62,46 +69,55 @@ class Zero(ZeroRedundancyOptimizer):
             super().add_param_group(param_group)
             return
         self.optim.add_param_group(param_group)
+        self._gathered = self._gathered_on = None
         self._clear_cache()
         self._take_a_share()
 
     def _sync_params(self) -> None:
-        self._gathered = None
+        self._note_change()
         super()._sync_params()  # type: ignore[misc]
         torch.autograd.graph.increment_version([p for g in self.param_groups for p in g["params"]])
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Gather the state on one rank, which can then call `state_dict` alone."""
-        self._gathered = self._gather(to)
+        """Gather the state on one rank, which alone may call `state_dict` until the next step."""
+        gathered = self.gathered_on(to)
+        self._gathered, self._gathered_on = gathered and gathered["state"], to
 
-    def _gather(self, to: int | None, state_bits: int | None = None) -> dict[str, Any] | None:
+    def gathered_on(self, to: int | None, state_bits: int | None = None) -> Any:
+        """The one-process checkpoint on rank `to`, or on all; None on the others."""
         if any(objects_from(self.process_group, any(self.state.values()))):
             self.optim._engine.allocate(self.param_groups, self.state)
-        own: dict[str, Any] = self.optim.state_dict(state_bits=state_bits)
-        cpu = torch.device("cpu")
-        part = {
-            at: {k: moved(v, cpu) for k, v in entry.items()} for at, entry in own["state"].items()
+        own, cpu = self.optim.state_dict(state_bits=state_bits), torch.device("cpu")
+        own["state"] = {
+            at: {key: moved(value, cpu) for key, value in entry.items()}
+            for at, entry in own["state"].items()
+            if entry
         }
         parts: Any = [None] * self.world_size if to in (None, self.rank) else None
         if to is None:
-            dist.all_gather_object(parts, part, group=self.process_group)
+            dist.all_gather_object(parts, own["state"], group=self.process_group)
         else:
-            dist.gather_object(part, parts, group=self.process_group, group_dst=to)
+            dist.gather_object(own["state"], parts, group=self.process_group, group_dst=to)
         if parts is None:
             return None
         return own | {"state": dict(sorted(item for part in parts for item in part.items()))}
 
-    def state_dict(self, *, state_bits: int | None = None) -> dict[str, Any]:
-        """The one-process checkpoint. All ranks must call it, unless it was just consolidated."""
-        gathered = (not state_bits and self._gathered) or self._gather(None, state_bits)
-        self._gathered = None
-        assert gathered is not None
-        return gathered
+    def state_dict(self) -> dict[str, Any]:
+        """The one-process checkpoint. All ranks must call it, unless it is consolidated."""
+        if self._gathered_on is None:
+            return dict(self.gathered_on(None))
+        if self._gathered is None:
+            raise CheckpointError(
+                f"the state is consolidated on rank {self._gathered_on}; ask there"
+            )
+        return dict(self.optim.state_dict(), state=self._gathered)
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: bool) -> None:
         """Load a whole checkpoint, of which each rank keeps its share."""
-        self._gathered = None
         self.optim.load_state_dict(state_dict, **options)
+        self._gathered = self._gathered_on = None
+        if state_dict["state"]:
+            self._note_change()
 
     def _set_mode(self, switch: Any) -> None:
         modes = [group.get("train_mode") for group in self.param_groups]

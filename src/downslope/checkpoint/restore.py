@@ -26,6 +26,7 @@ from downslope.storage.halves import COMPENSATION, MASTER
 from downslope.storage.layout import HISTORY, ROUNDING_SEED
 from downslope.storage.paging import PagingError
 from downslope.storage.state import StateError
+from downslope.storage.tensors import as_real
 from downslope.validation import brief, plain
 
 FORMAT_VERSION = 1
@@ -162,6 +163,10 @@ def _restore_entry(
         waiting = {key for key in new if key in pending}
         if missing := {key for key in new if key in layout.tensors} - waiting - _CAN_BE_MADE:
             raise StateError(f"{min(missing)!r} is missing")
+        for key, slot, _ in layout.format.slots:
+            values = conformed.parts.get(key) if slot.holds == "positive" else None
+            if values is not None and not values.is_meta and (as_real(values) < 0).any():
+                raise StateError(f"{key!r} has negative values")
     except PagingError:
         raise
     except (StateError, StepError) as error:

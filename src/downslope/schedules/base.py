@@ -84,6 +84,8 @@ class Schedule(Lasting):
         warmup, length = self.warmup, 0.0
         if warmup is not None and warmup.stated_length is not None:
             length = span.ticks(warmup.stated_length)
+            if span.interval == "epoch" and warmup.type == "linear" and warmup.ratio is None:
+                warmup = warmup.model_copy(update={"ratio": 1 / (length + 1)})  # Not an epoch at 0.
         delay = 0 if warmup is None or warmup.overlap else math.ceil(length)
         rest = span.after(delay)
         main, last = self.curve(rest, lr), math.inf if span.own is None else math.ceil(rest.length)

@@ -16,7 +16,8 @@ Gamma = Annotated[float, Field(ge=0, le=1, description="The factor on the rate."
 
 
 def _progress(tick: float, length: float) -> float:
-    return min(1.0, tick / length) if length > 0 else 1.0
+    """Even with no length it starts at 0, since a warmup may be heading for that start."""
+    return min(1.0, tick / length) if length > 0 else float(tick > 0)
 
 
 def _cosine(start: float, end: float, progress: float) -> float:
@@ -200,7 +201,7 @@ class OneCycle(Schedule):
         top, last = self.rise * span.length - 1, span.length - 1
 
         def curve(tick: int) -> Point:
-            if tick <= top:
+            if tick <= max(0, top):
                 done = _progress(tick, top)
                 rate, momentum = _cosine(first, peak, done), _cosine(high, low, done)
             else:

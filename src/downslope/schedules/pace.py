@@ -1,6 +1,7 @@
 """Moves an optimizer's groups along their schedules. All progress is kept in the groups."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -99,6 +100,12 @@ class Pace:
         A checkpoint from without a schedule is taken to be `steps` along.
         """
         if _WHICH not in group:
+            if STEP in saved:
+                warnings.warn(
+                    "the checkpoint was on a schedule and this optimizer has none, so the rate "
+                    f"stays at {brief(group['lr'])}. Give it the schedule, or set lr.",
+                    stacklevel=2,
+                )
             return
         timeline = self._timelines[group[_WHICH]]
         progress = timeline.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
@@ -107,7 +114,9 @@ class Pace:
             value = progress[key] = plain(saved.get(key, start))
             is_count = type(start) is int and key != BASE
             fits = isinstance(value, int if is_count else int | float) and not math.isnan(value)
-            if not fits or (value < 0 and key != "plateau_best"):
+            if key == "plateau_best" and fits and math.isinf(value):
+                progress[key] = start  # Nothing was observed yet, and the mode may have changed.
+            elif not fits or not (0 <= value < math.inf or key == "plateau_best"):
                 message = f"the checkpoint has {brief(value)} for {key!r}. Use another checkpoint"
                 raise CheckpointError(message)
         group.update(self._move(group, timeline, progress))

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from downslope.algorithms.options import Count
-from downslope.errors import ConfigError, choices, squeezed
+from downslope.errors import CheckpointError, ConfigError, choices, squeezed
 from downslope.schedules.base import Share, Warmup
 from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.pace import is_progress
@@ -99,6 +99,8 @@ class TimelineScheduler(_OverGroups):
         return {"progress": deepcopy(self._progress)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "progress" not in state_dict:
+            raise CheckpointError("this is another kind of scheduler's state; build that kind")
         self._go_to(deepcopy(state_dict["progress"]))
 
 

@@ -6,6 +6,8 @@ import sys
 import typing
 import warnings
 from collections import abc
+from dataclasses import replace
+from itertools import pairwise
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Self
 
@@ -59,13 +61,20 @@ class TorchSchedule(Schedule):
             name: getattr(self, name) for name in self.arguments if name in self.model_fields_set
         }
         if "T_max" in self.arguments and given.get("T_max") is None:
-            given["T_max"] = math.ceil(span.length)
+            given["T_max"] = max(1, math.ceil(span.length))
         by_epochs = given.get("epochs") and given.get("steps_per_epoch")
         if "total_steps" in self.arguments and not given.get("total_steps") and not by_epochs:
             epochs = given.pop("epochs", None)
             given["total_steps"] = math.ceil(epochs * span.per_epoch if epochs else span.length)
         if "schedulers" in given:
-            given["schedulers"] = [part.instance(optimizer, span) for part in given["schedulers"]]
+            # Each part of a sequence lasts from its milestone to the next.
+            starts = [0, *given.get("milestones", ())]
+            spans = [
+                replace(span.after(a), own=b, own_start=span.start) for a, b in pairwise(starts)
+            ]
+            spans += [span.after(starts[-1])] * len(given["schedulers"])
+            parts = zip(given["schedulers"], spans, strict=False)
+            given["schedulers"] = [part.instance(optimizer, own) for part, own in parts]
         given = {key: list(x) if isinstance(x, tuple) else x for key, x in given.items()}
         try:
             made: LRScheduler = self.scheduler(optimizer=optimizer, **given)
@@ -84,7 +93,11 @@ class TorchSchedule(Schedule):
     def curve(self, span: Span, lr: float) -> Curve:
         if self.scheduler is ReduceLROnPlateau:
             return lambda tick: Point(lr)
-        return _Replay(self, span, lr)
+        replay = _Replay(self, span, lr)
+        if "T_max" in self.arguments and self.__dict__["T_max"] is None:  # Or it would climb again.
+            last = math.ceil(span.length)
+            return lambda tick: replay(min(tick, last))
+        return replay
 
 
 class _Replay:
