@@ -68,6 +68,13 @@ def _joined(norms: PerTensor, order: float) -> PerTensor:
     return np.where((peak > 0) & (peak < math.inf), joined, peak)
 
 
+def _overall(norms: list[float], order: float) -> float:
+    """`hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN."""
+    if order == 2 and (total := math.hypot(*norms)) < math.inf:
+        return total
+    return float(_joined(np.array(norms), order))
+
+
 def _whole_norms(work: Sequence[Work], order: float, backends: Backends) -> list[PerTensor]:
     own = [(item.batch.sharding, _norms(item, order, backends)) for item in work]
     if not any(sharding for sharding, _ in own):
@@ -91,9 +98,9 @@ class Measured(NamedTuple):
 def measure(work: Sequence[Work], clip: Clip, backends: Backends, ranks: Ranks) -> Measured:
     """Read every gradient once."""
     norms = _whole_norms(work, clip.norm_type, backends)
-    overall = float(_joined(np.concatenate([[], *norms]), clip.norm_type))
+    overall = _overall([norm for batch in norms for norm in batch.tolist()], clip.norm_type)
     if ranks.partition is not None:
-        overall = float(_joined(np.array(ranks.each(overall)), clip.norm_type))
+        overall = _overall(ranks.each(overall), clip.norm_type)
     # Replicas have the same gradients, unless something has gone wrong on one of them.
     if ranks.meshes and ranks.any(not math.isfinite(overall)) and math.isfinite(overall):
         overall = math.nan
@@ -105,6 +112,11 @@ class Scaling(NamedTuple):
 
     factor: float | PerTensor = 1.0
     histories: Sequence[tuple[Tensor, PerTensor]] = ()
+
+    @property
+    def acts(self) -> bool:
+        """Whether any gradient is scaled down."""
+        return self.factor < 1 if isinstance(self.factor, float) else bool((self.factor < 1).any())
 
     def remember(self) -> None:
         """Write the new histories into the state."""

@@ -183,7 +183,7 @@ class Engine:
             for group, setup, values in zip(groups, setups, running, strict=True):
                 group.update({key: values[key] for key in setup.running})
             pace.apply(moves)
-            scaled = clips_norm and any(np.any(scaling.factor < 1) for scaling in scalings)
+            scaled = any(scaling.acts for scaling in scalings)
             clipped = scaled or any(job.limited for job in jobs)
             by_rank = clip.value or (self.partition and clips_norm)
             self.last_step = StepInfo(norm, ranks.any(clipped) if by_rank else clipped)
