@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-storage docs
+.PHONY: demo test test-full gpu bench bench-storage docs
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -11,6 +11,14 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto
+
+test-full: .venv/dev.installed
+	$(BIN)/pytest -q -n auto -m full
+
+# This one installs nothing: it uses the torch and the Triton that $(PYTHON) has.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/test_gpu.py
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import downslope as ds
-from benchmarks.speed import median_times
+from benchmarks.timing import median_times
 from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
 
 

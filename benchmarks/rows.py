@@ -13,6 +13,7 @@ import schedulefree
 import torch
 from transformers.optimization import Adafactor
 
+from benchmarks.timing import ClippedAdamW, fused_adamw
 from benchmarks.workloads import WORKLOADS
 
 
@@ -32,19 +33,6 @@ class Row:
     """Which of the workload's shapes take part."""
     period: int = 1
     """Steps in one measurement."""
-
-
-def fused_adamw(params):
-    return torch.optim.AdamW(params, fused=True)
-
-
-class ClippedAdamW:
-    def __init__(self, params):
-        self._params, self._optimizer = params, fused_adamw(params)
-
-    def step(self):
-        torch.nn.utils.clip_grad_norm_(self._params, 1.0)
-        self._optimizer.step()
 
 
 def schedule_free(params):

@@ -15,10 +15,10 @@ WORKLOADS = {
 }
 
 
-def make_params(shapes, dtype=torch.float32):
+def make_params(shapes, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(0)
     return [
-        torch.nn.Parameter((0.02 * torch.randn(shape, generator=generator)).to(dtype))
+        torch.nn.Parameter((0.02 * torch.randn(shape, generator=generator)).to(device, dtype))
         for shape in shapes
     ]
 

@@ -1,15 +1,22 @@
 """Shared set-up: a kernel cache of the project's own, and seeded property tests."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 os.environ["DOWNSLOPE_CACHE_DIR"] = str(Path(__file__).parent.parent / ".test_cache")
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+with suppress(ImportError):  # The GPU tests do without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, max_examples=40, database=None
+    )
+    settings.load_profile("quick")
 pytest.register_assert_rewrite("contract", "storage_contract", "helpers")
 
 
@@ -20,6 +27,12 @@ def _same_start():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["numba", "torch"])
-def backend(request):
-    return request.param
+@pytest.fixture
+def fused():
+    """The back end whose kernels are under test."""
+    return "numba"
+
+
+@pytest.fixture(params=["fused", "torch"])
+def backend(request, fused):
+    return fused if request.param == "fused" else "torch"

@@ -27,8 +27,8 @@ from variants import fullest, shapes_for, variants
 
 class Contract(StorageContract):
     @pytest.fixture
-    def recipe(self, name):
-        return fullest(name)
+    def recipe(self, name, fused):
+        return fullest(name) | {"backend": fused}
 
     def test_each_option_changes_the_result(self, name):
         def result(recipe):
@@ -44,9 +44,9 @@ class Contract(StorageContract):
         for option, schema in ALGORITHMS[name].options.model_json_schema()["properties"].items():
             assert schema.get("description"), option
 
-    def test_the_back_ends_agree(self, recipe):
+    def test_the_back_ends_agree(self, recipe, fused):
         runs = []
-        for backend in ("numba", "torch"):
+        for backend in (fused, "torch"):
             params = make_params([(12, 12), (), (0, 4), (1,), (16,), (33,)], torch.float64)
             optimizer = ds.build(params, recipe | {"backend": backend})
             runs.append((train(optimizer, params, 12), optimizer.state_dict()["state"]))
@@ -112,7 +112,7 @@ class Contract(StorageContract):
         plain, odd = make_params(shapes, torch.float64), make_params(shapes, torch.float64)
         odd[0].data = odd[0].data.contiguous(memory_format=torch.channels_last)
         odd[1].data = odd[1].data.t().contiguous().t()
-        base = torch.full((8, 17), 7.0, dtype=torch.float64)
+        base = torch.full((8, 17), 7.0, dtype=torch.float64, device=odd[2].device)
         odd[2].data = base[:, 1::2].copy_(odd[2].data)
         strides = [param.stride() for param in odd]
         optimizers = [ds.build(params, recipe | {"backend": backend}) for params in (plain, odd)]
@@ -194,11 +194,11 @@ class Contract(StorageContract):
         params, guarded = make_params([(1,), (15,), (17,), (3, 11), (33, 65)]), []
 
         def guard(tensor):
-            base = torch.full((tensor.numel() + 64,), 77, dtype=tensor.dtype)
+            base = torch.full((tensor.numel() + 64,), 77, dtype=tensor.dtype, device=tensor.device)
             guarded.append(base)
             return base[31:-33].view(tensor.shape).copy_(tensor)
 
-        optimizer = ds.build(params, recipe | {"backend": "numba"})
+        optimizer = ds.build(params, recipe)
         train(optimizer, params, 2)
         for param in params:
             param.data = guard(param.data)

@@ -17,13 +17,15 @@ ROOT = Path(__file__).parent.parent
 KERNEL_TYPES = [name for name in ds.optimizer_types() if name != "lbfgs"]
 """LBFGS is the one algorithm outside the contract."""
 SHAPES = [(9, 20), (20, 7), (37,)]
+device = "cpu"
+"""Where `make_params` puts its tensors. The GPU tests change it."""
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
     drawn = dtype if dtype.is_complex else torch.float64
     return [
-        torch.nn.Parameter(torch.randn(shape, dtype=drawn, generator=generator).to(dtype))
+        torch.nn.Parameter(torch.randn(shape, dtype=drawn, generator=generator).to(device, dtype))
         for shape in shapes
     ]
 
@@ -38,7 +40,7 @@ def give_gradients(params, step, scale=1.0):
     for param in params:
         drawn = param.dtype if param.is_complex() else torch.float64
         noise = torch.randn(param.shape, dtype=drawn, generator=generator)
-        grad = scale * (param.detach() - 0.5 + 0.3 * noise)
+        grad = scale * (param.detach() - 0.5 + 0.3 * noise.to(param.device))
         param.grad = torch.empty_like(param).copy_(grad)
 
 
@@ -90,9 +92,9 @@ def start_python(code, *args, cwd=None, **environment):
     )
 
 
-def output_of(process):
+def output_of(process, timeout=240):
     try:
-        output, errors = process.communicate(timeout=240)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, errors

@@ -39,7 +39,7 @@ def feed(optimizer, steps):
     for step in steps:
         generator = torch.Generator().manual_seed(step)
         for param, mean in zip(params_of(optimizer), make_params(SHAPES), strict=True):
-            grad = 0.2 * (mean.detach() + torch.randn(param.shape, generator=generator))
+            grad = 0.2 * (mean.detach() + torch.randn(param.shape, generator=generator).to(mean))
             param.grad = grad.bfloat16().half().to(param.dtype)
         optimizer.step()
     return optimizer
@@ -51,21 +51,21 @@ def weights(optimizer):
 
 class StorageContract:
     @pytest.fixture(params=FORMS, ids=lambda form: f"{form[0]}-{form[1]}")
-    def stored(self, name, request):
+    def stored(self, name, fused, request):
         """A recipe and a dtype. The roundings take turns, as they know nothing of algorithms."""
         bits, dtype = request.param
-        recipe = fullest(name) | {"state_bits": bits, "min_quantized_size": 100}
+        recipe = fullest(name) | {"state_bits": bits, "min_quantized_size": 100, "backend": fused}
         # Steps well above the weights' rounding, so that single runs can be compared.
         rate = ALGORITHMS[name].options.model_fields["lr"].default
         recipe |= LONG_STEPS.get(name, {"lr": 10 * rate} if rate else {})
         turn = zlib.crc32(name.encode()) + FORMS.index(request.param) // len(DTYPES)
         return recipe | {"rounding": ROUNDINGS[turn % 4], "clip": {"global_norm": 10.0}}, dtype
 
-    def test_narrow_storage_follows_full_width(self, stored):
+    def test_narrow_storage_follows_full_width(self, stored, fused):
         recipe, dtype = stored
         first = weights(start(recipe, dtype))
         exact = weights(feed(start(recipe | {"state_bits": 32}, torch.float32), range(15)))
-        runs = [feed(start(recipe | {"backend": b}, dtype), range(15)) for b in ("numba", "torch")]
+        runs = [feed(start(recipe | {"backend": b}, dtype), range(15)) for b in (fused, "torch")]
         for optimizer in runs:
             assert (weights(optimizer) - exact).norm() < 0.1 * (exact - first).norm()
         assert (weights(runs[0]) - weights(runs[1])).norm() < 0.03 * (exact - first).norm()

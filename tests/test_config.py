@@ -42,7 +42,7 @@ def test_every_form_of_a_recipe(tmp_path):
         ({"type": "sgd", "clip": {"norm_type": 1}}, ["clip.norm_type", "global_norm"]),
         ({"type": "sgd", "clip": 1.0}, ["clip", "mapping", "global_norm"]),
         ({"type": "sgd", "nonfinite": "skp"}, ["nonfinite", "'skp'", "Did you mean 'skip'"]),
-        ({"type": "sgd", "backend": "triton"}, ["backend", "'auto'"]),
+        ({"type": "sgd", "backend": "tritn"}, ["backend", "'triton'"]),
         ({"optimiser": "sgd"}, ["optimiser", "'optimizer'?", "optimizer.type: is missing"]),
         ({"type": "adam", "lr": -1, "eps": -1, "clip": {"value": -1}}, ["3 problems"]),
         ("missing.yaml", ["missing.yaml", "cannot read"]),

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.kernels import torch_backend
+from downslope.kernels import torch_backend, transfers
 from downslope.storage import paging
 
 from helpers import (
@@ -126,9 +126,7 @@ def test_host_state_passes_through_the_device_in_bounded_pages(bits, tmp_path, m
 
     sizes = []
     monkeypatch.setattr(paging, "uses_files", lambda device: False)
-    monkeypatch.setattr(
-        torch_backend, "fetch", lambda page, _: sizes.append(page.numel()) or page.clone()
-    )
+    monkeypatch.setattr(transfers, "is_remote", lambda page, _: sizes.append(page.numel()) or True)
     optimizer = paged(tmp_path, state_bits=bits, backend="torch")
     train(optimizer, params_of(optimizer), 3)
     assert max(sizes) == 4096

@@ -98,7 +98,7 @@ def two_groups():
 def test_ctrl_c_waits_for_the_whole_step(monkeypatch):
     optimizer, calm, run = two_groups(), two_groups(), Job.run
     train(calm, params_of(calm), 1)
-    handler = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, handler := signal.default_int_handler)  # A shell may ignore it.
     monkeypatch.setattr(Job, "run", lambda job: os.kill(os.getpid(), signal.SIGINT) or run(job))
     with pytest.raises(KeyboardInterrupt):
         train(optimizer, params_of(optimizer), 1)

@@ -1,6 +1,7 @@
 """The optimizer that users hold: torch's interface, over the engine."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -18,9 +19,10 @@ from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.roles import survey
 from downslope.config.routing import Route, Router
 from downslope.engine import accessors
-from downslope.engine.engine import Engine, StepInfo
+from downslope.engine.engine import Engine
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.modes import set_mode
+from downslope.engine.outcome import StepInfo
 from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
 from downslope.explanation import Explanation, explain
@@ -49,9 +51,20 @@ class Optimizer(torch.optim.Optimizer):
         self._router.check_every_rule_was_used()
 
     @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """Each parameter's state. Asking for it waits for any pages that a GPU is writing back."""
+        self._engine.wait_for_pages()
+        state: defaultdict[Tensor, Any] = self.__dict__["state"]
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self.__dict__["state"] = state
+
+    @property
     def last_step(self) -> StepInfo:
         """The last step's `grad_norm`, and whether it was `clipped` or `skipped`."""
-        return self._engine.last_step
+        return self._engine.outcome.fetch()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -77,7 +90,7 @@ class Optimizer(torch.optim.Optimizer):
     @_disable_dynamo
     def _step(self) -> None:
         with torch.no_grad():
-            self._engine.step(self.param_groups, self.state)
+            self._engine.step(self.param_groups, self.__dict__["state"])
 
     @_disable_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:

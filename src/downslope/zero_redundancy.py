@@ -31,14 +31,20 @@ class Zero(ZeroRedundancyOptimizer):
         groups: Any = [{"params": group["params"]} for group in whole.param_groups]
         constructor: Any = lambda _: whole  # noqa: E731
         super().__init__(groups, constructor, process_group)
-        self.param_groups, self.defaults, self.state = (
-            whole.param_groups,
-            whole.defaults,
-            whole.state,
-        )
+        self.param_groups, self.defaults = whole.param_groups, whole.defaults
         self._gathered: dict[Any, Any] | None = None
         self._gathered_on: int | None = None
         self._take_a_share()
+
+    @property
+    def state(self) -> Any:
+        """This rank's share of the state."""
+        return self.optim.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if "optim" in vars(self):
+            self.optim.state = state
 
     def _take_a_share(self) -> None:
         own = self._partition_parameters()[self.rank]
@@ -56,7 +62,7 @@ class Zero(ZeroRedundancyOptimizer):
         self._gathered = self._gathered_on = None
         # torch.distributed.checkpoint steps an optimizer with no entries, which all ranks or none
         # must do. So a rank whose share has no state keeps an empty one.
-        self.state.setdefault(self._all_params[0], {})
+        vars(self.optim)["state"].setdefault(self._all_params[0], {})
 
     def reset_state(self) -> None:
         """As `Optimizer.reset_state`. All ranks must call it."""

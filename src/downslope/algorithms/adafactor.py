@@ -92,7 +92,7 @@ def factor(step: Step) -> None:
     rows = (factors[0].mean(-1, keepdim=True).sqrt() * factors[0].rsqrt()).unsqueeze(-1)
     inverse = factors[1].reciprocal().unsqueeze(-2)
     row_norms = (squares @ inverse.mT).sqrt_().mul_(rows)
-    step.values["u_squares"] = row_norms.square_().flatten(1).sum(1).cpu().double().numpy()
+    step.values["u_squares"] = row_norms.square_().flatten(1).sum(1)
     torch.mul(rows, inverse.sqrt_(), out=squares)
 
 
@@ -145,4 +145,5 @@ class Adafactor(Algorithm[AdafactorOptions]):
             "count": math.prod(step.shape),
             "factored": factored,
         }
-        return [Pass(measure, **values), *[Call(factor)] * factored, Pass(update, **values)]
+        calls = [Call(factor, gives=("u_squares",))] * factored
+        return [Pass(measure, **values), *calls, Pass(update, **values)]

@@ -81,7 +81,7 @@ class Step(Protocol):
     scalars: dict[str, float]
     """The parameters' scalar state. Changes take effect when the step is whole."""
     values: dict[str, Any]
-    """Each sum so far, as an array over the batch. What a `Call` adds reaches later passes."""
+    """Each sum so far, over the batch: an array in a `Joint`, and else an array or a tensor."""
 
     def is_new(self, slot: str) -> bool:
         """Whether the slot has never been updated."""
@@ -117,13 +117,16 @@ class Call:
     """A stage of plain torch code, such as matrix products on scratch buffers."""
 
     function: Callable[[Step], None]
+    gives: tuple[str, ...] = ()
+    """The keys that it adds to `values` for later passes, each a tensor over the batch."""
 
 
 @dataclass(frozen=True)
 class Joint:
     """A stage that waits for all batches of the algorithm, and is called once with them all.
 
-    The steps that it gets have `options`, `group` and `values`.
+    The steps that it gets have `options`, `group` and `values`. It runs on the host, so on a GPU
+    the step waits here.
     """
 
     function: Callable[[Sequence[Step]], None]

@@ -3,27 +3,35 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from downslope.distributed.sharding import Sharding
-from downslope.kernels.launch import PerTensor
+from downslope.kernels import transfers
+from downslope.kernels.launch import PerTensor, maths_of
 from downslope.storage.codecs import Shape
 
 
-def _gather(mesh: Any, dims: Iterable[int], values: PerTensor) -> PerTensor:
-    """One row for each rank along these mesh dimensions."""
-    table = torch.from_numpy(values)[None].to(mesh.device_type)
-    for dim in dims:
-        rows = [torch.empty_like(table) for _ in range(mesh.size(dim))]
-        dist.all_gather(rows, table, group=mesh.get_group(dim))
+def _gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
+    """One row for each rank of these groups, crossed. Tensors give a tensor, without waiting."""
+    is_there = isinstance(values, Tensor) and values.device.type == device_type
+    table = (values if is_there else transfers.upload(values, torch.device(device_type)))[None]
+    table = table.double()
+    for group in groups:
+        rows = [torch.empty_like(table) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(rows, table, group=group)
         table = torch.cat(rows)
-    return table.cpu().numpy()
+    return table.to(values.device) if isinstance(values, Tensor) else table.cpu().numpy()
+
+
+def _device_type(group: Any) -> str:
+    """An accelerator where the group has a back end made for one, and else the CPU."""
+    pairs = (pair.split(":") for pair in str(dist.get_backend_config(group)).split(","))
+    return next((device for device, backend in pairs if backend not in ("gloo", "mpi")), "cpu")
 
 
 def from_all_shards(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[PerTensor]:
@@ -31,17 +39,17 @@ def from_all_shards(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[
 
     Every rank then combines the same rows in the same order, and so gets the same bits.
     """
-    tables = [values[None] for _, values in items]
+    tables: list[PerTensor] = [values[None] for _, values in items]
     teams: dict[Any, list[int]] = {}
     for at, (sharding, _) in enumerate(items):
         if sharding and sharding.cuts:
             teams.setdefault(sharding.team, []).append(at)
     for (mesh, dims), members in teams.items():
-        arrays = [items[at][1] for at in members]
-        table = _gather(mesh, dims, np.concatenate(arrays))
-        parts = np.split(table, np.cumsum([len(array) for array in arrays[:-1]]), axis=1)
-        for at, part in zip(members, parts, strict=True):
-            tables[at] = part
+        arrays = transfers.together([items[at][1] for at in members])
+        joined = maths_of(arrays[0]).concatenate(arrays)
+        table = _gather(map(mesh.get_group, dims), mesh.device_type, joined)
+        for at, array, end in zip(members, arrays, accumulate(map(len, arrays)), strict=True):
+            tables[at] = table[:, end - len(array) : end]
     return tables
 
 
@@ -62,11 +70,15 @@ class Ranks(NamedTuple):
         """This rank's place among the results of `each`."""
         return 0 if self.partition is None else int(dist.get_rank(self.partition))
 
-    def any(self, flag: bool) -> bool:
-        """Whether the flag is set on any rank, replicas included."""
+    def numbers(self, value: float | Tensor) -> Any:
+        """A number from each rank of the partition, as an array or a tensor."""
+        return _gather([self.partition], _device_type(self.partition), value)
+
+    def any(self, flag: Any) -> Any:
+        """Whether the flag is set on any rank, replicas included. A tensor gives a tensor."""
         for mesh in self.meshes:
-            flag = bool(_gather(mesh, range(mesh.ndim), np.array([float(flag)])).any())
-        return any(self.each(flag))
+            flag = _gather(mesh.get_all_groups(), mesh.device_type, flag).any()
+        return flag if self.partition is None else self.numbers(flag).any()
 
 
 def objects_from(group: Any, value: Any) -> list[Any]:

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from downslope.engine.binding import Binding
 from downslope.engine.groups import Setup
 from downslope.errors import StepError
+from downslope.kernels import transfers
 from downslope.kernels.launch import Column, Extent, Kernel
 from downslope.storage.tensors import reach
 
 SCRATCH_ELEMENTS = 2**21
-"""A batch with scratch buffers is filled until any buffer, stacked, would pass this size."""
+"""A batch with scratch buffers is filled until any buffer, stacked, would pass this size.
+That suits a CPU's cache. An accelerator needs more work in a launch, and takes 16 times as much."""
 
 
 class Cells:
@@ -75,6 +78,12 @@ class Batch:
         return scalars
 
 
+def paging_devices(batches: Sequence[Batch]) -> set[torch.device]:
+    """The devices that write these batches' paged state back while the host goes on."""
+    paged = (batch.device for batch in batches if batch.layout.page_folder)
+    return set(filter(transfers.has_streams, paged))
+
+
 def _sharing_memory(bindings: Sequence[Binding]) -> set[int]:
     """The bindings whose weights overlap another's. State that overlaps anything is an error."""
     ranges = sorted(
@@ -125,7 +134,7 @@ def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[B
         # Sharded batches all run at once, and must be the same on every rank.
         if setups[alike[0].group].algorithm.scratch and alike[0].sharding is None:
             largest = max(1, *(tensor.numel() for tensor in alike[0].buffers.values()))
-            most = max(1, SCRATCH_ELEMENTS // largest)
+            most = max(1, SCRATCH_ELEMENTS * (1 if alike[0].weight.is_cpu else 16) // largest)
         for start in range(0, len(alike), most):
             batches.append(Batch(alike[start : start + most], key[0] is not None))
     return batches

@@ -1,9 +1,13 @@
-"""Measures gradients, and works out the factor that each kernel applies as it reads them."""
+"""Measures gradients, and works out the factor that each kernel applies as it reads them.
+
+Norms are arrays on the host, or tensors on a device that nobody has waited for. All that follows
+from them is then of the same kind.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +18,10 @@ from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.engine.groups import Setup
 from downslope.engine.plan import Work
 from downslope.engine.program import RESCALE, SCALE, load_gradient
+from downslope.kernels import transfers
 from downslope.kernels.backends import Backends
 from downslope.kernels.graph import Graph, Program
-from downslope.kernels.launch import PerTensor
+from downslope.kernels.launch import PerTensor, maths_of
 from downslope.kernels.ops import wide
 from downslope.storage.layout import HISTORY, HISTORY_LENGTH
 
@@ -24,55 +29,63 @@ _TINY = 2.0**-60
 
 
 @cache
-def _program(dtype: torch.dtype, order: float) -> Program:
+def _program(dtype: torch.dtype, order: float, shrink: float | None) -> Program:
     graph = Graph()
     g = load_gradient(graph, dtype)
     if order == 2:
         graph.reduce("total", "sum", wide(g) ** 2)
+        if shrink:
+            graph.reduce("shrunk", "sum", (wide(g) * shrink) ** 2)
     else:
         graph.reduce("total", "peak", abs(g))
     return graph.finish()
 
 
-def _scaled_norm(grad: Tensor, order: float) -> float:
+def _scaled_norm(grad: Tensor, order: float) -> Tensor:
     """Slow, but right for any order, for complex values and at any size."""
-    if not grad.numel():
-        return 0.0
-    size = grad.detach().abs().cpu().double()
-    peak = float(size.max())
-    if not 0 < peak < math.inf:
-        return peak
-    return peak * float(torch.linalg.vector_norm(size / peak, order))
+    size = grad.detach().abs().to(transfers.widest_float(grad.device)).flatten()
+    norm: Tensor = _joined(size, order) if len(size) else size.sum()
+    return norm
 
 
-def _norms(work: Work, order: float, backends: Backends) -> PerTensor:
+def _norms(work: Work, order: float, backends: Backends) -> Any:
     batch, grads = work.batch, work.grads.tensors
     if order != 2 and (order != math.inf or any(map(Tensor.is_complex, grads))):
-        return np.array([_scaled_norm(grad, order) for grad in grads])
-    kernel = backends.kernel(_program(batch.grad_dtype, order), batch.device)
-    norms = kernel(batch.extent, {"g": work.grads}, {})["total"]
-    if order == 2:
-        norms = np.sqrt(norms)
-        for at in np.flatnonzero(norms == math.inf).tolist():  # float64 squares can overflow.
-            norms[at] = _scaled_norm(grads[at], order)
-    return norms
+        return torch.stack([_scaled_norm(grad, order) for grad in grads])
+    # Where no wider type can hold the squares, they are also summed at a smaller scale.
+    shrink = 2.0**-600 if batch.grad_dtype == torch.float64 else None
+    if transfers.widest_float(batch.device) == torch.float32:
+        shrink = 2.0**-90
+    kernel = backends.kernel(_program(batch.grad_dtype, order, shrink), batch.device)
+    totals = kernel(batch.extent, {"g": work.grads}, {})
+    if order != 2:
+        return totals["total"]
+    norms = totals["total"] ** 0.5
+    if shrink is None:
+        return norms
+    with np.errstate(over="ignore"):
+        return maths_of(norms).where(norms == math.inf, totals["shrunk"] ** 0.5 / shrink, norms)
 
 
-def _joined(norms: PerTensor, order: float) -> PerTensor:
+def _joined(norms: Any, order: float) -> Any:
     """The norm of each column of norms, without overflow."""
-    peak: PerTensor = norms.max(0, initial=0)
+    maths = maths_of(norms)
+    peak = maths.amax(norms, 0)
     if order == math.inf or len(norms) == 1:
         return peak
     with np.errstate(all="ignore"):
-        joined = peak * np.sum((norms / peak) ** order, 0) ** (1 / order)
-    return np.where((peak > 0) & (peak < math.inf), joined, peak)
+        joined = peak * ((norms / peak) ** order).sum(0) ** (1 / order)
+    return maths.where((peak > 0) & (peak < math.inf), joined, peak)
 
 
-def _overall(norms: list[float], order: float) -> float:
-    """`hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN."""
-    if order == 2 and (total := math.hypot(*norms)) < math.inf:
+def _overall(norms: Sequence[Any], order: float) -> Any:
+    if norms and isinstance(norms[0], Tensor):
+        return _joined(torch.cat(list(norms)), order)
+    listed = [norm for batch in norms for norm in batch.tolist()]
+    # `hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN.
+    if order == 2 and (total := math.hypot(*listed)) < math.inf:
         return total
-    return float(_joined(np.array(norms), order))
+    return float(_joined(np.array([0, *listed]), order))
 
 
 def _whole_norms(work: Sequence[Work], order: float, backends: Backends) -> list[PerTensor]:
@@ -82,41 +95,69 @@ def _whole_norms(work: Sequence[Work], order: float, backends: Backends) -> list
     return [_joined(table, order) for table in from_all_shards(own)]
 
 
-def _factor(limit: float, norm: float | PerTensor) -> PerTensor:
+def _factor(limit: float, norm: Any) -> Any:
     """The same factor as torch's `clip_grad_norm_`."""
-    return np.minimum(1.0, limit / (norm + 1e-6))
+    factor = limit / (norm + 1e-6)
+    return min(factor, 1.0) if isinstance(factor, float) else factor.clip(max=1.0)
+
+
+def has_percentile(setups: Sequence[Setup]) -> bool:
+    """Whether any group clips to a percentile, for which the norms must come to the host."""
+    return any(setup.options.percentile_clipping < 100 for setup in setups)
 
 
 class Measured(NamedTuple):
     """The norm of all gradients, and of each one of each batch."""
 
-    overall: float
+    overall: Any
     norms: list[PerTensor]
     """In the clip's `norm_type`."""
+    lengths: list[PerTensor]
+    """Euclidean norms, if a stage needs those and the others are not."""
+
+    def on_host(self) -> "Measured":
+        """The same as a float and arrays, for which it may have to wait."""
+        overall, *rest = transfers.fetch([self.overall, *self.norms, *self.lengths])
+        return Measured(float(overall), rest[: len(self.norms)], rest[len(self.norms) :])
 
 
-def measure(work: Sequence[Work], clip: Clip, backends: Backends, ranks: Ranks) -> Measured:
-    """Read every gradient once."""
-    norms = _whole_norms(work, clip.norm_type, backends)
-    overall = _overall([norm for batch in norms for norm in batch.tolist()], clip.norm_type)
+def measure(
+    work: Sequence[Work],
+    setups: Sequence[Setup],
+    clip: Clip,
+    backends: Backends,
+    ranks: Ranks,
+    *,
+    wait: bool,
+) -> Measured:
+    """Read every gradient. With `wait`, the result is on the host."""
+    order, count = clip.norm_type, len(work)
+    norms = _whole_norms(work, order, backends)
+    if order != 2 and (clip.tensor_norm or has_percentile(setups)):
+        norms += _whole_norms(work, 2, backends)
+    alone = not ranks.meshes and ranks.partition is None
+    norms = transfers.fetch(norms) if wait and alone else transfers.together(norms)
+    overall = _overall(norms[:count], order)
     if ranks.partition is not None:
-        overall = _overall(ranks.each(overall), clip.norm_type)
-    # Replicas have the same gradients, unless something has gone wrong on one of them.
-    if ranks.meshes and ranks.any(not math.isfinite(overall)) and math.isfinite(overall):
-        overall = math.nan
-    return Measured(overall, norms)
+        overall = _overall([ranks.numbers(overall)], order)
+    if ranks.meshes:  # Replicas have the same gradients, unless one of them has gone wrong.
+        maths = maths_of(overall)
+        finite = maths.isfinite(overall)
+        overall = maths.where(ranks.any(~finite) & finite, math.nan, overall)
+    measured = Measured(overall, norms[:count], norms[count:])
+    return measured.on_host() if not alone and (wait or maths_of(overall) is np) else measured
 
 
 class Scaling(NamedTuple):
     """What one batch's gradients are multiplied by, and what to remember of them."""
 
     factor: float | PerTensor = 1.0
-    histories: Sequence[tuple[Tensor, PerTensor]] = ()
+    histories: Sequence[tuple[Tensor, Any]] = ()
 
     @property
-    def acts(self) -> bool:
+    def acts(self) -> Any:
         """Whether any gradient is scaled down."""
-        return self.factor < 1 if isinstance(self.factor, float) else bool((self.factor < 1).any())
+        return self.factor < 1 if isinstance(self.factor, float) else (self.factor < 1).any()
 
     def remember(self) -> None:
         """Write the new histories into the state."""
@@ -125,19 +166,12 @@ class Scaling(NamedTuple):
 
 
 def scalings(
-    work: Sequence[Work],
-    setups: Sequence[Setup],
-    clip: Clip,
-    measured: Measured,
-    backends: Backends,
+    work: Sequence[Work], setups: Sequence[Setup], clip: Clip, measured: Measured
 ) -> list[Scaling]:
     """The stages that clip norms, each acting on what the last one left."""
-    shared = 1.0 if clip.global_norm is None else float(_factor(clip.global_norm, measured.overall))
-    result, lengths = [], measured.norms
-    by_tensor = clip.tensor_norm or any(s.options.percentile_clipping < 100 for s in setups)
-    if by_tensor and clip.norm_type != 2:
-        lengths = _whole_norms(work, 2, backends)
-    for item, norms in zip(work, lengths, strict=True):
+    shared = 1.0 if clip.global_norm is None else _factor(clip.global_norm, measured.overall)
+    result = []
+    for item, norms in zip(work, measured.lengths or measured.norms, strict=True):
         scaling, percentile = Scaling(shared), setups[item.batch.group].options.percentile_clipping
         if clip.tensor_norm is not None or percentile < 100:
             with np.errstate(all="ignore"):
@@ -149,7 +183,7 @@ def scalings(
     return result
 
 
-def _to_percentile(work: Work, norms: PerTensor, factor: float | PerTensor, index: int) -> Scaling:
+def _to_percentile(work: Work, norms: Any, factor: Any, index: int) -> Scaling:
     histories = [binding.state[HISTORY] for binding in work.batch.bindings]
     table = np.stack([history.detach().numpy() for history in histories])
     finite = np.isfinite(norms)  # Any other norm would spoil the next hundred steps.
@@ -161,8 +195,8 @@ def _to_percentile(work: Work, norms: PerTensor, factor: float | PerTensor, inde
     return Scaling(factor, list(zip(histories, table, strict=True)))
 
 
-def scale_arguments(factor: float | PerTensor, maximize: bool) -> dict[str, float | PerTensor]:
+def scale_arguments(factor: Any, maximize: bool) -> dict[str, float | PerTensor]:
     """A factor as two, because one that tames a huge gradient can be too small for float32."""
     tiny = factor < _TINY
-    rescale = tiny * _TINY + (1 - tiny)
+    rescale = tiny * _TINY + (tiny == 0)
     return {SCALE: factor / rescale, RESCALE: -rescale if maximize else rescale}

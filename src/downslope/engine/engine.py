@@ -3,15 +3,15 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from downslope.algorithms.base import Joint, Stage
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
@@ -19,29 +19,19 @@ from downslope.engine import clipping
 from downslope.engine.binding import Binding
 from downslope.engine.groups import Group, Setup, label, members, read_setups
 from downslope.engine.interrupts import Uninterrupted
-from downslope.engine.job import Job, share_workspace
+from downslope.engine.job import Job, can_run_ahead, share_workspace
+from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Plan, State, Work
-from downslope.engine.program import LIMIT
+from downslope.engine.program import GATE, LIMIT
 from downslope.engine.rounds import Rounds
 from downslope.errors import ConfigError, NonFiniteError, StepError
+from downslope.kernels import transfers
 from downslope.kernels.backends import Backends
 from downslope.schedules import pace
 from downslope.storage.tensors import flaw
 from downslope.validation import plain
 
 SKIPS_BEFORE_WARNING = 20
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    """What the last step did with the gradients."""
-
-    grad_norm: float | None = None
-    """The norm of all gradients before clipping, or None if nothing needed it."""
-    clipped: bool = False
-    """Whether any stage of clipping changed a gradient."""
-    skipped: bool = False
-    """Whether the step changed nothing, because a gradient was not finite."""
 
 
 class Engine:
@@ -51,7 +41,7 @@ class Engine:
         self._clip, self._nonfinite = recipe.clip, recipe.settings.nonfinite
         self.backends = Backends(recipe.settings.backend)
         self.pace = pace.Pace(recipe.settings)
-        self.last_step = StepInfo()
+        self.outcome = Outcome()
         self.owners: dict[Tensor, str] = {}
         """The algorithm that each parameter's state belongs to."""
         self.partition: Any = None
@@ -63,13 +53,20 @@ class Engine:
         self._process = os.getpid()
         self._setups: list[Setup] = []
         self._plan: Plan | None = None
+        self._in_flight: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_setups": [], "_plan": None}
+        return self.__dict__ | {"_setups": [], "_plan": None, "_in_flight": []}
+
+    def wait_for_pages(self) -> None:
+        """Wait until the devices have written paged state back, so that the host may use it."""
+        while self._in_flight:
+            self._in_flight[-1].synchronize()
+            self._in_flight.pop()
 
     def restart(self, owners: dict[Tensor, str]) -> None:
         """Forget the old state, all of which has been replaced."""
-        self.owners, self.last_step = owners, StepInfo()
+        self.owners, self.outcome = owners, Outcome()
         self._torn, self._skips, self._plan = False, 0, None
 
     def let_go(self) -> None:
@@ -102,11 +99,15 @@ class Engine:
                 )
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, paging_devices: Iterable[torch.device] = ()) -> Iterator[None]:
         """A block that must run to its end for weights and state to agree."""
         with Uninterrupted():
             self._torn = True
             yield
+            self._in_flight = [
+                transfers.streams_of(device).current_stream(device).record_event()
+                for device in paging_devices
+            ]
             self._torn = False
 
     def step(self, groups: Sequence[Group], state: State) -> None:
@@ -124,10 +125,15 @@ class Engine:
         work = self._plan.work(groups, setups, state) if self._plan else None
         plan, unsettled = self._plan, []
         if plan is None or work is None:
+            self.wait_for_pages()
             self.check_owners(groups, state)
             plan = Plan(groups, setups, state, plan, self.others)
             work = plan.first_work()
             unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
+        if plan.has_cuda and torch.cuda.is_current_stream_capturing():
+            raise StepError(
+                "a CUDA graph would freeze the rate and the step count; step outside it"
+            )
         try:
             self._update(groups, state, plan, work, unsettled, moves)
         finally:
@@ -143,51 +149,55 @@ class Engine:
         moves: pace.Moves,
     ) -> None:
         setups, clip = self._setups, self._clip
-        clips_norm = clip.global_norm is not None or clip.tensor_norm is not None
-        clips_norm |= any(setup.options.percentile_clipping < 100 for setup in setups)
+        by_percentile = clipping.has_percentile(setups)
+        clips_norm = by_percentile or clip.global_norm is not None or clip.tensor_norm is not None
         nonfinite = self._nonfinite or ("skip" if clips_norm else "propagate")
-        norm, ranks = None, Ranks(plan.meshes, self.partition)
-        scalings = [clipping.Scaling()] * len(work)
-        if plan.has_flat and (clips_norm or nonfinite != "propagate"):
-            self._require_partition("gradient norms")
-        if plan.has_flat and clip.tensor_norm is not None:
-            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
-        if clips_norm or nonfinite != "propagate":
-            measured = clipping.measure(work, clip, self.backends, ranks)
-            norm = measured.overall
-            if not math.isfinite(norm) and nonfinite != "propagate":
-                self._refuse(work, measured, nonfinite)
-                return
-            scalings = clipping.scalings(work, setups, clip, measured, self.backends)
-
+        decides, ranks = nonfinite != "propagate", Ranks(plan.meshes, self.partition)
         running = _advance(groups, setups)
         jobs = [Job(item, setups[item.batch.group], running[item.batch.group]) for item in work]
-        for job, scaling in zip(jobs, scalings, strict=True):
-            setup = setups[job.batch.group]
-            arguments = clipping.scale_arguments(scaling.factor, setup.options.maximize)
-            if clip.value is not None:
-                arguments[LIMIT] = clip.value
-            job.prepare(setup.algorithm.stages(setup.options, job), arguments, self.backends)
-        if plan.has_flat and any(job.has_joints() for job in jobs):
-            self._require_partition("sums over all weights")
+        stages = [job.algorithm.stages(job.options, job) for job in jobs]
+        if plan.has_flat:
+            self._check_flat(clips_norm or decides, stages)
+
+        measured, scalings, gate = None, [clipping.Scaling()] * len(work), {}
+        if clips_norm or decides:
+            # Where a joint stage must wait for the device anyway, the decision comes with its sums.
+            wait = by_percentile or (decides and not any(map(can_run_ahead, stages)))
+            measured = clipping.measure(work, setups, clip, self.backends, ranks, wait=wait)
+            if decides and isinstance(measured.overall, Tensor):
+                gate = {GATE: measured.overall.isfinite()}
+            elif decides and self._refuses(work, measured, nonfinite):
+                return
+            scalings = clipping.scalings(work, setups, clip, measured)
+        shared = gate | ({} if clip.value is None else {LIMIT: clip.value})
+        for job, its_stages, scaling in zip(jobs, stages, scalings, strict=True):
+            arguments = clipping.scale_arguments(scaling.factor, job.options.maximize)
+            job.prepare(its_stages, arguments | shared, self.backends)
         share_workspace(jobs)
         rounds = Rounds(jobs, ranks, list(zip(setups, running, strict=True)))
 
-        with self.writing():
-            self.settle(unsettled, state)
-            torch.autograd.graph.increment_version(plan.params)
-            rounds.run()
-            for job, scaling in zip(jobs, scalings, strict=True):
-                job.count()
-                scaling.remember()
-            for group, setup, values in zip(groups, setups, running, strict=True):
-                group.update({key: values[key] for key in setup.running})
-            pace.apply(moves)
-            scaled = any(scaling.acts for scaling in scalings)
-            clipped = scaled or any(job.limited for job in jobs)
-            by_rank = clip.value or (self.partition and clips_norm)
-            self.last_step = StepInfo(norm, ranks.any(clipped) if by_rank else clipped)
-            self._skips = 0
+        with self.writing(plan.paging_devices):
+            if measured and gate:
+                overall, *norms = rounds.run_ahead([measured.overall, *measured.norms])
+                measured = clipping.Measured(float(overall), norms, [])
+            if not (measured and gate) or math.isfinite(measured.overall):
+                self.settle(unsettled, state)
+                torch.autograd.graph.increment_version(plan.params)
+                rounds.run()
+                for job, scaling in zip(jobs, scalings, strict=True):
+                    job.count()
+                    scaling.remember()
+                for group, setup, values in zip(groups, setups, running, strict=True):
+                    group.update({key: values[key] for key in setup.running})
+                pace.apply(moves)
+                acts = [it.acts for it in scalings] + [it for job in jobs for it in job.limited]
+                by_rank = clip.value or (self.partition and clips_norm)
+                self.outcome = Outcome.of(
+                    measured and measured.overall, acts, ranks if by_rank else None
+                )
+                self._skips = 0
+                return
+        self._refuses(work, measured, nonfinite)
 
     def settle(self, bindings: Sequence[Binding], state: State) -> None:
         """Make the bindings' state the optimizer's."""
@@ -210,12 +220,16 @@ class Engine:
         ]
         self.settle(bindings, state)
 
-    def _require_partition(self, needs: str) -> None:
-        if self.partition is None:
+    def _check_flat(self, measures: bool, stages: Sequence[Sequence[Stage]]) -> None:
+        joins = any(isinstance(stage, Joint) for its_stages in stages for stage in its_stages)
+        if self.partition is None and (measures or joins):
+            needs = "gradient norms" if measures else "sums over all weights"
             raise StepError(
                 f"the parameters are flat shards, and {needs} must span their ranks; "
                 "call optimizer.partition(process_group) with the group that they are sharded over"
             )
+        if self._clip.tensor_norm is not None:
+            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
 
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
         """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
@@ -231,20 +245,24 @@ class Engine:
         meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
         return not Ranks(list(meshes), self.partition).any(is_real)
 
-    def _refuse(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> None:
+    def _refuses(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> bool:
+        """Record a skipped step, or raise, if a gradient is not finite."""
+        if math.isfinite(measured.overall):
+            return False
         culprits = (
             item.batch.bindings[at].name
             for item, norms in zip(work, measured.norms, strict=True)
             for at in np.flatnonzero(~np.isfinite(norms)).tolist()
         )
         problem = f"the gradient of {next(culprits, 'all parameters together')} is not finite"
-        self.last_step = StepInfo(measured.overall, skipped=True)
+        self.outcome = Outcome(measured.overall, skipped=True)
         if nonfinite == "raise":
             raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
         self._skips += 1
         if self._skips % SKIPS_BEFORE_WARNING == 0:
             message = f"{self._skips} steps in a row were skipped: {problem}"
             warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
+        return True
 
 
 def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage, Step
 from downslope.engine.binding import Binding
 from downslope.engine.groups import Setup
 from downslope.engine.plan import Work
-from downslope.engine.program import LIMIT, PEAK, Context, Values, trace
+from downslope.engine.program import GATE, LIMIT, PEAK, Context, Values, trace
+from downslope.kernels import transfers
 from downslope.kernels.backends import Backends
 from downslope.kernels.launch import Column, Extent, Kernel, PerTensor
 from downslope.storage.layout import ROUNDING_SEED
@@ -36,8 +37,16 @@ class PartialSums(dict[str, PerTensor]):
 
 def call(stage: Call, step: Step, device: torch.device) -> None:
     """Run a stage of torch code, at the precision that it asks for."""
+    expected = {*step.values, *stage.gives}
     with torch.autocast(device.type, enabled=False):
         stage.function(step)
+    if odd := expected ^ step.values.keys():
+        raise TypeError(f"a Call's `gives` must list just what it adds to `values`; see {odd}")
+
+
+def can_run_ahead(stages: Sequence[Stage]) -> bool:
+    """Whether only kernels, which a gate can hold shut, come before a `Joint`."""
+    return isinstance(next((it for it in stages if isinstance(it, Call | Joint)), None), Joint)
 
 
 class Job:
@@ -48,7 +57,7 @@ class Job:
     ) -> None:
         self._for_show = for_show
         self.batch, self._setup = work.batch, setup
-        self.options, self.group = setup.options, group
+        self.algorithm, self.options, self.group = setup.algorithm, setup.options, group
         self.scalars = dict(work.scalars)
         self.t = int(self.scalars.pop("step")) + 1
         self.shape, sharding = self.batch.layout.whole_shape, self.batch.sharding
@@ -58,9 +67,10 @@ class Job:
         self._columns = self.batch.columns | {"g": work.grads}
         self._scratch: dict[str, Tensor] = {}
         self._stages: deque[_Launch | Call | Joint] = deque()
-        self.scratch_names = setup.algorithm.scratch
-        self.limited = False
-        """Whether a gradient value was clipped."""
+        self.limited: list[Any] = []
+        """For each pass: whether it clipped a gradient value."""
+        self.gated = False
+        """Whether the stages before its `Joint` may run before the skip decision."""
 
     def is_new(self, slot: str) -> bool:
         return self.t == 1 or slot in self.batch.new
@@ -69,13 +79,10 @@ class Job:
         return self._scratch[name].view(len(self.batch.bindings), *self.shape)
 
     def read(self, slot: str) -> Tensor:
-        tensors = list(self._columns[slot].tensors)
-        stacked = tensors[0].detach()[None] if len(tensors) == 1 else torch.stack(tensors)
-        return stacked.to(self.batch.device)
+        return transfers.stack(self._columns[slot].tensors, self.batch.device)
 
     def write(self, slot: str, stacked: Tensor) -> None:
-        targets = list(self._columns[slot].tensors)
-        torch._foreach_copy_(targets, stacked.to(targets[0].device).unbind())
+        transfers.copy_all(self._columns[slot].tensors, stacked.unbind(), self.batch.device)
 
     def parts(self, key: str) -> Sequence[Tensor]:
         """Each parameter's own memory for a scratch buffer or a slot."""
@@ -91,12 +98,12 @@ class Job:
 
     def scratch_bytes(self) -> int:
         """The size of the workspace that this job needs."""
-        elements = len(self._setup.algorithm.scratch) * int(self.batch.extent.counts.sum())
+        elements = len(self.algorithm.scratch) * int(self.batch.extent.counts.sum())
         return elements * self.batch.layout.format.compute.itemsize
 
     def lay_out_scratch(self, workspace: Tensor) -> None:
         """Take the scratch buffers from the start of `workspace`, which other jobs use too."""
-        names, count = self._setup.algorithm.scratch, len(self.batch.bindings)
+        names, count = self.algorithm.scratch, len(self.batch.bindings)
         room = workspace[: self.scratch_bytes()].view(self.batch.layout.format.compute)
         tables = room.view(len(names), count, math.prod(self.batch.layout.shape))
         for name, table in zip(names, tables, strict=True):
@@ -107,9 +114,11 @@ class Job:
     def prepare(
         self, stages: Sequence[Stage], clipping: dict[str, Any], backends: Backends
     ) -> None:
-        """Compile every kernel of the step."""
+        """Compile every kernel of the step. With a `GATE`, those before a `Joint` obey it."""
+        gated = self.gated = GATE in clipping and can_run_ahead(stages)
         for stage in stages:
             if isinstance(stage, Call | Joint):
+                gated = False
                 self._stages.append(stage)
                 continue
             every, inner = (1, stage) if isinstance(stage, Pass) else (stage.every, stage.inner)
@@ -119,22 +128,24 @@ class Job:
                 tick = self.t * _MOST_STAGES + len(self._stages)
                 values.numbers.update({SEED: seeds.read() % 2**31, TICK: tick % 2**31})
                 values.numbers[FIRST] = self.batch.first_indices
-            key = inner.rule, values.flags, every
+            key = inner.rule, values.flags, every, gated
             kernel = self.batch.kernels.get(key)
             if kernel is None:
-                kernel = self._compile(inner.rule, values, every, backends)
+                kernel = self._compile(inner.rule, values, every, gated, backends)
                 self.batch.kernels[key] = kernel
             extent, columns = (
                 self._sample(every) if every > 1 else (self.batch.extent, self._columns)
             )
             self._stages.append(_Launch(kernel, extent, columns, values.numbers))
 
-    def _compile(self, rule: Rule, values: Values, every: int, backends: Backends) -> Kernel:
-        batch, scratch = self.batch, self._setup.algorithm.scratch
+    def _compile(
+        self, rule: Rule, values: Values, every: int, gated: bool, backends: Backends
+    ) -> Kernel:
+        batch, scratch = self.batch, self.algorithm.scratch
         limited = LIMIT in values.numbers
         every = 1 if self.sharding else every
         context = Context(
-            batch.layout.format, batch.grad_dtype, scratch, limited, every, self._for_show
+            batch.layout.format, batch.grad_dtype, scratch, limited, every, self._for_show, gated
         )
         program = trace(rule, values.flags, context)
         # An earlier stage may supply any coefficient.
@@ -145,21 +156,20 @@ class Job:
 
     def _sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
         """Copies of every so-many-th weight and gradient, beside the slots of that size."""
-        columns, keys = (
-            dict(self._columns),
-            {"g", *self.batch.layout.format.weight.buffers("p", ())},
-        )
+        columns, device = dict(self._columns), self.batch.device
+        keys = {"g", *self.batch.layout.format.weight.buffers("p", ())}
+
+        def here(key: str) -> Iterator[Tensor]:
+            return (as_real(transfers.stack([x], device)[0]) for x in columns[key].tensors)
+
         if self.sharding:  # The slots are full-size, and what is not in the sample is zeroed.
             masks = [_in_sample(binding, every) for binding in self.batch.bindings]
             for key in keys:
-                pairs = zip(columns[key].tensors, masks, strict=True)
-                columns[key] = Column.of(
-                    [as_real(x).where(mask.to(x.device), 0) for x, mask in pairs]
-                )
+                pairs = zip(here(key), masks, strict=True)
+                columns[key] = Column.of([x.where(mask, 0) for x, mask in pairs])
             return self.batch.extent, columns
         for key in keys:
-            flat = [as_real(tensor).view(-1) for tensor in columns[key].tensors]
-            columns[key] = Column.of([tensor[::every].contiguous() for tensor in flat])
+            columns[key] = Column.of([x.view(-1)[::every].contiguous() for x in here(key)])
         return Extent([(1, len(tensor)) for tensor in columns["g"].tensors]), columns
 
     def run(self) -> Joint | Call | PartialSums | None:
@@ -176,7 +186,7 @@ class Job:
                 continue
             results = stage.kernel(stage.extent, stage.columns, stage.numbers | self.values)
             if PEAK in results:
-                self.limited |= bool((results.pop(PEAK) > stage.numbers[LIMIT]).any())
+                self.limited.append((results.pop(PEAK) > stage.numbers[LIMIT]).any())
             if results and self.sharding:
                 return PartialSums(results)
             self.values.update(results)
@@ -192,10 +202,11 @@ class Job:
 
 def _in_sample(binding: Binding, every: int) -> Tensor:
     """Which of a shard's elements have an index in the whole that `every` divides."""
-    shape, index = binding.layout.whole_shape, torch.tensor(0)
+    shape, device = binding.layout.whole_shape, binding.weight.device
+    index = torch.zeros((), dtype=torch.int64, device=device)
     assert binding.sharding is not None
     for size, side in zip(shape, binding.sharding.box(shape), strict=True):
-        index = index[..., None] * size + torch.arange(side.start, side.stop)
+        index = index[..., None] * size + torch.arange(side.start, side.stop, device=device)
     return index % every == 0
 
 
@@ -203,7 +214,7 @@ def share_workspace(jobs: Sequence[Job]) -> None:
     """Jobs that run in turn share their device's workspace. Sharded ones run at once."""
     users: dict[object, list[Job]] = {}
     for job in jobs:
-        if job.scratch_names:
+        if job.algorithm.scratch:
             alone = job.sharding or job.has_joints()
             users.setdefault(job if alone else job.batch.device, []).append(job)
     for sharing in users.values():

@@ -7,7 +7,7 @@ import torch
 
 from downslope.algorithms.base import Pass
 from downslope.distributed.sharding import local
-from downslope.engine.batch import make_batches
+from downslope.engine.batch import make_batches, paging_devices
 from downslope.engine.binding import Binding
 from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, members
@@ -49,7 +49,8 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
             stacklevel=2,
         )
     jobs = []
-    for batch in make_batches(computed, setups):
+    batches = make_batches(computed, setups)
+    for batch in batches:
         setup = setups[batch.group]
         assert setup.algorithm.modes is not None
         work = Work(batch, Column.of([]), batch.scalars(["step"]) or {})
@@ -60,7 +61,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         for binding in computed:
             binding.set_weights_aside()
 
-    with engine.writing():
+    with engine.writing(paging_devices(batches)):
         for binding in restored:
             binding.weight.copy_(local(binding.state.pop(ASIDE)))
         engine.settle(bindings, state)

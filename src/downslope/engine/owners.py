@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Call
-from downslope.distributed.collectives import Parcel, crew_of, exchange, objects_from
+from downslope.distributed.collectives import Parcel, crew_of, exchange
 from downslope.distributed.sharding import Sharding
-from downslope.engine.job import Job, call
+from downslope.engine.job import Job, PartialSums, call
+from downslope.kernels import transfers
 
 
 class Share:
@@ -19,7 +20,6 @@ class Share:
 
     def __init__(self, job: Job, sharding: Sharding, owners: list[int]) -> None:
         self._job, self._sharding, self._owners = job, sharding, owners
-        self.group_of_ranks = crew_of(sharding).group
         self.mine = [at for at, owner in enumerate(owners) if owner == crew_of(sharding).me]
         self.t, self.shape, self.options = job.t, job.shape, job.options
         self.group, self.scalars, self.is_new = job.group, job.scalars, job.is_new
@@ -27,7 +27,7 @@ class Share:
         layout = job.batch.layout.of_whole
         assert layout is not None
         self._arrays = {key: layout.tensors[key].shape for key in layout.arrays}
-        shapes = dict.fromkeys(job.scratch_names, job.shape) | self._arrays
+        shapes = dict.fromkeys(job.algorithm.scratch, job.shape) | self._arrays
         like: dict[str, Any] = {"dtype": layout.format.compute, "device": job.batch.device}
         self._wholes = {key: torch.empty(len(self.mine), *shapes[key], **like) for key in shapes}
         self._has_arrays = False
@@ -81,28 +81,26 @@ def share_out(jobs: Sequence[Job]) -> dict[Job, Share]:
     return shares
 
 
-def run_calls(calls: Sequence[tuple[Job, Call]], shares: dict[Job, Share]) -> None:
-    """Run one call of each job, and give all ranks the values that the calls add."""
+def run_calls(calls: Sequence[tuple[Job, Call]], shares: dict[Job, Share]) -> list[PartialSums]:
+    """Run one call of each job. What each gives is zero for the tensors of other ranks."""
     exchange(
         [parcel for job, _ in calls for parcel in shares[job].parcels(inward=True)], inward=True
     )
-    added: dict[Any, list[Any]] = {}
-    for at, (job, stage) in enumerate(calls):
-        share = shares[job]
-        known = {
-            k: v[share.mine] if isinstance(v, np.ndarray) else v for k, v in job.values.items()
+    given = []
+    for job, stage in calls:
+        share, device = shares[job], job.batch.device
+        mine = transfers.upload(np.array(share.mine, np.int64), device)
+        share.values = {
+            key: transfers.upload(value, device)[mine] if np.ndim(value) else value
+            for key, value in job.values.items()
         }
-        share.values = dict(known)
+        zeros = torch.zeros(len(job.batch.bindings), dtype=torch.float64, device=device)
+        given.append(PartialSums({key: zeros.clone() for key in stage.gives}))
         if share.mine:
-            call(stage, share, job.batch.device)
-        new = {key: value for key, value in share.values.items() if value is not known.get(key)}
-        added.setdefault(share.group_of_ranks, []).append((at, share.mine, new))
+            call(stage, share, device)
+            for key, values in given[-1].items():
+                values[mine] = share.values[key].double()
     exchange(
         [parcel for job, _ in calls for parcel in shares[job].parcels(inward=False)], inward=False
     )
-    for group, own in added.items():
-        for at, tensors, new in (entry for rank in objects_from(group, own) for entry in rank):
-            job = calls[at][0]
-            for key, value in new.items():
-                job.values[key] = np.full(len(job.batch.bindings), job.values.get(key, 0), float)
-                job.values[key][tensors] = value
+    return given

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
-from downslope.engine.batch import Batch, make_batches
+from downslope.engine.batch import Batch, make_batches, paging_devices
 from downslope.engine.binding import Binding, checked_layout
 from downslope.engine.groups import Group, Setup, members
 from downslope.kernels.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
@@ -88,6 +88,8 @@ class Plan:
         self.params = [binding.param for binding in self.bindings]
         self.meshes = list(dict.fromkeys(b.sharding.mesh for b in self.batches if b.sharding))
         self.has_flat = any(map(is_flat, self.params))
+        self.has_cuda = any(batch.device.type == "cuda" for batch in self.batches)
+        self.paging_devices = paging_devices(self.batches)
         self._slices = list(pairwise([0, *accumulate(len(b.bindings) for b in self.batches)]))
         self._setups = setups
         self._remember(groups, state)

@@ -16,12 +16,10 @@ from downslope.storage.layout import Format
 from downslope.storage.noise import draws
 
 # The spaces keep these apart from any name that a rule can use.
-SCALE, RESCALE, LIMIT, PEAK = (
-    "gradient scale",
-    "gradient rescale",
-    "gradient limit",
-    "gradient peak",
-)
+SCALE, RESCALE = "gradient scale", "gradient rescale"
+LIMIT, PEAK = "gradient limit", "gradient peak"
+GATE = "gate open"
+"""A gated kernel writes only if this is above zero."""
 
 
 class _Numbers(NamedTuple):
@@ -122,6 +120,7 @@ class Context(NamedTuple):
     every: int
     for_show: bool
     """Whether new weights are only to be looked at, while the true ones are set aside."""
+    gated: bool
 
 
 @lru_cache(1024)
@@ -143,4 +142,6 @@ def trace(rule: Rule, flags: tuple[tuple[str, Any], ...], context: Context) -> P
         (codecs[key].shown() if context.for_show else codecs[key]).store(
             graph, key, value, noise.__next__
         )
+    if context.gated:
+        graph.gate(graph.argument(GATE) > 0)
     return graph.finish()

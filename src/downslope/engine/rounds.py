@@ -9,10 +9,20 @@ from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.engine.groups import Setup
 from downslope.engine.job import Job, PartialSums
 from downslope.engine.owners import run_calls, share_out
+from downslope.kernels import transfers
+
+
+def _fetch_values(jobs: Sequence[Job], others: Sequence[Any]) -> list[Any]:
+    """Bring the jobs' values to the host, and return `others` there, in one wait."""
+    places = [(job.values, name) for job in jobs for name in job.values]
+    fetched = transfers.fetch([*(values[name] for values, name in places), *others])
+    for (values, name), value in zip(places, fetched, strict=False):
+        values[name] = value
+    return fetched[len(places) :]
 
 
 class Rounds:
-    """Making one allocates what sharded calls need. Only `run` writes."""
+    """Making one allocates what sharded calls need. Only running it writes."""
 
     def __init__(
         self,
@@ -22,15 +32,18 @@ class Rounds:
     ) -> None:
         self._jobs, self._ranks, self._groups = jobs, ranks or Ranks(), groups
         self._shares = share_out(jobs)
+        self._ahead: list[tuple[Job, Joint]] = []
+
+    def run_ahead(self, others: Sequence[Any]) -> list[Any]:
+        """Run the gated jobs up to their joint stage, and fetch `others` with their sums."""
+        self._ahead = self._to_next_joint([job for job in self._jobs if job.gated])
+        return _fetch_values([job for job, _ in self._ahead], others)
 
     def run(self) -> None:
         """Run all jobs to their end."""
-        jobs = self._jobs
-        while True:
-            waiting = self._to_next_joint(jobs)
-            if not self._meet(waiting):
-                return
-            jobs = [job for job, _ in waiting]
+        waiting = self._ahead + self._to_next_joint([job for job in self._jobs if not job.gated])
+        while self._meet(waiting):
+            waiting = self._to_next_joint([job for job, _ in waiting])
 
     def _to_next_joint(self, jobs: Sequence[Job]) -> list[tuple[Job, Joint]]:
         waiting = []
@@ -38,22 +51,20 @@ class Rounds:
             stops = [(job, job.run()) for job in jobs]
             waiting += [(job, stop) for job, stop in stops if isinstance(stop, Joint)]
             jobs = [job for job, stop in stops if isinstance(stop, Call | PartialSums)]
-            sums = [
-                (job, *item)
-                for job, stop in stops
-                if isinstance(stop, PartialSums)
-                for item in stop.items()
-            ]
-            if sums:
+            partial = [(job, stop) for job, stop in stops if isinstance(stop, PartialSums)]
+            if calls := [(job, stop) for job, stop in stops if isinstance(stop, Call)]:
+                partial += zip(dict(calls), run_calls(calls, self._shares), strict=True)
+            if sums := [(job, *item) for job, parts in partial for item in parts.items()]:
                 tables = from_all_shards([(job.sharding, values) for job, _, values in sums])
                 for (job, name, _), table in zip(sums, tables, strict=True):
                     job.values[name] = table.sum(0)
-            if calls := [(job, stop) for job, stop in stops if isinstance(stop, Call)]:
-                run_calls(calls, self._shares)
         return waiting
 
     def _meet(self, waiting: list[tuple[Job, Joint]]) -> bool:
         """Call each joint stage with its jobs, and with stand-ins for those of a partition."""
+        if not waiting and self._ranks.partition is None:
+            return False
+        _fetch_values([job for job, _ in waiting], ())
         own = [(joint, job.batch.group, job.values) for job, joint in waiting]
         by_rank = self._ranks.each(own)
         by_rank[self._ranks.place()] = own  # Not its copy: the stage adds to these values.

@@ -4,13 +4,35 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-PerTensor = NDArray[np.float64]
-"""One number for each tensor of a launch."""
+PerTensor = NDArray[np.float64] | Tensor
+"""One number for each tensor of a launch: on the host, or where a device has left it."""
+
+DTYPES = {
+    "f16": torch.float16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "i8": torch.int8,
+    "u8": torch.uint8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+}
 
 address_of = Tensor.data_ptr
+
+
+def maths_of(values: object) -> Any:
+    """The module whose functions take these values, so that one formula serves both kinds."""
+    return torch if isinstance(values, Tensor) else np
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's memory, as a vector of real numbers."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.as_strided((real.numel(),), (1,))
 
 
 class Column(NamedTuple):
@@ -42,4 +64,8 @@ class Extent:
 Kernel = Callable[
     [Extent, Mapping[str, Column], Mapping[str, float | PerTensor]], dict[str, PerTensor]
 ]
-"""Runs a program on columns and arguments, both by name, and returns its reductions."""
+"""Runs a program on columns and arguments, both by name, and returns its reductions.
+
+An argument is a number, or has one for each tensor, or is a tensor of one for all. Only the Numba
+kernel has finished when it returns, and gives arrays. The others give tensors on their device.
+"""

@@ -87,9 +87,9 @@ class NumbaKernel:
             if (addresses := columns[name].addresses) is not tables.copied[at]:
                 tables.addresses[:, at] = tables.copied[at] = addresses
         values = [arguments[name] for name in program.arguments]
-        if np.ndarray in map(type, values):
+        if not {np.ndarray, torch.Tensor}.isdisjoint(map(type, values)):
             for at, value in enumerate(values):
-                tables.values[:, at] = value
+                tables.values[:, at] = np.asarray(value)
         else:
             tables.values[:] = values
         if program.reductions:
@@ -99,9 +99,9 @@ class NumbaKernel:
         team = torch.get_num_threads() if chunks.worth_threads else 1
         threads.run(self._entry, ctypes.addressof(tables.header), team)
 
-        results = {}
+        results: dict[str, PerTensor] = {}
         for at, (name, (kind, _)) in enumerate(program.reductions.items()):
-            results[name] = total = np.zeros(len(extent.sizes))
+            total = results[name] = np.zeros(len(extent.sizes))
             combine = np.add if kind == "sum" else np.maximum
             with np.errstate(all="ignore"):
                 total[chunks.filled] = combine.reduceat(tables.partial[:, at], chunks.firsts)
