@@ -55,7 +55,9 @@ def main():
     if not torch.cuda.is_available():
         parser.exit(1, "torch sees no GPU\n")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", end="\n\n")
-    report(WORKLOADS | {"gpt x 10": 10 * WORKLOADS["gpt"]}, "cuda", "triton", args.seconds)
+    times = min(10, torch.cuda.mem_get_info()[0] // 3_000_000_000)  # Each takes 2.5 GB.
+    larger = {f"gpt x {times}": times * WORKLOADS["gpt"]} if times > 1 else {}
+    report(WORKLOADS | larger, "cuda", "triton", args.seconds)
 
 
 if __name__ == "__main__":

@@ -55,8 +55,8 @@ def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def assert_equal(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+def assert_equal(a, b, **options):
+    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, **options)
 
 
 def assert_same_optimizer(a, b):

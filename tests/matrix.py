@@ -44,12 +44,12 @@ class Case(NamedTuple):
         train(optimizer, params, 3)
         return optimizer
 
-    def programs(self):
+    def programs(self, **options):
         """All that a GPU would compile for a matrix, the swap of weights included."""
         found, build = {}, Backends.kernel
         Backends.kernel = lambda *args: found.setdefault(args[1], build(*args))
         try:
-            optimizer = self.run([(4, 32)], "torch")
+            optimizer = self.run([(4, 32)], "torch", **options)
             optimizer.eval()
         finally:
             Backends.kernel = build

@@ -75,11 +75,11 @@ class StorageContract:
         whole = feed(start(recipe, dtype), range(6))
         paged = ds.build(clones(params_of(whole)), recipe | {"paged": True, "page_dir": tmp_path})
         paged.load_state_dict(through_a_file(whole.state_dict()))
-        assert_equal(paged.state_dict()["state"], whole.state_dict()["state"])
+        assert_equal(paged.state_dict()["state"], whole.state_dict()["state"], check_device=False)
         for optimizer in (whole, paged):
             feed(optimizer, range(6, 12))
         assert_equal(weights(paged), weights(whole))
-        assert_equal(paged.state_dict()["state"], whole.state_dict()["state"])
+        assert_equal(paged.state_dict()["state"], whole.state_dict()["state"], check_device=False)
 
     def test_memory_is_predicted_and_true(self, stored):
         optimizer = start(*stored)

@@ -112,9 +112,10 @@ def every_storage_form(folder):
     assert [row.storage for row in cut.explain().rows][:3] == ["8-bit", "bfloat16", "bfloat16"]
 
 
-def one_bad_gradient_skips_all(model, make=ds.build):
-    optimizer = make(model, {"type": "adamw", "clip": {"global_norm": 1.0}})
+def one_bad_gradient_skips_all(model, make=ds.build, **options):
+    optimizer = make(model, {"type": "adamw", "clip": {"global_norm": 1.0}, **options})
     before = feed(optimizer, model, range(2))
+    state = [local(x).clone() for entry in optimizer.state.values() for x in entry.values()]
     for param in model.parameters():
         param.grad = torch.ones_like(param)
         if dist.get_rank() == 1 and local(param).numel():
@@ -122,6 +123,7 @@ def one_bad_gradient_skips_all(model, make=ds.build):
     optimizer.step()
     assert optimizer.last_step.skipped
     assert_equal(weights(model), before)
+    assert_equal([local(x) for entry in optimizer.state.values() for x in entry.values()], state)
 
 
 def real_passes():
@@ -228,8 +230,9 @@ def scenarios(folder):
     every_algorithm()
     if dist.get_world_size() == 3:
         every_storage_form(folder)
-    one_bad_gradient_skips_all(fsdp(make_model()))
-    one_bad_gradient_skips_all(make_model(), ds.zero)
+    for options in ({}, {"type": "prodigy", "backend": "torch"}):  # The second runs behind a gate.
+        one_bad_gradient_skips_all(fsdp(make_model()), **options)
+        one_bad_gradient_skips_all(make_model(), ds.zero, **options)
     real_passes()
     work_is_shared_and_collectives_are_few()
     flat_shards(folder)

@@ -9,11 +9,14 @@ import pytest
 import torch
 
 import downslope as ds
+from downslope.engine.program import GATE, LIMIT
 from downslope.kernels import backends, transfers, trial
 from downslope.kernels.gpu import conveyor, source
 from downslope.kernels.gpu.pieces import Pieces
 from downslope.kernels.graph import Graph, Level
 from downslope.kernels.launch import Extent
+from downslope.kernels.torch_backend import TorchKernel
+from downslope.storage.noise import SEED, TICK
 
 from contract import Contract
 from helpers import (
@@ -219,6 +222,18 @@ def test_a_wrong_kernel_never_touches_the_weights(right, wrong, monkeypatch):
     assert len(caught) == 1
     assert_same_optimizer(auto, expected)
     assert {row.backend for row in auto.explain().rows} == {"torch"}
+
+
+@interpreted
+@pytest.mark.parametrize(("name", "value"), [(GATE, 1.0), (LIMIT, 1e9), (SEED, 0.0), (TICK, 0.0)])
+def test_the_trial_notices_a_kernel_that_ignores_an_argument(name, value):
+    case = Case("prodigy", 8, torch.float32, None)
+    programs = case.programs(clip={"global_norm": 1, "value": 1})
+    (program,) = (program for program in programs if GATE in program.arguments)
+    kernel = TorchKernel(program, CPU)
+    trial.check(kernel, program, CPU)
+    with pytest.raises(trial.Disagreement):
+        trial.check(lambda *args: kernel(*args[:2], args[2] | {name: value}), program, CPU)
 
 
 @interpreted

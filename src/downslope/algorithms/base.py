@@ -145,6 +145,8 @@ class Algorithm(Generic[O]):
     """Other accepted spellings of options."""
     elementwise: ClassVar[bool] = True
     """Whether the result would be the same if the tensors were cut up or joined."""
+    joint: ClassVar[bool] = False
+    """Whether it has a `Joint` stage, in which a rank without such parameters must take part."""
     scalars: ClassVar[Mapping[str, float]] = {}
     """State of one number per parameter, beside `step`, with its starting value."""
     scratch: ClassVar[tuple[str, ...]] = ()

@@ -145,6 +145,7 @@ class Prodigy(Algorithm[ProdigyOptions]):
 
     name = "prodigy"
     options = ProdigyOptions
+    joint = True
     aliases: ClassVar = {"initial_d": "d0"}
 
     def slots(self, o: ProdigyOptions, shape: Shape) -> Slots:

@@ -74,11 +74,19 @@ class Ranks(NamedTuple):
         """A number from each rank of the partition, as an array or a tensor."""
         return _gather([self.partition], _device_type(self.partition), value)
 
-    def any(self, flag: Any) -> Any:
-        """Whether the flag is set on any rank, replicas included. A tensor gives a tensor."""
-        for mesh in self.meshes:
-            flag = _gather(mesh.get_all_groups(), mesh.device_type, flag).any()
-        return flag if self.partition is None else self.numbers(flag).any()
+    def any(self, flag: Any, *, wait: bool = True) -> Any:
+        """Whether the flag is set on any rank, replicas included.
+
+        A tensor gives a tensor, and so does a bool that is not to `wait` for a device.
+        """
+        teams = [(mesh.get_all_groups(), mesh.device_type) for mesh in self.meshes]
+        if self.partition is not None:
+            teams.append(([self.partition], _device_type(self.partition)))
+        for groups, device_type in teams:
+            if not (wait or isinstance(flag, Tensor)):
+                flag = transfers.upload(flag, torch.device(device_type))
+            flag = _gather(groups, device_type, flag).any()
+        return flag
 
 
 def objects_from(group: Any, value: Any) -> list[Any]:

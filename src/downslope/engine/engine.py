@@ -1,29 +1,23 @@
 """The order of a step: check, measure, compile and allocate, and only then write."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Joint, Stage
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
-from downslope.engine import clipping
 from downslope.engine.binding import Binding
 from downslope.engine.groups import Group, Setup, label, members, read_setups
 from downslope.engine.interrupts import Uninterrupted
-from downslope.engine.job import Job, can_run_ahead, share_workspace
 from downslope.engine.outcome import Outcome
-from downslope.engine.plan import Plan, State, Work
-from downslope.engine.program import GATE, LIMIT
-from downslope.engine.rounds import Rounds
+from downslope.engine.plan import Plan, State
+from downslope.engine.update import Update
 from downslope.errors import ConfigError, NonFiniteError, StepError
 from downslope.kernels import transfers
 from downslope.kernels.backends import Backends
@@ -38,7 +32,7 @@ class Engine:
     """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._clip, self._nonfinite = recipe.clip, recipe.settings.nonfinite
+        self._recipe = recipe
         self.backends = Backends(recipe.settings.backend)
         self.pace = pace.Pace(recipe.settings)
         self.outcome = Outcome()
@@ -113,6 +107,8 @@ class Engine:
     def step(self, groups: Sequence[Group], state: State) -> None:
         """Clip and update."""
         self.require_whole()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise StepError("a CUDA graph would freeze the rate and step count; step outside it")
         if not all(group.get("train_mode", True) for group in groups):
             raise StepError("the parameters hold evaluation weights; call train() before step()")
         if self._only_asks_for_state(groups, state):
@@ -130,74 +126,30 @@ class Engine:
             plan = Plan(groups, setups, state, plan, self.others)
             work = plan.first_work()
             unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
-        if plan.has_cuda and torch.cuda.is_current_stream_capturing():
-            raise StepError(
-                "a CUDA graph would freeze the rate and the step count; step outside it"
-            )
         try:
-            self._update(groups, state, plan, work, unsettled, moves)
+            update = Update(groups, setups, plan, work, self._recipe, self.backends, self.partition)
+            self._take(update, state, unsettled, moves)
         finally:
             self._plan = plan.without_leftovers()
 
-    def _update(
-        self,
-        groups: Sequence[Group],
-        state: State,
-        plan: Plan,
-        work: list[Work],
-        unsettled: list[Binding],
-        moves: pace.Moves,
+    def _take(
+        self, update: Update, state: State, unsettled: Sequence[Binding], moves: pace.Moves
     ) -> None:
-        setups, clip = self._setups, self._clip
-        by_percentile = clipping.has_percentile(setups)
-        clips_norm = by_percentile or clip.global_norm is not None or clip.tensor_norm is not None
-        nonfinite = self._nonfinite or ("skip" if clips_norm else "propagate")
-        decides, ranks = nonfinite != "propagate", Ranks(plan.meshes, self.partition)
-        running = _advance(groups, setups)
-        jobs = [Job(item, setups[item.batch.group], running[item.batch.group]) for item in work]
-        stages = [job.algorithm.stages(job.options, job) for job in jobs]
-        if plan.has_flat:
-            self._check_flat(clips_norm or decides, stages)
-
-        measured, scalings, gate = None, [clipping.Scaling()] * len(work), {}
-        if clips_norm or decides:
-            # Where a joint stage must wait for the device anyway, the decision comes with its sums.
-            wait = by_percentile or (decides and not any(map(can_run_ahead, stages)))
-            measured = clipping.measure(work, setups, clip, self.backends, ranks, wait=wait)
-            if decides and isinstance(measured.overall, Tensor):
-                gate = {GATE: measured.overall.isfinite()}
-            elif decides and self._refuses(work, measured, nonfinite):
-                return
-            scalings = clipping.scalings(work, setups, clip, measured)
-        shared = gate | ({} if clip.value is None else {LIMIT: clip.value})
-        for job, its_stages, scaling in zip(jobs, stages, scalings, strict=True):
-            arguments = clipping.scale_arguments(scaling.factor, job.options.maximize)
-            job.prepare(its_stages, arguments | shared, self.backends)
-        share_workspace(jobs)
-        rounds = Rounds(jobs, ranks, list(zip(setups, running, strict=True)))
-
-        with self.writing(plan.paging_devices):
-            if measured and gate:
-                overall, *norms = rounds.run_ahead([measured.overall, *measured.norms])
-                measured = clipping.Measured(float(overall), norms, [])
-            if not (measured and gate) or math.isfinite(measured.overall):
-                self.settle(unsettled, state)
-                torch.autograd.graph.increment_version(plan.params)
-                rounds.run()
-                for job, scaling in zip(jobs, scalings, strict=True):
-                    job.count()
-                    scaling.remember()
-                for group, setup, values in zip(groups, setups, running, strict=True):
-                    group.update({key: values[key] for key in setup.running})
-                pace.apply(moves)
-                acts = [it.acts for it in scalings] + [it for job in jobs for it in job.limited]
-                by_rank = clip.value or (self.partition and clips_norm)
-                self.outcome = Outcome.of(
-                    measured and measured.overall, acts, ranks if by_rank else None
-                )
-                self._skips = 0
-                return
-        self._refuses(work, measured, nonfinite)
+        if update.prepare():
+            with self.writing(update.plan.paging_devices):
+                if update.run_ahead():
+                    self.settle(unsettled, state)
+                    self.outcome, self._skips = update.run(), 0
+                    pace.apply(moves)
+                    return
+        self.outcome = Outcome(update.grad_norm, skipped=True)
+        problem = f"the gradient of {update.culprit()} is not finite"
+        if update.nonfinite == "raise":
+            raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
+        self._skips += 1
+        if self._skips % SKIPS_BEFORE_WARNING == 0:
+            message = f"{self._skips} steps in a row were skipped: {problem}"
+            warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
 
     def settle(self, bindings: Sequence[Binding], state: State) -> None:
         """Make the bindings' state the optimizer's."""
@@ -220,17 +172,6 @@ class Engine:
         ]
         self.settle(bindings, state)
 
-    def _check_flat(self, measures: bool, stages: Sequence[Sequence[Stage]]) -> None:
-        joins = any(isinstance(stage, Joint) for its_stages in stages for stage in its_stages)
-        if self.partition is None and (measures or joins):
-            needs = "gradient norms" if measures else "sums over all weights"
-            raise StepError(
-                f"the parameters are flat shards, and {needs} must span their ranks; "
-                "call optimizer.partition(process_group) with the group that they are sharded over"
-            )
-        if self._clip.tensor_norm is not None:
-            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
-
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
         """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
 
@@ -244,37 +185,6 @@ class Engine:
         is_real = any(state.values()) or any(flaw(grad) or grad.any() for grad in grads)
         meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
         return not Ranks(list(meshes), self.partition).any(is_real)
-
-    def _refuses(self, work: Sequence[Work], measured: clipping.Measured, nonfinite: str) -> bool:
-        """Record a skipped step, or raise, if a gradient is not finite."""
-        if math.isfinite(measured.overall):
-            return False
-        culprits = (
-            item.batch.bindings[at].name
-            for item, norms in zip(work, measured.norms, strict=True)
-            for at in np.flatnonzero(~np.isfinite(norms)).tolist()
-        )
-        problem = f"the gradient of {next(culprits, 'all parameters together')} is not finite"
-        self.outcome = Outcome(measured.overall, skipped=True)
-        if nonfinite == "raise":
-            raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
-        self._skips += 1
-        if self._skips % SKIPS_BEFORE_WARNING == 0:
-            message = f"{self._skips} steps in a row were skipped: {problem}"
-            warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
-        return True
-
-
-def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str, Any]]:
-    """Copies of the groups' running values, moved on to this step."""
-    running = []
-    kin: dict[Any, list[Any]] = {}
-    for group, setup in zip(groups, setups, strict=True):
-        running.append({key: group.get(key, start) for key, start in setup.running.items()})
-        kin.setdefault(setup.algorithm, []).append((setup.options, running[-1]))
-    for algorithm, theirs in kin.items():
-        algorithm.advance(theirs)
-    return running
 
 
 def _is_zero(rate: object) -> bool:

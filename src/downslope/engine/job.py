@@ -117,6 +117,8 @@ class Job:
         """Compile every kernel of the step. With a `GATE`, those before a `Joint` obey it."""
         gated = self.gated = GATE in clipping and can_run_ahead(stages)
         for stage in stages:
+            if isinstance(stage, Joint) and not self.algorithm.joint:
+                raise TypeError(f"{self.algorithm.name} has a Joint stage; set joint = True on it")
             if isinstance(stage, Call | Joint):
                 gated = False
                 self._stages.append(stage)

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
         if tensors:
             there = [transfers.upload(flag, tensors[0].device) for flag in tensors]
             clipped = torch.stack(there).any() | clipped
-        return cls(grad_norm, ranks.any(clipped) if ranks else clipped)
+        return cls(grad_norm, ranks.any(clipped, wait=False) if ranks else clipped)
 
     def fetch(self) -> StepInfo:
         """Plain values, for which it may have to wait."""

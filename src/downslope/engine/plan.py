@@ -88,7 +88,6 @@ class Plan:
         self.params = [binding.param for binding in self.bindings]
         self.meshes = list(dict.fromkeys(b.sharding.mesh for b in self.batches if b.sharding))
         self.has_flat = any(map(is_flat, self.params))
-        self.has_cuda = any(batch.device.type == "cuda" for batch in self.batches)
         self.paging_devices = paging_devices(self.batches)
         self._slices = list(pairwise([0, *accumulate(len(b.bindings) for b in self.batches)]))
         self._setups = setups

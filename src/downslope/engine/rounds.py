@@ -62,7 +62,8 @@ class Rounds:
 
     def _meet(self, waiting: list[tuple[Job, Joint]]) -> bool:
         """Call each joint stage with its jobs, and with stand-ins for those of a partition."""
-        if not waiting and self._ranks.partition is None:
+        others_may = self._ranks.partition and any(s.algorithm.joint for s, _ in self._groups)
+        if not (waiting or others_may):
             return False
         _fetch_values([job for job, _ in waiting], ())
         own = [(joint, job.batch.group, job.values) for job, joint in waiting]

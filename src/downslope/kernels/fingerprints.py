@@ -51,7 +51,7 @@ def _in_python(tensors: NDArray[np.object_]) -> NDArray[np.int64]:
     return np.array([describe(tensor) for tensor in tensors], np.int64).reshape(-1, 2)
 
 
-def _compile() -> object:
+def _compile() -> str:
     from downslope.kernels.cpu.inspector import compile_inspector
 
     return compile_inspector()
@@ -97,7 +97,7 @@ def _reader() -> _Reader:
     return _in_python
 
 
-def _compile_lister() -> object:
+def _compile_lister() -> str:
     from downslope.kernels.cpu.inspector import compile_lister
 
     return compile_lister()
@@ -119,10 +119,10 @@ class Contents:
         self._dicts = pack(dicts)
         self._held = self._items()  # While they are held, no other object can take their address.
         self._table = np.zeros(len(self._held) + 2, np.int64)
-        self._args = np.zeros(5, np.int64)
+        self._place = np.zeros(1, np.int64)
         next_item = ctypes.cast(ctypes.pythonapi.PyDict_Next, ctypes.c_void_p).value or 0
         header = (len(dicts), self._dicts.ctypes.data, self._table.ctypes.data, len(self._table))
-        self._header = (ctypes.c_int64 * 6)(*header, next_item, self._args.ctypes.data)
+        self._header = (ctypes.c_int64 * 6)(*header, next_item, self._place.ctypes.data)
         addresses = [0 if item is _END else id(item) for item in self._held]
         self._expected = np.array([*addresses, 0, 0], np.int64).tobytes()
 

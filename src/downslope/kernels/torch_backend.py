@@ -25,7 +25,8 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "abs": torch.abs,
-    "sqrt": torch.sqrt,
+    # On the CPU, torch's float32 root can be wrong in its last bit.
+    "sqrt": lambda x: x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt(),
     "max": torch.maximum,
     "min": torch.minimum,
     "lt": operator.lt,

@@ -1,4 +1,4 @@
-"""Moves small values and pages between the host and a device. Only `fetch` waits for the device."""
+"""Moves small values and pages between the host and a device. Only `fetch` and `finish` wait."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -20,6 +20,12 @@ def has_streams(device: torch.device) -> bool:
 def streams_of(device: torch.device) -> Any:
     """The module with the device's `Stream`, `stream` and `current_stream`."""
     return torch.get_device_module(device)
+
+
+def finish(device: torch.device) -> None:
+    """Wait for the work and the copies that have been queued."""
+    if has_streams(device):
+        streams_of(device).current_stream(device).synchronize()
 
 
 def is_remote(tensor: Tensor, device: torch.device) -> bool:

@@ -1,5 +1,7 @@
 """Checks a kernel against the torch back end on the CPU, before it may touch real weights."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,13 +34,26 @@ def _spans(level: Level) -> list[slice]:
 def _memory(name: str, buffer: Buffer, random: np.random.Generator) -> Tensor:
     """Values that keep every rule finite: only gradients are negative, and codes start at zero."""
     size = _spans(buffer.level)[-1].stop + _MARGIN
-    values = random.uniform(0.25, 0.5, size) * (random.choice([-1, 1], size) if name == "g" else 1)
+    values = random.uniform(0.25, 0.5, size)
+    if name == "g":  # Large enough for a limit to act on some.
+        values *= random.choice([-8, -1, 1, 8], size)
     if buffer.dtype == "i16":
         return torch.from_numpy(values).bfloat16().view(torch.int16)
     memory = torch.from_numpy(values * (1 if buffer.dtype[0] == "f" else 200))
     for span in _spans(buffer.level) if buffer.dtype[0] != "f" else ():
         memory[span] = 0
     return memory.to(DTYPES[buffer.dtype])
+
+
+def _argument(program: Program, name: str, random: np.random.Generator) -> Any:
+    """A value for each tensor. Integers, such as seeds, are large, and a gate is shut for one."""
+    (index,) = (i for i, n in program.nodes.items() if (n.op, n.attr) == ("argument", name))
+    users = [node for node in program.nodes.values() if index in node.args]
+    if all(node.dtype == "i32" for node in users):
+        return random.integers(2**30, 2**31, len(_SIZES)).astype(float)
+    if all(node.dtype == "bool" for node in users):
+        return np.arange(1, len(_SIZES) + 1) % 2.0
+    return random.uniform(0.5, 0.9, len(_SIZES))
 
 
 def _run(
@@ -55,7 +70,7 @@ def _run(
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    """A square root that differs in its last bit may tip the odd rounding to a narrow type."""
+    """A float64 root that differs in its last bit may tip the odd rounding to a narrow type."""
     if ours.dtype.itemsize <= 2 and (ours != theirs).double().mean() > 0.01:
         return False
     if ours.dtype == torch.int16:
@@ -70,10 +85,9 @@ def check(kernel: Kernel, program: Program, device: torch.device) -> None:
     """Run the kernel on a sample, and raise unless it does what the torch back end does."""
     random, reference = np.random.default_rng(0), TorchKernel(program, _CPU)
     expected = {name: _memory(name, buffer, random) for name, buffer in program.buffers.items()}
-    arguments: dict[str, float | PerTensor] = {
-        name: random.uniform(0.5, 0.9, len(_SIZES)) if at % 2 else random.uniform(0.5, 0.9)
-        for at, name in enumerate(program.arguments)
-    }
+    arguments = {name: _argument(program, name, random) for name in program.arguments}
+    for name in program.arguments[::2]:  # These are one number for all tensors.
+        arguments[name] = arguments[name][0] if arguments[name].all() else arguments[name]
     if program.blocked:  # This fills the codes.
         _run(reference, program, expected, arguments)
     memory = {name: values.to(device, copy=True) for name, values in expected.items()}

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from downslope.kernels import transfers
 from downslope.kernels.graph import Graph, Program
 from downslope.kernels.launch import Column, Extent
 from downslope.kernels.torch_backend import TorchKernel
@@ -27,7 +28,10 @@ def _program(codec: Codec, key: str, writes: bool) -> Program:
 def _run(program: Program, buffers: Mapping[str, Tensor], floats: Tensor) -> None:
     tensors = {**buffers, _FLOATS: floats}
     columns = {name: Column.of([tensors[name]]) for name in program.buffers}
-    TorchKernel(program, floats.device)(Extent([rows_and_columns(floats.shape)]), columns, {})
+    device = floats.device
+    TorchKernel(program, device)(Extent([rows_and_columns(floats.shape)]), columns, {})
+    if any(transfers.is_remote(tensors[name], device) for name in program.stores):
+        transfers.finish(device)
 
 
 def decode(

@@ -1,12 +1,13 @@
-"""Emits a program's loops over one span of a tensor, as explicit vectors with a scalar tail."""
+"""Emits a program's loops over one chunk of a tensor, as explicit vectors with a scalar tail."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
-from downslope.kernels.cpu.instructions import TYPES, Lanes
-from downslope.kernels.cpu.pointers import emit_prefetch
+from downslope.kernels.cpu.instructions import TYPES, Lanes, emit_prefetch
+from downslope.kernels.cpu.machine import ENTRY
 from downslope.kernels.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
 
 WIDTH = 16
@@ -17,25 +18,58 @@ _START = {"sum": 0, "peak": 0, "block_max": -(2**31), "block_min": 2**31 - 1}
 _COMBINE = {"sum": "sum", "peak": "max", "block_max": "max", "block_min": "min"}
 
 
-class Body:
-    """The code for `length` elements from `start`, which are block number `block` if it matters.
+def _item(builder: Any, row: Any, at: int) -> Any:
+    return builder.load(builder.gep(row, [_I64(at)]))
 
-    A program with block reductions takes two loops. The first updates the elements and finds
+
+def body_module(program: Program, span: int) -> str:
+    """A function of the addresses of four table rows: chunk, addresses, arguments and results.
+
+    A chunk is a run of spans, and a span is up to `span` elements of one row.
+    """
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(TYPES["i32"], 4 * [_I64]), ENTRY)
+    builder = ir.IRBuilder(function.append_basic_block())
+    chunk, *rows = (
+        builder.inttoptr(address, TYPES[dtype].as_pointer())
+        for address, dtype in zip(function.args, ("i64", "i64", "f64", "f64"), strict=True)
+    )
+    first, end, *place, columns = (_item(builder, chunk, at) for at in range(1, 6))
+    cells = [cgutils.alloca_once_value(builder, value) for value in place]
+    body = _Body(builder, program, *rows)
+    with cgutils.for_range(builder, end, first) as loop:
+        start, left = map(builder.load, cells)
+        goes_on = builder.icmp_signed(">", left, _I64(span))
+        length = builder.select(goes_on, _I64(span), left)
+        body.emit(start, length, loop.index)
+        builder.store(builder.add(start, length), cells[0])
+        builder.store(builder.select(goes_on, builder.sub(left, length), columns), cells[1])
+    builder.ret(TYPES["i32"](0))
+    return str(module)
+
+
+class _Body:
+    """A program with block reductions takes two loops. The first updates the elements and finds
     the reductions; the second encodes, from values that the first one left on the stack.
     """
 
-    def __init__(self, builder: Any, program: Program, operands: Iterable[Any]) -> None:
+    def __init__(
+        self, builder: Any, program: Program, addresses: Any, arguments: Any, results: Any
+    ) -> None:
         self._builder, self._program, self._nodes = builder, program, program.nodes
-        addresses, self._arguments, self._results, self._start, self._length, self._block = operands
+        self._arguments, self._results = arguments, results
         self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH * (1 + program.blocked))
         self._bases = {
-            name: builder.inttoptr(self._fixed(addresses, at), TYPES[buffer.dtype].as_pointer())
+            name: builder.inttoptr(_item(builder, addresses, at), TYPES[buffer.dtype].as_pointer())
             for at, (name, buffer) in enumerate(program.buffers.items())
         }
         self._scalars: dict[int, Any] = {}
+        self._block: Any = None
+        self._emit_scalars(i for i, node in self._nodes.items() if node.level is Level.TENSOR)
 
-    def emit(self) -> None:
-        """Emit the code at the builder's position."""
+    def emit(self, start: Any, length: Any, block: Any) -> None:
+        """The code for `length` elements from `start`, which are block number `block`."""
+        self._start, self._length, self._block = start, length, block
         nodes, program = self._nodes, self._program
         late: set[int] = set()
         for index, node in nodes.items():
@@ -54,7 +88,7 @@ class Body:
             for index in sorted(first & second)
             if nodes[index].dtype != "bool"
         }
-        self._emit_scalars(index for index in nodes if index not in late)
+        self._emit_scalars(i for i in nodes if i not in late and i not in self._scalars)
         folded = self._loop(first, early_stores, folds, save=carried, restore={})
         self._add_to_results(folded)
         self._scalars.update(zip(blockwise, folded[len(program.reductions) :], strict=True))
@@ -75,18 +109,12 @@ class Body:
                 needed.update(node.args)
         return {index for index in needed if self._nodes[index].level is Level.ELEMENT}
 
-    def _fixed(self, table: Any, at: int) -> Any:
-        """Read a table that no kernel writes."""
-        value = self._builder.load(self._builder.gep(table, [_I64(at)]))
-        value.set_metadata("invariant.load", self._builder.module.add_metadata([]))
-        return value
-
     def _emit_scalars(self, indices: Iterable[int]) -> None:
         for index in indices:
             node = self._nodes[index]
             if node.op == "argument":
                 at = self._program.arguments.index(node.attr)
-                self._scalars[index] = self._fixed(self._arguments, at)
+                self._scalars[index] = _item(self._builder, self._arguments, at)
             elif node.op == "constant":
                 number = int(node.attr) if node.dtype == "i32" else float(node.attr)
                 self._scalars[index] = TYPES[node.dtype](number)

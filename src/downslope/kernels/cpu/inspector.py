@@ -7,8 +7,8 @@ from downslope.kernels.cpu.pointers import ask, call, call_four, integers, nativ
 _MIX = 0x2545F4914F6CDD1D
 
 
-def compile_inspector() -> Any:
-    """A Numba cfunc that fills one row of address and digest for each tensor object."""
+def compile_inspector() -> str:
+    """A function that fills one row of address and digest for each tensor object."""
 
     def inspect(header: Any) -> None:
         count, objects, rows = header[0], integers(header[1], 0), integers(header[2], 0)
@@ -52,22 +52,22 @@ def compile_inspector() -> Any:
     return native(inspect)
 
 
-def compile_lister() -> Any:
-    """A Numba cfunc that writes the addresses of the keys and values of dicts into a table."""
+def compile_lister() -> str:
+    """A function that writes the addresses of the keys and values of dicts into a table."""
 
     def list_items(header: Any) -> None:
         count, dicts, table = header[0], integers(header[1], 0), header[2]
-        room, next_item, args = header[3], header[4], integers(header[5], 0)
+        room, next_item, place = header[3], header[4], header[5]
         which, used = 0, 0
         while which < count:
             if which + 16 < count:
                 prefetch(dicts[which + 16], 16)
             if which + 8 < count:  # A dict's fifth word points to its items.
                 prefetch(prefetch(prefetch(integers(dicts[which + 8], 4)[0], 0), 64), 128)
-            args[0], args[1], args[4] = dicts[which], header[5] + 32, 0
+            integers(place, 0)[0] = 0
             while used + 3 <= room:
-                args[2], args[3] = table + 8 * used, table + 8 * used + 8
-                if not call_four(next_item, args):
+                key = table + 8 * used
+                if not call_four(next_item, dicts[which], place, key, key + 8):
                     used += 1  # A zero ends each dict.
                     break
                 used += 2

@@ -22,6 +22,16 @@ _INTEGER = {"and": "and_", "or": "or_", "shr": "lshr"}
 _COMPARE = {"lt": "<", "le": "<=", "eq": "=="}
 
 
+def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
+    """Start the cache line at `address + offset` on its way. Returns `address`."""
+    byte, word = TYPES["i8"].as_pointer(), TYPES["i32"]
+    signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    target = builder.inttoptr(builder.add(address, offset), byte)
+    builder.call(hint, [target, word(0), word(3), word(1)])
+    return address
+
+
 class Lanes:
     """Emits instructions that work on `width` elements at once.
 

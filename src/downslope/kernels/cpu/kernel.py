@@ -49,15 +49,22 @@ def _cut(extent: Extent, span: int) -> _Chunks:
 class _Tables:
     """What a kernel reads and fills in a launch over one extent, kept for the next launch."""
 
-    def __init__(self, program: Program, extent: Extent, span: int) -> None:
+    def __init__(self, program: Program, extent: Extent, span: int, body: int) -> None:
         self.chunks = chunks = _cut(extent, span)
         self.addresses = np.empty((len(extent.sizes), len(program.buffers)), np.int64)
         self.values = np.empty((len(extent.sizes), len(program.arguments)))
         self.partial = np.empty((len(chunks.table), len(program.reductions)))
         tables = (chunks.table, self.addresses, self.values, self.partial)
-        self.header = (ctypes.c_int64 * 6)(0, len(chunks.table), *(t.ctypes.data for t in tables))
+        places = (x for t in tables for x in (t.ctypes.data, t.shape[1] * t.itemsize))
+        self.header = (ctypes.c_int64 * 11)(0, len(chunks.table), body, *places)
         self.copied: list[object] = [None] * len(program.buffers)
         """The array that each column of `addresses` was filled from."""
+
+
+def _compile_skeleton() -> str:
+    from downslope.kernels.cpu.skeleton import compile_skeleton
+
+    return compile_skeleton()
 
 
 class NumbaKernel:
@@ -66,12 +73,13 @@ class NumbaKernel:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._span = BLOCK if program.blocked else CHUNK
-        self._entry = machine.entry_point(f"{self._span}{program.text()}", self._compile)
+        self._skeleton = machine.entry_point("skeleton", _compile_skeleton)
+        self._body = machine.entry_point(f"{self._span}{program.text()}", self._compile)
 
-    def _compile(self) -> object:
-        from downslope.kernels.cpu.skeleton import compile_kernel
+    def _compile(self) -> str:
+        from downslope.kernels.cpu.body import body_module
 
-        return compile_kernel(self._program, self._span)
+        return body_module(self._program, self._span)
 
     def __call__(
         self,
@@ -81,7 +89,7 @@ class NumbaKernel:
     ) -> dict[str, PerTensor]:
         program = self._program
         if self not in extent.memo:
-            extent.memo[self] = _Tables(program, extent, self._span)
+            extent.memo[self] = _Tables(program, extent, self._span, self._body)
         tables: _Tables = extent.memo[self]
         for at, name in enumerate(program.buffers):
             if (addresses := columns[name].addresses) is not tables.copied[at]:
@@ -97,7 +105,7 @@ class NumbaKernel:
 
         chunks, tables.header[0] = tables.chunks, 0
         team = torch.get_num_threads() if chunks.worth_threads else 1
-        threads.run(self._entry, ctypes.addressof(tables.header), team)
+        threads.run(self._skeleton, ctypes.addressof(tables.header), team)
 
         results: dict[str, PerTensor] = {}
         for at, (name, (kind, _)) in enumerate(program.reductions.items()):

@@ -1,4 +1,4 @@
-"""Turns a Numba function into machine code in this process, through the disk cache.
+"""Turns an LLVM module into machine code in this process, through the disk cache.
 
 Numba's own cache cannot tell a damaged file from a good one, and needs Numba imported. This one
 keeps plain object code, which llvmlite loads in a few milliseconds.
@@ -18,7 +18,8 @@ from llvmlite import binding as llvm
 
 from downslope.kernels import disk_cache
 
-_ENTRY = "downslope_kernel"
+ENTRY = "downslope_kernel"
+"""The name of the function that a module is made for."""
 _lock = threading.Lock()
 _loaded: dict[str, tuple[int, Any]] = {}
 """Each kernel's address, and the engine that keeps its code mapped."""
@@ -62,18 +63,17 @@ def _toolchain() -> bytes:
     return hashlib.sha256(repr(facts).encode() + sources).digest()
 
 
-def _object_code(compiled: Any) -> bytes:
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+def _object_code(text: str) -> bytes:
+    module, machine = llvm.parse_assembly(text), _target_machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
     for function in module.functions:
-        if function.name == compiled.native_name:
-            function.name = _ENTRY
-        elif not function.is_declaration:
+        if function.name != ENTRY and not function.is_declaration:
             function.linkage = "internal"
-    machine = _target_machine()
-    tools = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, tools)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    tools = llvm.create_pass_builder(machine, tuning)
+    tools.getModulePassManager().run(module, tools)
     code: bytes = machine.emit_object(module)
     # LLVM ends the process when it cannot resolve a symbol, so such code must never be loaded.
     if any(helper in code for helper in (b"__extendhf", b"__trunc", b"__gnu_")):
@@ -83,10 +83,10 @@ def _object_code(compiled: Any) -> bytes:
     return code
 
 
-def entry_point(description: str, build: Callable[[], Any]) -> int:
+def entry_point(description: str, build: Callable[[], str]) -> int:
     """The address of a function, which stays valid until the process ends.
 
-    `build` returns it as a Numba cfunc, and is called only if `description` is not in the cache.
+    `build` returns its module as text, and is called only if `description` is not in the cache.
     """
     with _lock:
         key = hashlib.sha256(_toolchain() + description.encode()).hexdigest()
@@ -98,7 +98,7 @@ def entry_point(description: str, build: Callable[[], Any]) -> int:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
-            address = engine.get_function_address(_ENTRY)
+            address = engine.get_function_address(ENTRY)
             if not address:
                 raise RuntimeError("the compiled kernel has no entry point")
             _loaded[key] = address, engine

@@ -62,11 +62,10 @@ def tile(program: Program) -> tuple[int, int]:
     """The warps of an instance, and the elements that they work on at a time.
 
     A block goes to a single warp. Its scales are then plain scalars, which need no shared memory
-    and no barrier.
+    and no barrier. In float64 it takes two, since one may run out of registers.
     """
-    if program.blocked:
-        return 1, BLOCK
-    return 4, 512 if any(buffer.dtype == "f64" for buffer in program.buffers.values()) else 1024
+    double = any(buffer.dtype == "f64" for buffer in program.buffers.values())
+    return (1 + double, BLOCK) if program.blocked else (4, 512 if double else 1024)
 
 
 def options(program: Program, *, nvidia: bool) -> dict[str, int]:

@@ -1,0 +1,131 @@
+"""One step's work on a plan: measuring, preparing and writing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from downslope.config.recipe import Recipe
+from downslope.distributed.collectives import Ranks
+from downslope.engine import clipping
+from downslope.engine.groups import Group, Setup
+from downslope.engine.job import Job, can_run_ahead, share_workspace
+from downslope.engine.outcome import Outcome
+from downslope.engine.plan import Plan, Work
+from downslope.engine.program import GATE, LIMIT
+from downslope.engine.rounds import Rounds
+from downslope.errors import StepError
+from downslope.kernels.backends import Backends
+
+
+class Update:
+    """Call `prepare`, `run_ahead` and `run` in turn, for as long as they say that it goes on."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        setups: Sequence[Setup],
+        plan: Plan,
+        work: Sequence[Work],
+        recipe: Recipe,
+        backends: Backends,
+        partition: Any,
+    ) -> None:
+        self._groups, self._setups, self.plan, self._work = groups, setups, plan, work
+        self._clip, self._backends = recipe.clip, backends
+        self._ranks = Ranks(plan.meshes, partition)
+        self._by_percentile = clipping.has_percentile(setups)
+        self._clips_norm = self._by_percentile or bool(
+            self._clip.global_norm or self._clip.tensor_norm
+        )
+        self.nonfinite = recipe.settings.nonfinite or ("skip" if self._clips_norm else "propagate")
+        self._running = _advance(groups, setups)
+        self._jobs = [Job(it, setups[it.batch.group], self._running[it.batch.group]) for it in work]
+        self._scalings = [clipping.Scaling()] * len(work)
+        self._gated = False
+        self.grad_norm: Any = None
+
+    def prepare(self) -> bool:
+        """Measure, compile and allocate. This writes nothing."""
+        clip, decides = self._clip, self.nonfinite != "propagate"
+        stages = [job.algorithm.stages(job.options, job) for job in self._jobs]
+        shared: dict[str, Any] = {} if clip.value is None else {LIMIT: clip.value}
+        if self.plan.has_flat:
+            self._check_flat(self._clips_norm or decides)
+        if self._clips_norm or decides:
+            # Where a joint stage must wait for the device anyway, the decision comes with its sums.
+            wait = self._by_percentile or (decides and not any(map(can_run_ahead, stages)))
+            measured = clipping.measure(
+                self._work, self._setups, clip, self._backends, self._ranks, wait=wait
+            )
+            self.grad_norm, self._norms = measured.overall, measured.norms
+            self._gated = decides and isinstance(self.grad_norm, Tensor)
+            if self._gated:
+                shared[GATE] = self.grad_norm.isfinite()
+            elif decides and not math.isfinite(self.grad_norm):
+                return False
+            self._scalings = clipping.scalings(self._work, self._setups, clip, measured)
+        for job, its_stages, scaling in zip(self._jobs, stages, self._scalings, strict=True):
+            arguments = clipping.scale_arguments(scaling.factor, job.options.maximize)
+            job.prepare(its_stages, arguments | shared, self._backends)
+        share_workspace(self._jobs)
+        groups = list(zip(self._setups, self._running, strict=True))
+        self._rounds = Rounds(self._jobs, self._ranks, groups)
+        return True
+
+    def run_ahead(self) -> bool:
+        """Run what a gate holds shut if the norm is not finite, and then wait for that norm."""
+        if not self._gated:
+            return True
+        overall, *self._norms = self._rounds.run_ahead([self.grad_norm, *self._norms])
+        self.grad_norm = float(overall)
+        return math.isfinite(self.grad_norm)
+
+    def run(self) -> Outcome:
+        """Write the weights, the state and the groups' running values."""
+        torch.autograd.graph.increment_version(self.plan.params)
+        self._rounds.run()
+        flags: list[Any] = []
+        for job, scaling in zip(self._jobs, self._scalings, strict=True):
+            job.count()
+            scaling.remember()
+            flags += scaling.acts, *job.limited
+        for group, setup, values in zip(self._groups, self._setups, self._running, strict=True):
+            group.update({key: values[key] for key in setup.running})
+        differs = self._clip.value or (self._ranks.partition and self._clips_norm)
+        return Outcome.of(self.grad_norm, flags, self._ranks if differs else None)
+
+    def culprit(self) -> str:
+        """The first parameter whose gradient is not finite."""
+        names = (
+            item.batch.bindings[at].name
+            for item, norms in zip(self._work, self._norms, strict=True)
+            for at in np.flatnonzero(~np.isfinite(norms)).tolist()
+        )
+        return next(names, "all parameters together")
+
+    def _check_flat(self, measures: bool) -> None:
+        joins = any(setup.algorithm.joint for setup in self._setups)
+        if self._ranks.partition is None and (measures or joins):
+            needs = "gradient norms" if measures else "sums over all weights"
+            raise StepError(
+                f"the parameters are flat shards, and {needs} must span their ranks; "
+                "call optimizer.partition(process_group) with the group that they are sharded over"
+            )
+        if self._clip.tensor_norm is not None:
+            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
+
+
+def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str, Any]]:
+    """Copies of the groups' running values, moved on to this step."""
+    running = []
+    kin: dict[Any, list[Any]] = {}
+    for group, setup in zip(groups, setups, strict=True):
+        running.append({key: group.get(key, start) for key, start in setup.running.items()})
+        kin.setdefault(setup.algorithm, []).append((setup.options, running[-1]))
+    for algorithm, theirs in kin.items():
+        algorithm.advance(theirs)
+    return running
