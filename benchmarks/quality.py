@@ -4,12 +4,14 @@ import argparse
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 
 import downslope as ds
 from benchmarks.workloads import print_header, print_row
-from examples.text_task import Transformer, batches, held_out_loss, load_text
+from downslope.choosing.task import held_out_loss
+from downslope.choosing.text_task import text_task
 
 STEPS, WARMUP, BATCH, SEEDS = 600, 40, 16, 3
 RECIPES = {
@@ -31,12 +33,18 @@ FORMS = {
 }
 
 
-def final_loss(name, form, seed):
+def in_float32(model, windows):
     """The passes run in float32 on the stored weights, so that only the storage differs."""
+    weights = {key: param.float() for key, param in model.named_parameters()}
+    return torch.func.functional_call(model, weights, windows)
+
+
+def final_loss(name, form, seed):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     dtype, storage = FORMS[form]
-    (text, held_out), model = load_text(), Transformer().to(dtype)
+    task = replace(text_task(BATCH), loss=in_float32)
+    model = task.model().to(dtype)
     optimizer = ds.build(
         model, {"type": name, **RECIPES[name], **storage, "clip": {"global_norm": 1}}
     )
@@ -44,21 +52,17 @@ def final_loss(name, form, seed):
     def rate(step):
         return 1 if "warmup_steps" in RECIPES[name] else min((step + 1) / WARMUP, 1 - step / STEPS)
 
-    def loss(windows):
-        weights = {key: param.float() for key, param in model.named_parameters()}
-        return torch.func.functional_call(model, weights, windows)
-
     schedule, windows = (
         torch.optim.lr_scheduler.LambdaLR(optimizer, rate),
-        batches(text, BATCH, seed + 1),
+        task.data(seed),
     )
     for _ in range(STEPS):
         optimizer.zero_grad()
-        loss(next(windows)).backward()
+        in_float32(model, next(windows)).backward()
         optimizer.step()
         schedule.step()
     with optimizer.eval_weights():
-        return held_out_loss(loss, held_out)
+        return held_out_loss(task, model)
 
 
 def main():

@@ -10,7 +10,8 @@ import torch
 from tqdm import trange
 
 import downslope as ds
-from examples.text_task import Transformer, batches, held_out_loss, load_text
+from downslope.choosing.task import held_out_loss
+from downslope.choosing.text_task import text_task
 
 
 def train(model, windows, step, steps, title):
@@ -34,9 +35,9 @@ def main():
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    text, held_out = load_text()
-    windows, model = batches(text, 32, seed=1), Transformer()
-    twin, before = copy.deepcopy(model), held_out_loss(model, held_out)
+    task = text_task(batch_size=32)
+    windows, model = task.data(0), task.model()
+    twin, before = copy.deepcopy(model), held_out_loss(task, model)
     optimizer = ds.build(model, args.recipe)
     ours = train(model, windows, optimizer.step, args.steps, "downslope")
 
@@ -49,7 +50,7 @@ def main():
         peer.step()
 
     theirs = train(twin, windows, torch_step, max(1, args.steps // 10), "timing torch")
-    print(f"held-out loss: {held_out_loss(model, held_out):.3f} nats per byte, from {before:.3f}")
+    print(f"held-out loss: {held_out_loss(task, model):.3f} nats per byte, from {before:.3f}")
     peer_name = "clip_grad_norm_ and fused AdamW" if limit else "fused AdamW"
     print(f"step time: {ours:.2f} ms, beside {theirs:.2f} ms for torch's {peer_name}")
 

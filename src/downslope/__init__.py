@@ -3,6 +3,9 @@
 from downslope.algorithms.registry import optimizer_types, register_optimizer
 from downslope.checkpoint.files import load, save
 from downslope.checkpoint.flat import join_state, shard_state
+from downslope.choosing.compare import compare
+from downslope.choosing.range_test import range_test
+from downslope.choosing.task import Task
 from downslope.classes import (
     LAMB,
     LARS,
@@ -57,12 +60,15 @@ __all__ = [
     "Schedule",
     "ScheduleFreeAdamW",
     "StepError",
+    "Task",
     "build",
     "build_scheduler",
+    "compare",
     "join_state",
     "json_schema",
     "load",
     "optimizer_types",
+    "range_test",
     "register_optimizer",
     "register_schedule",
     "save",

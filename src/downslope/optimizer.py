@@ -66,6 +66,11 @@ class Optimizer(torch.optim.Optimizer):
         """The last step's `grad_norm`, and whether it was `clipped` or `skipped`."""
         return self._engine.outcome.fetch()
 
+    @property
+    def last_rates(self) -> tuple[float, ...]:
+        """Each group's rate in the last step taken, with an algorithm's own warmup or estimate."""
+        return self._engine.rates
+
     @overload
     def step(self, closure: None = None) -> None: ...
 
@@ -79,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
             (setup,) = self._engine.setups(self.param_groups)
             result: Loss = step_wrapped(setup, self.param_groups[0], self.state, closure)
             pace.apply(moves)
+            self._engine.rates = (setup.algorithm.rate(setup.options, 1, {}),)
             return result
         loss = None
         if closure is not None:

@@ -21,7 +21,10 @@ def plain(value: Any) -> Any:
     """Tensors and NumPy values as Python's numbers and tuples."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.item() if np.prod(value.shape) == 1 else value.tolist()
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+    is_list = (
+        isinstance(value, list | tuple) or type(value).__name__ == "ListConfig"
+    )  # OmegaConf's.
+    return tuple(map(plain, value)) if is_list else value
 
 
 class Block(BaseModel):

@@ -12,6 +12,8 @@ from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer
 from downslope.storage.tensors import moved
 
+_PASSED_ON = "recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory", "to"
+
 
 class Zero(ZeroRedundancyOptimizer):
     """torch's partition and broadcast, around an optimizer of ours. `zero` makes one.
@@ -54,7 +56,7 @@ class Zero(ZeroRedundancyOptimizer):
         """Dtypes may differ, as nothing is put into buckets."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("recipe", "last_step", "scheduler", "observe", "explain", "memory", "to"):
+        if name in _PASSED_ON:
             return getattr(self.optim, name)
         raise AttributeError(name)
 

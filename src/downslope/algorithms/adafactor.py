@@ -5,7 +5,8 @@ last two count as a stack of matrices.
 """
 
 import math
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -136,11 +137,13 @@ class Adafactor(Algorithm[AdafactorOptions]):
         rows, columns = Array(shape[:-1]), Array(shape[:-2] + shape[-1:])
         return slots | {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
 
+    def rate(self, o: AdafactorOptions, t: int, group: Mapping[str, Any]) -> float:
+        return min(1e-6 * t if o.warmup_init else 1e-2, t**-0.5) if o.lr is None else o.lr
+
     def stages(self, o: AdafactorOptions, step: Step) -> list[Stage]:
         t, factored = step.t, _is_factored(step.shape)
-        relative = min(1e-6 * t if o.warmup_init else 1e-2, t**-0.5)
         values = {
-            "rate": relative if o.lr is None else o.lr,
+            "rate": self.rate(o, t, step.group),
             "beta2": 1 - t**o.decay_rate,
             "count": math.prod(step.shape),
             "factored": factored,

@@ -182,6 +182,10 @@ class Algorithm(Generic[O]):
         Keys that `running` does not declare last for this step only.
         """
 
+    def rate(self, o: O, t: int, group: Mapping[str, Any]) -> float:
+        """The rate of step `t`, for logs, given the running values as `advance` left them."""
+        return float(getattr(o, "lr"))  # noqa: B009
+
     def sparse(self, o: O) -> Literal["rows", "dense"] | None:
         """How sparse gradients are taken, if at all: `rows` if a zero gradient changes nothing."""
         return None

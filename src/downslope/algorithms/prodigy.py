@@ -6,7 +6,7 @@ A group's `lr` multiplies `d`. Groups that share an estimate weight the sums by 
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -172,6 +172,9 @@ class Prodigy(Algorithm[ProdigyOptions]):
             if o.use_bias_correction:
                 rate *= math.sqrt(1 - o.betas[1] ** t) / (1 - o.betas[0] ** t)
             group.update(effective_lr=rate, pool=pool if o.shared_estimate else [group])
+
+    def rate(self, o: ProdigyOptions, t: int, group: Mapping[str, Any]) -> float:
+        return float(group["effective_lr"])
 
     def stages(self, o: ProdigyOptions, step: Step) -> list[Stage]:
         d, rate = step.group["d"], step.group["effective_lr"]

@@ -4,7 +4,7 @@
 lie between the two, so only the training weights and `z` are stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -95,6 +95,9 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
             total = group["weight_sum"] + weight
             group.update(k=t, weight_sum=total, lr_max=most, scheduled_lr=rate)
             group["share"] = weight / total if total else 0.0
+
+    def rate(self, o: ScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
+        return float(group["scheduled_lr"])
 
     def stages(self, o: ScheduleFreeOptions, step: Step) -> list[Pass]:
         group = step.group

@@ -13,9 +13,9 @@ import click
 
 from downslope import reference
 from downslope.algorithms.registry import ALGORITHMS, optimizer_types
-from downslope.cli import plots
+from downslope.cli import comparing, plots
 from downslope.cli.rates import rates, sample_steps
-from downslope.config import files
+from downslope.config import files, presets
 from downslope.config.blocks import find_type
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
@@ -24,7 +24,12 @@ from downslope.explanation import table
 from downslope.schedules.lengths import Span
 from downslope.schedules.registry import find_schedule, schedule_types
 
-_file = click.argument("file", type=click.Path(path_type=Path))
+
+def _source(name: str) -> Path:
+    return presets.path_of(name) if name.startswith(presets.PREFIX) else Path(name)
+
+
+_file = click.argument("file", type=click.Path(), callback=lambda _, __, name: _source(name))
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
 
 
@@ -61,10 +66,14 @@ def _begin(as_json: bool) -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="downslope")
 def main() -> None:
-    """Look up, check, convert and plot optimizer recipes.
+    """Look up, check, convert, plot and compare optimizer recipes.
 
-    A FILE is a recipe in YAML, JSON or TOML, or a whole Ludwig or ModelScope config.
+    A FILE is a recipe in YAML, JSON or TOML, a whole Ludwig or ModelScope config, or a preset such
+    as preset:pretrain.
     """
+
+
+main.add_command(comparing.command)
 
 
 def _summary(documented: type) -> str:
@@ -74,10 +83,11 @@ def _summary(documented: type) -> str:
 @main.command("list")
 @_json
 def list_types(as_json: bool) -> None:
-    """List the types of optimizers and schedules."""
+    """List the types of optimizers and schedules, and the presets."""
     sections = {
         "optimizers": {name: _summary(type(ALGORITHMS[name])) for name in optimizer_types()},
         "schedules": {name: _summary(find_schedule(name)) for name in schedule_types()},
+        "presets": presets.summaries(),
     }
     if as_json:
         _print_json(sections)

@@ -1,13 +1,14 @@
 """From any source to a recipe: reads it, imports a dialect, and says where each mistake stands."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from downslope.config import dialects
+from downslope.config import dialects, presets
 from downslope.config.parsing import parse_recipe
 from downslope.config.recipe import Recipe
 from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP
@@ -17,9 +18,11 @@ from downslope.validation import Problems
 
 
 def load(source: Any) -> Recipe:
-    """The recipe that a type name, a mapping or a path stands for."""
+    """The recipe that a type name, a preset, a mapping or a path stands for."""
     is_name = isinstance(source, str) and not any(mark in source for mark in "./\\")
-    if is_name or not isinstance(source, str | os.PathLike):
+    if isinstance(source, str) and source.startswith(presets.PREFIX):
+        source = presets.path_of(source)
+    elif is_name or not isinstance(source, str | os.PathLike):
         return _from_data({"optimizer": source} if is_name else source)
 
     from downslope.config.files import read_file
@@ -35,12 +38,34 @@ def load(source: Any) -> Recipe:
 
 
 def _from_data(data: Any) -> Recipe:
-    _check_size(data)
+    data = _resolved(data)
     converted = dialects.convert(data) if isinstance(data, Mapping) else None
     if converted is None:
         return parse_recipe(data)
     with _in_source_terms(converted.origins):
         return replace(parse_recipe(converted.recipe), notes=tuple(converted.notes))
+
+
+def _resolved(data: Any) -> Any:
+    """Data of a safe size, with any OmegaConf containers as plain ones."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None:
+        _check_size(data)
+        return data
+
+    def plain(value: Any) -> Any:
+        if omegaconf.OmegaConf.is_config(value):
+            return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if type(value) is dict:
+            return {key: plain(item) for key, item in value.items()}
+        return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+    try:
+        _check_size(data)
+        return plain(data)
+    except omegaconf.errors.OmegaConfBaseException as error:
+        message = f"{str(error).splitlines()[0]}; give it a value"
+        raise ConfigError.at(str(error.full_key or "recipe"), message) from None
 
 
 def _check_size(data: Any) -> None:

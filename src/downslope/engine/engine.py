@@ -36,6 +36,7 @@ class Engine:
         self.backends = Backends(recipe.settings.backend)
         self.pace = pace.Pace(recipe.settings)
         self.outcome = Outcome()
+        self.rates: tuple[float, ...] = ()
         self.owners: dict[Tensor, str] = {}
         """The algorithm that each parameter's state belongs to."""
         self.partition: Any = None
@@ -60,7 +61,7 @@ class Engine:
 
     def restart(self, owners: dict[Tensor, str]) -> None:
         """Forget the old state, all of which has been replaced."""
-        self.owners, self.outcome = owners, Outcome()
+        self.owners, self.outcome, self.rates = owners, Outcome(), ()
         self._torn, self._skips, self._plan = False, 0, None
 
     def let_go(self) -> None:
@@ -139,7 +140,7 @@ class Engine:
             with self.writing(update.plan.paging_devices):
                 if update.run_ahead():
                     self.settle(unsettled, state)
-                    self.outcome, self._skips = update.run(), 0
+                    self.outcome, self.rates, self._skips = update.run(), update.rates(), 0
                     pace.apply(moves)
                     return
         self.outcome = Outcome(update.grad_norm, skipped=True)

@@ -98,6 +98,14 @@ class Update:
         differs = self._clip.value or (self._ranks.partition and self._clips_norm)
         return Outcome.of(self.grad_norm, flags, self._ranks if differs else None)
 
+    def rates(self) -> tuple[float, ...]:
+        """Each group's rate in this step."""
+        counts = {job.batch.group: job.t for job in self._jobs}
+        return tuple(
+            setup.algorithm.rate(setup.options, counts.get(at, 1), self._running[at])
+            for at, setup in enumerate(self._setups)
+        )
+
     def culprit(self) -> str:
         """The first parameter whose gradient is not finite."""
         names = (

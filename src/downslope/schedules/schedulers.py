@@ -27,6 +27,8 @@ def as_metric(value: Any) -> float:
 class _OverGroups(LRScheduler):
     """A scheduler that reports the groups' rates. It skips torch's set-up, which takes a step."""
 
+    _step_count = 0  # Accelerate adds to it while it accumulates.
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 

@@ -1,0 +1,67 @@
+"""What the trainers have in common: fitting a recipe to a run, and evaluation weights."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from downslope.config.recipe import Recipe, RecipeSource
+from downslope.errors import ConfigError
+from downslope.optimizer import Optimizer
+from downslope.schedules.plateau import Plateau
+
+
+def fitted(
+    source: RecipeSource, total_steps: int | None, steps_per_epoch: int | None, accumulation: int
+) -> Recipe:
+    """The recipe with a trainer's lengths and accumulation."""
+    recipe = Recipe.load(source)
+    if "accumulation_steps" not in recipe.settings.model_fields_set:
+        settings = recipe.settings.model_copy(update={"accumulation_steps": accumulation})
+        recipe = replace(recipe, settings=settings)
+    if (stated := recipe.accumulation_steps) != accumulation:
+        message = f"is {stated}, but the trainer accumulates {accumulation}; make them equal"
+        raise ConfigError.at("accumulation_steps", message)
+    return recipe.with_length(total_steps, steps_per_epoch)
+
+
+def plateau_of(recipe: Recipe) -> Plateau | None:
+    """One of the recipe's plateaus, all of which must watch the same metric."""
+    schedules = filter(None, [recipe.schedule, *(rule.schedule for rule in recipe.groups)])
+    plateaus = {it.metric: it for schedule in schedules if (it := schedule.reductions())}
+    if len(plateaus) > 1:
+        raise ConfigError.at("groups", f"the plateaus watch {list(plateaus)}; name one metric")
+    return next(iter(plateaus.values()), None)
+
+
+def step_logs(optimizer: Optimizer) -> dict[str, float]:
+    """The first group's rate in the last step, and the gradient norm if it was measured."""
+    rates, norm = optimizer.last_rates, optimizer.last_step.grad_norm
+    logs = {"learning_rate": rates[0] if rates else None, "grad_norm": norm}
+    return {key: value for key, value in logs.items() if value is not None}
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether any parameter has evaluation weights of its own."""
+    return any("train_mode" in group for group in optimizer.param_groups)
+
+
+class Hook:
+    """Calls a function for a module. A copy or a pickle of the module gets one that does not."""
+
+    def __init__(self, function: Any = None) -> None:
+        self._function = function
+
+    def __call__(self, *_: Any) -> None:
+        if self._function is not None:
+            self._function()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+def before_state_dict(model: nn.Module, function: Any) -> RemovableHandle:
+    """Call `function` whenever the model's weights are about to be saved."""
+    handle: RemovableHandle = model.register_state_dict_pre_hook(Hook(function))
+    return handle

@@ -1,0 +1,135 @@
+"""Hugging Face's Trainer, following a recipe."""
+
+import copy
+from dataclasses import fields
+from typing import Any
+
+import transformers
+from transformers import TrainerCallback, TrainingArguments
+
+from downslope.config.recipe import Recipe, RecipeSource
+from downslope.errors import ConfigError
+from downslope.integrations.shared import fitted, plateau_of, step_logs
+from downslope.optimizer import Optimizer, build
+from downslope.schedules.schedulers import PassiveScheduler
+from downslope.validation import Problems
+
+__all__ = ["Trainer"]
+
+_IN_THE_RECIPE = {
+    "optim": "optimizer.type",
+    "optim_args": "optimizer",
+    "optim_target_modules": "groups",
+    "learning_rate": "optimizer.lr",
+    "weight_decay": "optimizer.weight_decay",
+    "adam_beta1": "optimizer.betas",
+    "adam_beta2": "optimizer.betas",
+    "adam_epsilon": "optimizer.eps",
+    "lr_scheduler_type": "schedule.type",
+    "lr_scheduler_kwargs": "schedule",
+    "warmup_steps": "schedule.warmup",
+    "max_grad_norm": "clip.global_norm",
+}
+
+
+def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
+    args, problems = trainer.args, Problems()
+    for field in (field for field in fields(args) if field.name in _IN_THE_RECIPE):
+        if (value := getattr(args, field.name)) and value != field.default:
+            remedy = f"leave it out, and give it there as {_IN_THE_RECIPE[field.name]}"
+            problems.add(("args", field.name), f"got {value!r}, but the recipe decides; {remedy}")
+    if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
+        problems.add(("optimizers",), "come from the recipe; leave them out")
+    if trainer.is_deepspeed_enabled:
+        problems.add(("args", "deepspeed"), "steps the optimizer in its own way; use DDP or FSDP2")
+    if recipe.optimizer.algorithm.wraps:
+        problems.add(("optimizer", "type"), "needs a closure, which Trainer has not; use another")
+    if plateau_of(recipe) and args.eval_strategy == "no":
+        problems.add(("args", "eval_strategy"), "is 'no', but the recipe's plateau needs one")
+    problems.check()
+
+
+class _LastRates(PassiveScheduler):
+    """Trainer asks for the rate after the step, when the groups already hold the next one."""
+
+    optimizer: Optimizer
+
+    def get_last_lr(self) -> list[Any]:
+        return list(self.optimizer.last_rates) or [rate or 0.0 for rate in super().get_last_lr()]
+
+
+class _RestAfterEpochs(TrainerCallback):
+    """Training ends with an epoch's end. The next training step takes its own weights back."""
+
+    def on_epoch_end(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        optimizer.eval()
+
+
+class Trainer(transformers.Trainer):
+    """Takes Trainer's arguments, and a `recipe` that decides optimizer, schedule and clipping.
+
+    For another trainer, put this one first: `class Mine(Trainer, Seq2SeqTrainer)`.
+    """
+
+    args: TrainingArguments
+
+    def __init__(self, *args: Any, recipe: RecipeSource, **kwargs: Any) -> None:
+        self.recipe = Recipe.load(recipe)
+        super().__init__(*args, **kwargs)
+        _check_arguments(self, self.recipe)
+        self.args = copy.copy(self.args)
+        self.args.max_grad_norm = 0.0
+        self.add_callback(_RestAfterEpochs)
+        self._own: Optimizer | None = None
+        self._lengths: tuple[int | None, int | None] = None, None
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        """Notes the run's lengths, for the schedule."""
+        values = super().set_initial_training_values(args, dataloader)
+        has_epochs = transformers.trainer_utils.has_length(dataloader)
+        self._lengths = values[-1], values[1] if has_epochs else None
+        return values
+
+    def create_optimizer(self, model: Any = None) -> Optimizer:
+        """A new one for each `train()`, whose lengths may differ."""
+        recipe = fitted(self.recipe, *self._lengths, self.args.gradient_accumulation_steps)
+        self.optimizer = self._own = build(self.model if model is None else model, recipe)
+        return self._own
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> _LastRates:
+        """One that only reports."""
+        assert self._own is not None
+        self.lr_scheduler = scheduler = _LastRates(self._own)
+        return scheduler
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        """For a run of this length."""
+        self._lengths = num_training_steps, self._lengths[1]
+        super().create_optimizer_and_scheduler(num_training_steps)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """Trainer would read and rewrite every gradient, for a norm that the step finds anyway."""
+        return None if self.recipe.clip.global_norm else super()._get_grad_norm(model, grad_norm)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Adds the norm that the step measured."""
+        if self._own is not None and "loss" in logs:
+            logs.update(step_logs(self._own) | logs)
+        super().log(logs, start_time)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+        """The evaluations that training asks for also go to the recipe's plateau."""
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        if self._own is not None and not skip_scheduler and (plateau := plateau_of(self.recipe)):
+            name = plateau.metric or self.args.metric_for_best_model or "loss"
+            if (key := f"eval_{name.removeprefix('eval_')}") not in metrics:
+                message = f"{key!r} is not evaluated; name one of {', '.join(metrics)}"
+                raise ConfigError.at(("schedule", "plateau", "metric"), message)
+            self._own.observe(metrics[key])
+        return metrics
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saves evaluation weights. The training weights go into the optimizer's checkpoint."""
+        if self._own is not None:
+            self._own.eval()
+        super().save_model(*args, **kwargs)
