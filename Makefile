@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full gpu bench bench-storage docs
+.PHONY: demo test test-full gpu bench bench-storage bench-presets docs site
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -28,6 +28,12 @@ bench-storage: .venv/dev.installed
 	$(BIN)/python -m benchmarks.drift
 	$(BIN)/python -m benchmarks.paging
 	$(BIN)/python -m benchmarks.quality
+
+bench-presets: .venv/dev.installed
+	$(BIN)/python -m benchmarks.presets
+
+site: .venv/dev.installed
+	$(BIN)/mkdocs build
 
 docs: .venv/dev.installed
 	$(BIN)/python -m downslope.reference > docs/algorithms.md

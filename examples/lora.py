@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 from downslope.integrations.transformers import Trainer
 
 RECIPE = {
-    "optimizer": {"type": "prodigy_8bit", "d0": 1e-5, "use_bias_correction": False},
+    "optimizer": {"type": "prodigy_8bit", "d0": 1e-5},
     "schedule": "cosine",
     "clip": {"global_norm": 1.0},
 }

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 os.environ["DOWNSLOPE_CACHE_DIR"] = str(Path(__file__).parent.parent / ".test_cache")
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for kernels there.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 with suppress(ImportError):  # The GPU tests do without it.
@@ -25,6 +26,17 @@ def _same_start():
     """The tests run side by side, so those that need several threads ask for them."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def trainers_leave_no_trace(monkeypatch):
+    """Accelerate keeps its settings in the environment and in singletons."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 @pytest.fixture

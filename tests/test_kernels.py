@@ -36,10 +36,18 @@ def test_the_cache_serves_racing_processes_and_heals(tmp_path):
     assert [file.stat().st_size for file in files] == list(map(len, whole))
 
 
-def test_a_cache_that_cannot_be_written_on_the_plainest_cpu(tmp_path):
-    (tmp_path / "file").touch()
-    cache = tmp_path / "file" / "cache"
-    process = start_python(STEP, DOWNSLOPE_CACHE_DIR=cache, NUMBA_CPU_NAME="generic")
+@pytest.mark.full
+def test_many_processes_on_a_cold_cache(tmp_path):
+    processes = [start_python(STEP, DOWNSLOPE_CACHE_DIR=tmp_path) for _ in range(12)]
+    assert {output_of(process).split()[0] for process in processes} == {"75.0"}
+    assert output_of(start_python(STEP, DOWNSLOPE_CACHE_DIR=tmp_path)) == "75.0 loaded"
+
+
+def test_a_home_that_cannot_be_written_on_the_plainest_cpu(tmp_path):
+    """A file stands for the home, since root can write to any folder."""
+    (home := tmp_path / "home").touch()
+    unset = dict.fromkeys(["DOWNSLOPE_CACHE_DIR", "XDG_CACHE_HOME"], "")
+    process = start_python(STEP, HOME=home, NUMBA_CPU_NAME="generic", **unset)
     assert output_of(process) == "75.0 compiled"
 
 
@@ -81,10 +89,19 @@ def test_threads_forks_and_the_plain_pool_agree(monkeypatch):
     expected = big_run()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(big_run, range(2))) == 2 * [expected]
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(big_run).get(timeout=60) == expected
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.apply_async(big_run).get(timeout=120) == expected
     monkeypatch.setattr(threads, "_openmp", lambda: None)
     assert big_run() == expected
+
+
+def test_data_loader_workers_come_and_go_between_threaded_steps():
+    expected = big_run()
+    for found in torch.utils.data.DataLoader(
+        range(2), num_workers=1, collate_fn=big_run, timeout=60
+    ):
+        assert found == big_run() == expected
 
 
 def test_the_torch_back_end_across_pages(monkeypatch):

@@ -54,23 +54,24 @@ def test_a_reference_entry_is_whole(name):
     assert labels == ["Use", "Memory", "Tuning", "Pitfalls", "Paper"]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("usage", "schedules", "memory", "checkpoints", "dialects")
-        ),
-    ],
-)
+def test_the_site_builds_without_a_broken_link_and_lists_every_public_name(tmp_path):
+    output_of(start_python(RUN, "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT))
+    page = (tmp_path / "api" / "index.html").read_text()
+    assert not [name for name in ds.__all__ if f'id="downslope.{name}"' not in page]
+
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+
+
+# test_extending.py runs its own page.
+@pytest.mark.parametrize("page", [it for it in PAGES if code_blocks(it) and "extending" not in it])
+@pytest.mark.usefixtures("trainers_leave_no_trace")
 def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
+    ds.schedule_types()  # Some register on first use, and must outlast this test.
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
     monkeypatch.chdir(tmp_path)
     for text in code_blocks(page, "yaml")[:1]:
         Path("recipe.yaml").write_text(text)
-    blocks = code_blocks(page)
-    assert blocks
-    for at, code in enumerate(blocks):
+    for at, code in enumerate(code_blocks(page)):
         Path(f"block{at}.py").write_text(code)
         runpy.run_path(f"block{at}.py")

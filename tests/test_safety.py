@@ -1,8 +1,10 @@
 """A step is whole or does not happen, and touches only memory that is there."""
 
 import copy
+import itertools
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -104,6 +106,42 @@ def test_ctrl_c_waits_for_the_whole_step(monkeypatch):
         train(optimizer, params_of(optimizer), 1)
     assert_same_optimizer(optimizer, calm)
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("name", ["prodigy_8bit", "muon"])
+def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    recipe = {"type": name, "min_quantized_size": 0, "schedule": "cosine", "clip": {"value": 1}}
+    before = ds.build(make_params([(3, 40), (5,)]), recipe, total_steps=9)
+    train(before, params_of(before), 1)
+    after = copy.deepcopy(before)
+    train(after, params_of(after), 1)
+    outcomes = set()
+    for moment in itertools.count(0, 37):
+        optimizer, lines = copy.deepcopy(before), itertools.count()
+
+        def trace(frame, event, _, moment=moment, lines=lines):
+            if next(lines) == moment:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        give_gradients(params_of(optimizer), 0)
+        sys.settrace(
+            lambda frame, *_, trace=trace: (
+                trace if "downslope" in frame.f_globals.get("__name__", "") else None
+            )
+        )
+        try:
+            optimizer.step()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        outcomes.add(done := optimizer.scheduler.last_epoch == 2)
+        assert_same_optimizer(optimizer, after if done else before)
+        assert torch.is_grad_enabled()
+    assert outcomes == {False, True}
 
 
 @pytest.mark.parametrize("remedy", ["load", "reset"])

@@ -1,7 +1,6 @@
 """Recipes in the real Trainer, Lightning and Accelerate, and with torch.compile and OmegaConf."""
 
 import copy
-import os
 import pickle
 import sys
 
@@ -11,7 +10,6 @@ import safetensors.torch
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
@@ -39,15 +37,10 @@ from trainers import (
     loss_of,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
-
-
-@pytest.fixture(autouse=True)
-def _leave_no_trace(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch"),
+    pytest.mark.usefixtures("trainers_leave_no_trace"),
+]
 
 
 def hugging_face(recipe, folder, kind=Trainer, **options):

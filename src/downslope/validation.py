@@ -20,11 +20,22 @@ from downslope.errors import ConfigError, Path, Problem, choices, nearest
 def plain(value: Any) -> Any:
     """Tensors and NumPy values as Python's numbers and tuples."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
+            return value
         value = value.item() if np.prod(value.shape) == 1 else value.tolist()
     is_list = (
         isinstance(value, list | tuple) or type(value).__name__ == "ListConfig"
     )  # OmegaConf's.
     return tuple(map(plain, value)) if is_list else value
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a float other than NaN, or an integer that arithmetic with floats can take."""
+    return (
+        abs(value) < 2**63
+        if isinstance(value, int)
+        else isinstance(value, float) and value == value
+    )
 
 
 class Block(BaseModel):

@@ -25,7 +25,6 @@ from downslope.algorithms.options import (
     Count,
     DecoupledDecay,
     Eps,
-    NonNegative,
     Options,
     Rate,
 )
@@ -41,9 +40,9 @@ class ScheduleFreeOptions(Options):
     weight_decay: DecoupledDecay = 0.0
     warmup_steps: Count = 0
     """Raise the rate linearly over this many steps."""
-    r: float = 0.0
+    r: Annotated[float, Field(ge=-10, le=10)] = 0.0
     """Step t weighs t to this power in the average."""
-    weight_lr_power: NonNegative = 2.0
+    weight_lr_power: Annotated[float, Field(ge=0, le=10)] = 2.0
     """A step also weighs the largest rate so far to this power, which discounts the warmup."""
 
 

@@ -111,6 +111,14 @@ def _same_shape(a: Tensor, b: Tensor) -> bool:
 
 def as_floats(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
     """A shard's entry with its 8-bit codes decoded, since their blocks follow the whole rows."""
+    try:
+        return _decoded(entry, flat, key)
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        message = f"the flat shard of parameter {key} is damaged ({error!r})"
+        raise CheckpointError(f"{message}. Use another checkpoint") from None
+
+
+def _decoded(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
     entry, rank, world_size = dict(entry), flat["rank"], flat["world_size"]
     for name in [name for name in entry if name.endswith("_codes")]:
         slot, shape = name.removesuffix("_codes"), tuple(flat["shapes"][key][name])

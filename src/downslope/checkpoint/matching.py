@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
+from torch import Tensor
+
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.names import bare_name
 from downslope.errors import CheckpointError
+from downslope.storage.tensors import flaw
 from downslope.validation import brief
 
 REMEDY = "Build the optimizer as it was built then, or pass strict=False to leave out what differs"
@@ -39,6 +42,8 @@ def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any,
         ids = group.get("params") if isinstance(group, Mapping) else None
         require(isinstance(ids, list | tuple), f"group {at} has no list under 'params'")
         require(all(isinstance(key, int | str) for key in ids or ()), f"group {at} has bad ids")
+        unreadable = [key for key, x in group.items() if isinstance(x, Tensor) and flaw(x)]
+        require(not unreadable, f"group {at} has no values under {brief(unreadable)}")
         listed.update(ids or ())
     for key, entry in state.items():
         require(key in listed, f"no group lists the state under {brief(key)}")

@@ -1,6 +1,5 @@
 """Checks a state dict against an optimizer, and builds what will replace its groups and state."""
 
-import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from downslope.storage.layout import HISTORY, ROUNDING_SEED
 from downslope.storage.paging import PagingError
 from downslope.storage.state import StateError
 from downslope.storage.tensors import as_real
-from downslope.validation import brief, plain
+from downslope.validation import brief, is_number, plain
 
 FORMAT_VERSION = 1
 _OURS_TO_KEEP = ("params", "param_names", PENDING, SAVED_BITS, *TORCH_FLAGS, *WIDTHS, *PLACES)
@@ -142,7 +141,9 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     for key, start in setup.running.items():
         value = new[key] = plain(saved.get(key))
         kinds = (int, float) if type(start) is float else type(start)
-        if not isinstance(value, kinds) or (isinstance(value, float) and math.isnan(value)):
+        if not isinstance(value, kinds) or (
+            isinstance(value, int | float) and not is_number(value)
+        ):
             raise CheckpointError(
                 f"the checkpoint's group {at} has {brief(value)} for {key!r}, which "
                 f"{group['type']} needs as a {type(start).__name__}. Use another checkpoint"

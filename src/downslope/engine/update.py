@@ -17,7 +17,7 @@ from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Plan, Work
 from downslope.engine.program import GATE, LIMIT
 from downslope.engine.rounds import Rounds
-from downslope.errors import StepError
+from downslope.errors import ConfigError, StepError
 from downslope.kernels.backends import Backends
 
 
@@ -135,5 +135,9 @@ def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str,
         running.append({key: group.get(key, start) for key, start in setup.running.items()})
         kin.setdefault(setup.algorithm, []).append((setup.options, running[-1]))
     for algorithm, theirs in kin.items():
-        algorithm.advance(theirs)
+        try:
+            algorithm.advance(theirs)
+        except ArithmeticError as error:
+            message = f"{algorithm.name} cannot go on ({error}); lower its rate"
+            raise ConfigError.at("param_groups", message) from None
     return running

@@ -11,7 +11,7 @@ from downslope.errors import CheckpointError, ConfigError, Path
 from downslope.schedules.base import Schedule
 from downslope.schedules.lengths import RunLength
 from downslope.schedules.timeline import BASE, STEP, Timeline, write
-from downslope.validation import brief, plain
+from downslope.validation import brief, is_number, plain
 
 Group = dict[str, Any]
 Moves = list[tuple[Group, dict[str, Any]]]
@@ -113,7 +113,7 @@ class Pace:
         for key, start in progress.items():
             value = progress[key] = plain(saved.get(key, start))
             is_count = type(start) is int and key != BASE
-            fits = isinstance(value, int if is_count else int | float) and not math.isnan(value)
+            fits = is_number(value) and (isinstance(value, int) or not is_count)
             if key == "plateau_best" and fits and math.isinf(value):
                 progress[key] = start  # Nothing was observed yet, and the mode may have changed.
             elif not fits or not (0 <= value < math.inf or key == "plateau_best"):
