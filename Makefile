@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full gpu bench bench-storage bench-presets docs site
+.PHONY: demo test test-full gpu bench bench-rivals bench-storage bench-presets docs site
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -23,6 +23,11 @@ gpu:
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.loop
+
+bench-rivals: .venv/bench.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks.speed --rivals
 
 bench-storage: .venv/dev.installed
 	$(BIN)/python -m benchmarks.drift

@@ -1,8 +1,9 @@
 """Each comparison of the speed benchmark: our recipe, the peer, and the ratio that we aim for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 
 import bitsandbytes
 import lion_pytorch
@@ -33,12 +34,19 @@ class Row:
     """Which of the workload's shapes take part."""
     period: int = 1
     """Steps in one measurement."""
+    compiles: bool = False
+    """Whether the peer's first steps compile, however long that takes."""
 
 
 def schedule_free(params):
     optimizer = schedulefree.AdamWScheduleFree(params)
     optimizer.train()
     return optimizer
+
+
+def peer(module, name, **options):
+    """One that is imported when it is needed, as these are slow to import and not always there."""
+    return lambda params: getattr(import_module(module), name)(params, **options)
 
 
 def torch_row(name, passes):
@@ -145,3 +153,21 @@ ROWS = [
         period=10,
     ),
 ]
+_BY_NAME = {row.name: row for row in ROWS}
+
+
+def rival(row, peer_name, make, workloads=("gpt", "lora")):
+    """A row again, beside another peer, which we only aim to match."""
+    changes = {"peer_name": peer_name, "peers": [make], "targets": dict.fromkeys(workloads, 1)}
+    return replace(_BY_NAME[row], **changes, compiles=True)
+
+
+ROWS.insert(4, rival("adamw_8bit", "torch fused, float32", fused_adamw))
+RIVALS = [
+    rival("adamw", "DeepSpeed", peer("deepspeed.ops.adam", "DeepSpeedCPUAdam")),
+    rival("adamw", "HeavyBall", peer("heavyball", "AdamW")),
+    rival("adamw_bf16", "torchao", peer("torchao.optim", "_AdamW", bf16_stochastic_round=True)),
+    rival("adamw_8bit", "torchao", peer("torchao.optim", "AdamW8bit")),
+    rival("muon", "HeavyBall", peer("heavyball", "Muon"), ["gpt"]),
+]
+"""These need the `bench` extra and a C++ compiler."""

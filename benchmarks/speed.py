@@ -1,24 +1,32 @@
 """Times `step()` beside the peer's and the limit, interleaved in one process."""
 
 import argparse
+import math
 
 import downslope as ds
 from benchmarks.limit import Limit
-from benchmarks.rows import ROWS
+from benchmarks.rows import RIVALS, ROWS
 from benchmarks.timing import median_times
-from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
+from benchmarks.workloads import (
+    OTHER_SHAPES,
+    WORKLOADS,
+    hardware,
+    make_params,
+    print_header,
+    print_row,
+)
 
 
 def measure(row, workload, seconds):
     makers = [lambda params: ds.build(params, row.recipe), *row.peers]
     if row.passes:
         makers.append(lambda params: Limit(params, row.passes, row.widths))
-    shapes = list(filter(row.keeps, WORKLOADS[workload]))
+    shapes = list(filter(row.keeps, (WORKLOADS | OTHER_SHAPES)[workload]))
     sets = [make_params(shapes, row.dtype) for _ in makers]
     contenders = [(params, make(params)) for params, make in zip(sets, makers, strict=True)]
-    ours, *others = median_times(contenders, seconds, row.period)
+    ours, *others = median_times(contenders, seconds, row.period, math.inf if row.compiles else 30)
     limit = others.pop() if row.passes else None
-    peer, target = min(others), row.targets[workload]
+    peer, target = min(others), row.targets.get(workload, row.targets["gpt"])
     verdict = "met" if peer / ours >= target else "missed"
     if verdict == "missed" and limit and limit / ours >= 0.9:
         verdict = "at the limit"
@@ -38,9 +46,10 @@ def measure(row, workload, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [row.name for row in ROWS]
+    names = list(dict.fromkeys(row.name for row in ROWS))
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default all")
-    parser.add_argument("--workload", choices=WORKLOADS)
+    parser.add_argument("--workload", choices=WORKLOADS | OTHER_SHAPES)
+    parser.add_argument("--rivals", action="store_true", help="beside the peers that compile")
     parser.add_argument("--seconds", type=float, default=8, help="least time for each line")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(names):
@@ -58,8 +67,8 @@ def main():
         "of limit",
         "verdict",
     )
-    for row in ROWS:
-        for workload in row.targets:
+    for row in RIVALS if args.rivals else ROWS:
+        for workload in [args.workload] if args.workload in OTHER_SHAPES else row.targets:
             if row.name in (args.rows or names) and args.workload in (None, workload):
                 measure(row, workload, args.seconds)
 

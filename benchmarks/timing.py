@@ -36,15 +36,15 @@ def _time_step(params, stepper, pool):
     return time.perf_counter() - start
 
 
-def median_times(contenders, seconds, period=1):
+def median_times(contenders, seconds, period=1, patience=30):
     """The median milliseconds per step of each (parameters, stepper), with new gradients each step.
 
     After two steps of warm-up, measuring lasts for `seconds`, and for one period at least. A
-    contender whose first step takes over half a minute has only that step timed.
+    contender whose first step takes over `patience` seconds has only that step timed.
     """
     pool = [0.01 * torch.randn_like(param) for param in contenders[0][0]]
     times = [_time_step(*contender, pool) for contender in contenders]
-    quick = {at: [] for at, first in enumerate(times) if first < 30}
+    quick = {at: [] for at, first in enumerate(times) if first < patience}
     for at in quick:
         _time_step(*contenders[at], pool)
     end = time.perf_counter() + seconds

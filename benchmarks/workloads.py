@@ -15,6 +15,24 @@ WORKLOADS = {
 }
 
 
+def _resnet50():
+    shapes, channels = [(64, 3, 7, 7)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        shapes.append((4 * width, channels, 1, 1))
+        for _ in range(blocks):
+            shapes += (width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)
+            channels = 4 * width
+    norms = [shape[:1] for shape in 2 * shapes]
+    return [*shapes, *norms, (1000, 2048), (1000,)]
+
+
+OTHER_SHAPES = {
+    "conv": _resnet50(),
+    "odd": [(50257, 211), *12 * [(1531, 509), (333, 2047), (9001, 61), (1531,), (333,), (7, 3, 5)]],
+}
+"""They have gpt's targets."""
+
+
 def make_params(shapes, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(0)
     return [

@@ -18,7 +18,7 @@ from helpers import (
 )
 from variants import fullest
 
-# A square matrix whose rows end in a scalar tail, a long vector, and one too small to narrow.
+# A square matrix whose rows end in part of a vector, a long vector, and one too small to narrow.
 SHAPES = [(41, 41), (300,), (5,)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 FORMS = list(itertools.product([32, 16, 8], DTYPES))

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import downslope as ds
 
@@ -162,6 +163,21 @@ def test_closure_and_hooks():
         "pre load_state_dict",
         "post load_state_dict",
     ]
+
+
+def test_global_hooks_and_the_profiler_see_each_step_once():
+    class Mine(ds.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    optimizers, calls = [kind(make_params()) for kind in (ds.SGD, Mine)], []
+    with register_optimizer_step_pre_hook(lambda _, args, kwargs: calls.append(kwargs)):
+        for optimizer in optimizers:
+            optimizer.step(closure=None)
+    assert calls == 2 * [{"closure": None}]
+    with torch.profiler.profile() as profile:
+        optimizers[0].step()
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 1
 
 
 def test_grad_scaler():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import downslope as ds
+from benchmarks import orthogonality
 from downslope.algorithms import muon
 from downslope.engine import batch
 
@@ -29,6 +30,14 @@ def test_it_matches_torchs_to_bfloat16_rounding(precision, options):
         torch.testing.assert_close(
             *(o.state[p]["momentum_buffer"] for o, p in ((optimizer, a), (reference, b)))
         )
+
+
+@pytest.mark.parametrize("name", orthogonality.SPECTRA)
+def test_steps_on_the_gram_matrix_are_as_exact_as_torchs_when_it_is_ill_conditioned(name):
+    full, ours, theirs = orthogonality.errors(orthogonality.SPECTRA[name])
+    assert full[0] < 1e-4
+    assert ours[0] < 1.1 * theirs[0]
+    assert ours[1] < 1.25
 
 
 @pytest.mark.parametrize(("fast", "precision"), [(True, "bfloat16"), (False, "full")])

@@ -26,6 +26,7 @@ from downslope.engine.outcome import StepInfo
 from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
 from downslope.explanation import Explanation, explain
+from downslope.hooks import hooked
 from downslope.kernels.backends import check_backend
 from downslope.memory import Memory, memory
 from downslope.schedules import pace
@@ -77,6 +78,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
+    @hooked
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
         if self.recipe.optimizer.algorithm.wraps:

@@ -90,11 +90,11 @@ def factor(step: Step) -> None:
         factors.append(step.read(slot).lerp_(means, new))
         step.write(slot, factors[-1])
     # Roots come first, since the factors of a zero row and a large one are too far apart to divide.
-    rows = (factors[0].mean(-1, keepdim=True).sqrt() * factors[0].rsqrt()).unsqueeze(-1)
+    rows = factors[0].mean(-1, keepdim=True).sqrt_() * factors[0].rsqrt()
     inverse = factors[1].reciprocal().unsqueeze(-2)
-    row_norms = (squares @ inverse.mT).sqrt_().mul_(rows)
+    row_norms = (inverse @ squares.mT).squeeze(-2).sqrt_().mul_(rows)
     step.values["u_squares"] = row_norms.square_().flatten(1).sum(1)
-    torch.mul(rows, inverse.sqrt_(), out=squares)
+    torch.mul(rows.unsqueeze(-1), inverse.sqrt_(), out=squares)
 
 
 def update(x: Elements, k: Coefficients) -> None:

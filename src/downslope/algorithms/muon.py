@@ -74,14 +74,40 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def newton_schulz(x: Tensor, o: MuonOptions) -> Tensor:
-    """Push each matrix's singular values towards 1, working on its short side."""
+def _factor(gram: Tensor, o: MuonOptions, steps: int) -> Tensor:
+    """What so many steps multiply a matrix by, worked out from its Gram matrix alone."""
     a, b, c = o.ns_coefficients
-    tall = x.shape[1] > x.shape[2]
-    for _ in range(o.ns_steps):
+    for step in range(steps):
+        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # The step multiplies by a + rest.
+        if step == 0:
+            factor = rest.clone()
+            factor.diagonal(dim1=1, dim2=2).add_(a)
+        else:
+            factor = torch.baddbmm(factor, factor, rest, beta=a)
+        if step < steps - 1:
+            half = torch.baddbmm(gram, gram, rest, beta=a)
+            gram = torch.baddbmm(half, rest, half, beta=a)
+    return factor
+
+
+def newton_schulz(x: Tensor, o: MuonOptions) -> Tensor:
+    """Push each matrix's singular values towards 1, working on its short side.
+
+    An oblong matrix takes several steps at once on its Gram matrix, which is smaller. Each of
+    those magnifies that matrix's rounding errors twelvefold. So it takes three at first, while
+    the errors are small beside a norm of 1, and later two.
+    """
+    a, b, c = o.ns_coefficients
+    tall, oblong, done = x.shape[1] > x.shape[2], max(x.shape[1:]) > 1.5 * min(x.shape[1:]), 0
+    while done < o.ns_steps:
+        steps = min(o.ns_steps - done, 2 if done else 3) if oblong else 1
         gram = x.mT @ x if tall else x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=a)
+        if steps == 1:
+            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            x = torch.baddbmm(x, *((x, rest) if tall else (rest, x)), beta=a)
+        else:
+            x = x @ _factor(gram, o, steps) if tall else _factor(gram, o, steps) @ x
+        done += steps
     return x
 
 
@@ -93,11 +119,10 @@ def orthogonalise(step: Step) -> None:
     else:
         parts = work.view(-1, rows, o.split, columns // o.split).transpose(1, 2)
     x = parts.flatten(0, 1)
-    x /= torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=o.eps)
     automatic = o.precision == "auto" and x.dtype == torch.float32
-    if o.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device)):
-        x = x.bfloat16()
-    parts.copy_(newton_schulz(x, o).view(parts.shape))
+    narrow = o.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device))
+    x *= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=o.eps).reciprocal_()
+    parts.copy_(newton_schulz(x.bfloat16() if narrow else x, o).view(parts.shape))
 
 
 def blend(x: Elements, k: Coefficients) -> None:

@@ -82,7 +82,7 @@ class Job:
         return transfers.stack(self._columns[slot].tensors, self.batch.device)
 
     def write(self, slot: str, stacked: Tensor) -> None:
-        transfers.copy_all(self._columns[slot].tensors, stacked.unbind(), self.batch.device)
+        transfers.unstack(self._columns[slot].tensors, stacked, self.batch.device)
 
     def parts(self, key: str) -> Sequence[Tensor]:
         """Each parameter's own memory for a scratch buffer or a slot."""

@@ -14,7 +14,6 @@ from downslope.engine.groups import Group, Setup, members
 from downslope.kernels.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
 from downslope.kernels.launch import Column
 from downslope.storage.state import EXACT_COUNT
-from downslope.storage.tensors import is_lazy
 
 State = dict[Tensor, dict[str, Any]]
 _grad_of: Callable[[Tensor], Tensor] = attrgetter("grad")
@@ -123,7 +122,6 @@ class Plan:
         self._watched = pack(list(chain.from_iterable(watched)))
         self._watched_prints = fingerprints(self._watched).tobytes()
         self._digests = fingerprints(pack(grads))[:, 1].tobytes()
-        self._lazy = is_lazy if any(map(Tensor.is_complex, grads)) else Tensor.is_neg
         self._samples = {(b.group, b.param.shape, b.param.dtype): b for b in reusable}.values()
 
     def still_valid(self, setups: Sequence[Setup], state: State) -> dict[tuple[int, int], Binding]:
@@ -132,7 +130,6 @@ class Plan:
             known
             for known in self._known
             if type(known.binding.param.grad) is known.grad_type
-            and not is_lazy(_grad_of(known.binding.param))
             and known.binding.group < len(setups)
             and known.binding.holds(state.get(known.binding.param, {}))
             and _same_layout(known.binding, known.setup, setups[known.binding.group])
@@ -196,8 +193,6 @@ class Plan:
         prints = fingerprints(pack(tensors))
         addresses = prints[:, 0]
         if prints[:, 1].tobytes() != self._digests or UNUSABLE in addresses.tolist():
-            return None
-        if any(map(self._lazy, tensors)):
             return None
         work = self._work(Column(tensors, addresses), setups)
         return work if work is None or all(_in_range(w.scalars["step"]) for w in work) else None

@@ -1,7 +1,8 @@
 """Tells whether tensors and dicts have changed, fast enough to ask at every step.
 
-A fingerprint is an address and a digest of dtype, device, sizes and strides. The address is
-`UNUSABLE` if the tensor is not strided or reaches beyond its storage.
+A fingerprint is an address and a digest of dtype, device, sizes, strides and dispatch keys, which
+show a pending negation or conjugation. The address is `UNUSABLE` if the tensor is not strided or
+reaches beyond its storage.
 
 In Python this takes over a microsecond per tensor, which is more than a small tensor's update.
 So a native loop asks torch's stable C interface instead, once it has shown on samples that it
@@ -24,11 +25,17 @@ from torch import Tensor
 UNUSABLE = -1
 _END = object()
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+_HEADER = ctypes.c_int64 * 7
 _Reader = Callable[[NDArray[np.object_]], NDArray[np.int64]]
 _C_FUNCTIONS = (
     "get_layout get_dtype get_dim get_sizes get_strides get_device_type get_device_index "
     "get_storage_offset get_storage_size get_data_ptr dtype_element_size"
 )
+
+
+def _keys(tensor: Tensor) -> int:
+    keys: Any = torch._C._dispatch_keys(tensor)
+    return int(keys.raw_repr())
 
 
 def describe(tensor: Tensor) -> tuple[int, int]:
@@ -39,7 +46,7 @@ def describe(tensor: Tensor) -> tuple[int, int]:
         (size, stride * (size > 1))
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
-    digest = hash((tensor.dtype, tensor.device, *steps))
+    digest = hash((tensor.dtype, tensor.device, _keys(tensor), *steps))
     if not tensor.numel():
         return 0, digest
     reach = tensor.storage_offset() + 1 + sum((size - 1) * stride for size, stride in steps)
@@ -66,14 +73,25 @@ def _native() -> _Reader:
     strided = library.aoti_torch_layout_strided()
     # The C interface takes the address of the C++ tensor, which lies inside the Python object.
     sample = torch.empty(1)
-    words = (ctypes.c_int64 * (Tensor.__basicsize__ // 8)).from_address(id(sample))
+    words: Any = (ctypes.c_int64 * (Tensor.__basicsize__ // 8)).from_address(id(sample))
     handle_offset = 8 * list(words).index(sample._cdata)
+    words = (ctypes.c_uint64 * 32).from_address(sample._cdata)
+    keys_at = next(at for at in range(len(words)) if words[at] == _keys(sample))
     inspect = _HOLDING_THE_GIL(entry_point("inspector", _compile))
 
     def read(tensors: NDArray[np.object_]) -> NDArray[np.int64]:
         rows = np.empty((len(tensors), 2), np.int64)
-        header = (len(rows), tensors.ctypes.data, rows.ctypes.data, handle_offset, strided)
-        inspect((ctypes.c_int64 * 6)(*header, api.ctypes.data))
+        inspect(
+            _HEADER(
+                len(rows),
+                tensors.ctypes.data,
+                rows.ctypes.data,
+                handle_offset,
+                strided,
+                keys_at,
+                api.ctypes.data,
+            )
+        )
         return rows
 
     return read
@@ -83,7 +101,7 @@ def _agrees(read: _Reader) -> bool:
     base, short = torch.zeros(4, 4, dtype=torch.float32), torch.zeros(4, dtype=torch.float32)
     short.untyped_storage().resize_(15)
     views = [base, base.clone(), base.t(), base[1:], base[0, 0], base[:0], base.view(torch.int32)]
-    samples = pack([*views, short, base.to_sparse()])
+    samples = pack([*views, torch._neg_view(base), short, base.to_sparse()])
     ours, theirs = _in_python(samples), read(samples)
     alike = [rows[:, None, 1] == rows[None, :, 1] for rows in (ours, theirs)]
     return np.array_equal(ours[:, 0], theirs[:, 0]) and np.array_equal(*alike)

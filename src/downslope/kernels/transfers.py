@@ -60,6 +60,16 @@ def stack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return stacked
 
 
+def unstack(tensors: Sequence[Tensor], stacked: Tensor, device: torch.device) -> None:
+    """The reverse of `stack`."""
+    if is_remote(tensors[0], device) or not stacked.is_cpu or stacked.dim() < 2:
+        copy_all(tensors, stacked.unbind(), device)
+    elif stacked.data_ptr() != tensors[0].data_ptr() or not stacked.is_contiguous():
+        # This makes no Python object for each part, which would cost more than copying it.
+        sizes = [stacked.shape[1]] * len(tensors)
+        torch.split_with_sizes_copy(stacked.flatten(0, 1), sizes, out=list(tensors))
+
+
 def together(values: Sequence[Any]) -> list[Any]:
     """The values on one device if all are tensors, and else on the host."""
     if not all(isinstance(value, Tensor) for value in values):

@@ -1,4 +1,4 @@
-"""Emits a program's loops over one chunk of a tensor, as explicit vectors with a scalar tail."""
+"""Emits a program's loops over one chunk of a tensor, as explicit vectors with a masked tail."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -121,19 +121,23 @@ class _Body:
             elif node.level is not Level.ELEMENT:
                 self._scalars[index] = self._value(self._one, index, self._block, self._scalars)
 
-    def _value(self, lanes: Lanes, index: int, offset: Any, values: dict[int, Any]) -> Any:
+    def _value(
+        self, lanes: Lanes, index: int, offset: Any, values: dict[int, Any], mask: Any = None
+    ) -> Any:
         node = self._nodes[index]
         if node.op == "load":
             stored = self._program.buffers[node.attr].dtype
-            return lanes.load(self._bases[node.attr], offset, stored, node.dtype)
+            return lanes.load(self._bases[node.attr], offset, stored, node.dtype, mask)
         if node.op == "position":
             return lanes.positions(offset)
         args = [values[arg] for arg in node.args]
         return lanes.compute(node, args, self._nodes[node.args[-1]].dtype)
 
-    def _store(self, lanes: Lanes, name: str, offset: Any, index: int, value: Any) -> None:
+    def _store(
+        self, lanes: Lanes, name: str, offset: Any, index: int, value: Any, mask: Any = None
+    ) -> None:
         stored = self._program.buffers[name].dtype
-        lanes.store(self._bases[name], offset, stored, self._nodes[index].dtype, value)
+        lanes.store(self._bases[name], offset, stored, self._nodes[index].dtype, value, mask)
 
     def _loop(
         self,
@@ -144,33 +148,39 @@ class _Body:
         restore: dict[int, Any],
     ) -> list[Any]:
         """Compute nodes for the whole span, write `stores`, and return each fold's result."""
-        builder, nodes = self._builder, self._nodes
+        builder, nodes, lanes = self._builder, self._nodes, self._many
         kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
-        totals = [TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds]
-        whole = builder.and_(self._length, _I64(-self._many.width))
-        for lanes, begin, end in ((self._many, _I64(0), whole), (self._one, whole, self._length)):
-            values = {index: lanes.spread(scalar) for index, scalar in self._scalars.items()}
-            cells = [cgutils.alloca_once_value(builder, lanes.spread(total)) for total in totals]
-            with cgutils.for_range_slice(builder, begin, end, _I64(lanes.width)) as (at, _):
-                offset = builder.add(self._start, at)
-                if restore and lanes.width > 1:
-                    self._fetch_ahead(offset, lanes.width)
-                for index in sorted(indices):
-                    dtype = nodes[index].dtype
-                    if index in restore:
-                        values[index] = lanes.load(restore[index], at, dtype, dtype)
-                    else:
-                        values[index] = self._value(lanes, index, offset, values)
-                    if index in save:
-                        lanes.store(save[index], at, dtype, dtype, values[index])
-                for name, index in stores.items():
-                    self._store(lanes, name, offset, index, values[index])
-                for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
-                    builder.store(lanes.combine(*kind, builder.load(cell), values[index]), cell)
-            totals = [builder.load(cell) for cell in cells]
-            if lanes.width > 1:
-                totals = [lanes.fold(*kind, x) for kind, x in zip(kinds, totals, strict=True)]
-        return totals
+        starts = (TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds)
+        cells = [cgutils.alloca_once_value(builder, lanes.spread(start)) for start in starts]
+        used = {arg for index in indices for arg in nodes[index].args}
+        used |= {*stores.values(), *(index for _, index in folds)}
+        values = {i: lanes.spread(scalar) for i, scalar in self._scalars.items() if i in used}
+
+        def one_vector(at: Any, mask: Any) -> None:
+            offset = builder.add(self._start, at)
+            if restore:
+                self._fetch_ahead(offset, lanes.width)
+            for index in sorted(indices):
+                dtype = nodes[index].dtype
+                if index in restore:
+                    values[index] = lanes.load(restore[index], at, dtype, dtype)
+                else:
+                    values[index] = self._value(lanes, index, offset, values, mask)
+                if index in save:
+                    lanes.store(save[index], at, dtype, dtype, values[index])
+            for name, index in stores.items():
+                self._store(lanes, name, offset, index, values[index], mask)
+            for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
+                old = builder.load(cell)
+                new = lanes.combine(*kind, old, values[index])
+                builder.store(new if mask is None else builder.select(mask, new, old), cell)
+
+        whole = builder.and_(self._length, _I64(-lanes.width))
+        with cgutils.for_range_slice(builder, _I64(0), whole, _I64(lanes.width)) as (at, _):
+            one_vector(at, None)
+        with builder.if_then(builder.icmp_signed("<", whole, self._length)):
+            one_vector(whole, lanes.below(builder.sub(self._length, whole)))
+        return [lanes.fold(*kind, builder.load(x)) for kind, x in zip(kinds, cells, strict=True)]
 
     def _fetch_ahead(self, offset: Any, width: int) -> None:
         """The second loop reads nothing from memory, so it asks for the next block meanwhile."""

@@ -12,7 +12,8 @@ def compile_inspector() -> str:
 
     def inspect(header: Any) -> None:
         count, objects, rows = header[0], integers(header[1], 0), integers(header[2], 0)
-        handle_offset, strided, api = header[3], header[4], integers(header[5], 0)
+        handle_offset, strided, keys_at = header[3], header[4], header[5]
+        api = integers(header[6], 0)
         which = 0
         while which < count:
             # After a backward pass all of this is out of the cache, so fetch ahead: the Python
@@ -31,7 +32,7 @@ def compile_inspector() -> str:
                 dtype, dims = ask(api[1], handle), ask(api[2], handle)
                 sizes, strides = ask(api[3], handle), ask(api[4], handle)
                 digest = ((dtype * _MIX + ask(api[5], handle)) * _MIX + dims) * _MIX
-                digest += ask(api[6], handle)
+                digest += ask(api[6], handle) * _MIX + integers(integers(handle, 0)[0], keys_at)[0]
                 reach, empty, dim = ask(api[7], handle) + 1, False, 0
                 readable = sizes != -1 and strides != -1
                 while readable and dim < dims:

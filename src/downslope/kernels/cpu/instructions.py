@@ -61,15 +61,33 @@ class Lanes:
             return start
         return self.builder.add(start, ir.Constant(self.type("i32"), list(range(self.width))))
 
-    def load(self, base: Any, offset: Any, stored: str, dtype: str) -> Any:
-        """Read values of type `stored` at any alignment, and widen them to `dtype`."""
-        value = self.builder.load(self._pointer(base, offset, stored), align=1)
-        return self.cast(value, stored, dtype)
+    def below(self, count: Any) -> Any:
+        """A mask of the first `count` lanes."""
+        limit = self.spread(self.builder.trunc(count, TYPES["i32"]))
+        return self.builder.icmp_signed("<", self.positions(TYPES["i64"](0)), limit)
 
-    def store(self, base: Any, offset: Any, stored: str, dtype: str, value: Any) -> None:
+    def load(self, base: Any, offset: Any, stored: str, dtype: str, mask: Any = None) -> Any:
+        """Read values of type `stored` at any alignment, and widen them to `dtype`.
+
+        The memory of lanes outside the `mask` is not touched, and they are zero.
+        """
+        pointer, kind = self._pointer(base, offset, stored), self.type(stored)
+        if mask is None:
+            return self.cast(self.builder.load(pointer, align=1), stored, dtype)
+        operands = pointer, TYPES["i32"](1), mask, kind(None)
+        return self.cast(self._call("masked.load", stored, kind, *operands), stored, dtype)
+
+    def store(
+        self, base: Any, offset: Any, stored: str, dtype: str, value: Any, mask: Any = None
+    ) -> None:
         """The reverse of `load`."""
-        narrow = self.cast(value, dtype, stored)
-        self.builder.store(narrow, self._pointer(base, offset, stored), align=1)
+        narrow, pointer = self.cast(value, dtype, stored), self._pointer(base, offset, stored)
+        if mask is None:
+            self.builder.store(narrow, pointer, align=1)
+        else:
+            self._call(
+                "masked.store", stored, ir.VoidType(), narrow, pointer, TYPES["i32"](1), mask
+            )
 
     def _pointer(self, base: Any, offset: Any, dtype: str) -> Any:
         element = self.builder.gep(base, [offset])
@@ -134,9 +152,9 @@ class Lanes:
             vector = self.combine(op, dtype, low, high)
         return self.builder.extract_element(vector, TYPES["i32"](0))
 
-    def _call(self, name: str, dtype: str, result: Any, arg: Any) -> Any:
-        suffix = dtype if self.width == 1 else f"v{self.width}{dtype}"
-        signature = ir.FunctionType(result, [arg.type])
-        module = self.builder.module
-        function = cgutils.get_or_insert_function(module, signature, f"llvm.{name}.{suffix}")
-        return self.builder.call(function, [arg])
+    def _call(self, name: str, dtype: str, result: Any, *args: Any) -> Any:
+        suffix = f"v{self.width}" * (self.width > 1) + dtype.replace("u", "i")
+        name = f"llvm.{name}.{suffix}" + ".p0" * name.startswith("masked")
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, args)

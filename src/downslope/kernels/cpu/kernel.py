@@ -56,7 +56,7 @@ class _Tables:
         self.partial = np.empty((len(chunks.table), len(program.reductions)))
         tables = (chunks.table, self.addresses, self.values, self.partial)
         places = (x for t in tables for x in (t.ctypes.data, t.shape[1] * t.itemsize))
-        self.header = (ctypes.c_int64 * 11)(0, len(chunks.table), body, *places)
+        self.header = (ctypes.c_int64 * 12)(0, len(chunks.table), body, *places, 0)
         self.copied: list[object] = [None] * len(program.buffers)
         """The array that each column of `addresses` was filled from."""
 
@@ -104,6 +104,9 @@ class NumbaKernel:
             tables.partial.fill(0)
 
         chunks, tables.header[0] = tables.chunks, 0
+        # What follows a pass of sums starts where that ended, which is still in the cache.
+        tables.header[11] = backward = extent.memo.get("ended at the end", False)
+        extent.memo["ended at the end"] = bool(program.reductions) and not backward
         team = torch.get_num_threads() if chunks.worth_threads else 1
         threads.run(self._skeleton, ctypes.addressof(tables.header), team)
 
