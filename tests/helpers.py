@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 import downslope as ds
@@ -49,6 +50,16 @@ def train(optimizer, params, steps, start=0, scale=1.0):
         give_gradients(params, step, scale)
         optimizer.step()
     return params
+
+
+def by_torch(make, steps=20):
+    optimizer = torch.optim.SGD(make_params(), lr=1.0, momentum=0.9)
+    scheduler, rates = make(optimizer), []
+    for _ in range(steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return pytest.approx(rates, abs=1e-12)
 
 
 def params_of(optimizer):

@@ -44,6 +44,17 @@ def test_a_public_name_is_documented(name):
     assert getattr(ds, name).__doc__
 
 
+def test_imports_run_down_the_architectures_table():
+    rows = re.findall(
+        r"^\| (`\w+(?:/|\.py)`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    layers = {name: at for at, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    for path in (package := ROOT / "src/downslope").rglob("*.py"):
+        if not (part := path.relative_to(package).parts[0].removesuffix(".py")).startswith("__"):
+            used = re.findall(r"from downslope(?:\.| import )(\w+)", path.read_text())
+            assert max(map(layers.__getitem__, used), default=0) <= layers[part], path
+
+
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/algorithms.md").read_text() == reference.page() + "\n", "run `make docs`"
 

@@ -110,6 +110,36 @@ def test_a_large_gram_matrix_built_from_halves():
     torch.testing.assert_close(grams, 0.75 + 0.25 * x @ x.mT)
 
 
+def test_soaps_first_moment_moves_into_each_new_basis():
+    """Rotated back, it is the plain average of the gradients, whatever the bases have been."""
+    (param,), mean, bases = make_params([(6, 6)], torch.float64), 0, []
+    optimizer = ds.SOAP([param], precondition_frequency=2)
+    for step in range(9):
+        train(optimizer, [param], 1, step)
+        mean = 0.95 * mean + 0.05 * param.grad * (step > 0)
+        state = optimizer.state[param]
+        torch.testing.assert_close(state["basis_0"] @ state["exp_avg"] @ state["basis_1"].T, mean)
+        bases.append(state["basis_0"].abs())
+    assert (bases[-1] - bases[0]).norm() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rates"),
+    [
+        ({"type": "sgd", "lr": 1, "schedule": {"type": "exponential", "gamma": 0.5}}, [1, 0.5]),
+        ({"type": "prodigy", "d0": 0.25, "lr": 2, "warmup_steps": 4}, [0.125, 0.25]),
+        ({"type": "adafactor", "warmup_init": True}, [1e-6, 2e-6]),
+    ],
+)
+def test_the_last_rates_are_those_that_were_applied(recipe, rates):
+    params = make_params()
+    optimizer = ds.build(params, recipe)
+    assert optimizer.last_rates == ()
+    for rate in rates:
+        train(optimizer, params, 1)
+        assert optimizer.last_rates == (rate,)
+
+
 def test_adafactor_with_a_zero_row_beside_large_ones():
     runs = [make_params([(4, 4)]) for _ in "ab"]
     for (param,), make in zip(runs, (ds.build, reference), strict=True):

@@ -117,11 +117,11 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
     after = copy.deepcopy(before)
     train(after, params_of(after), 1)
     outcomes = set()
-    for moment in itertools.count(0, 37):
+    for moment in itertools.count(0, 29):
         optimizer, lines = copy.deepcopy(before), itertools.count()
 
         def trace(frame, event, _, moment=moment, lines=lines):
-            if next(lines) == moment:
+            if event == "line" and next(lines) == moment:
                 signal.raise_signal(signal.SIGINT)
             return trace
 

@@ -14,6 +14,7 @@ from downslope.schedules import registry
 from helpers import (
     assert_equal,
     assert_same_optimizer,
+    by_torch,
     clones,
     give_gradients,
     make_params,
@@ -35,16 +36,6 @@ def applied(schedule, steps=20, **lengths):
         rates.append(weight.item())
         assert announced == rates[-1:]
     return rates
-
-
-def by_torch(make, steps=20):
-    optimizer = torch.optim.SGD(make_params(), lr=1.0, momentum=0.9)
-    scheduler, rates = make(optimizer), []
-    for _ in range(steps):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        scheduler.step()
-    return pytest.approx(rates, abs=1e-12)
 
 
 def by_transformers(name, **options):
@@ -399,49 +390,6 @@ def test_registering_schedules(monkeypatch):
     assert {"schedule.harmonic", "schedule.Halving"} <= set(ds.json_schema()["$defs"])
     with pytest.raises(ds.ConfigError, match="taken"):
         ds.register_schedule(type("Cosine", (Halving,), {}))
-
-
-def warmed(optimizer, milestones=(4, 6)):
-    base = ds.build_scheduler(
-        {"type": "MultiStepLR", "milestones": milestones}, optimizer=optimizer
-    )
-    return ds.build_scheduler({"type": "LinearWarmup", "warmup_iters": 3}, base_scheduler=base)
-
-
-def test_a_warmup_wraps_a_scheduler_and_keeps_a_decay_inside_it():
-    assert [0.1, 0.4, 0.7, 1, 0.1, 0.1, 0.01] == by_torch(warmed, 7)  # noqa: SIM300
-    assert [0.1, 0.04, 0.07, 0.1] == by_torch(lambda o: warmed(o, [1]), 4)  # noqa: SIM300
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(
-    "make",
-    [
-        warmed,
-        lambda o: ds.build_scheduler({"type": "cosine", **WARMUP}, optimizer=o, total_steps=9),
-    ],
-)
-def test_optimizer_and_scheduler_restore_in_either_order(make, order):
-    first, second = ((o := torch.optim.SGD(make_params(), lr=1.0), make(o)) for _ in "ab")
-    assert isinstance(first[1], torchs.LRScheduler)
-    for step in range(8):
-        if step == 2:
-            for source, target in list(zip(first, second, strict=True))[::order]:
-                target.load_state_dict(through_a_file(source.state_dict()))
-        if step >= 2:
-            assert second[1].get_last_lr() == first[1].get_last_lr()
-        for part in (*first, *second[: 2 * (step >= 2)]):
-            part.step()
-    assert first[1].get_last_lr()[0] < 0.1
-
-
-@pytest.mark.parametrize(
-    ("config", "missing"),
-    [({"type": "LinearWarmup", "warmup_iters": 1}, "base_scheduler"), ("constant", "optimizer")],
-)
-def test_the_builder_names_what_is_missing(config, missing):
-    with pytest.raises(ds.ConfigError, match=f"^{missing}: is missing"):
-        ds.build_scheduler(config)
 
 
 @pytest.mark.parametrize("name", ["cosine", "linear", "polynomial", "wsd", "CosineAnnealingLR"])

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import sys
 import warnings
 
 import numpy as np
@@ -21,7 +23,6 @@ from downslope.storage.noise import SEED, TICK
 from contract import Contract
 from helpers import (
     KERNEL_TYPES,
-    ROOT,
     assert_equal,
     assert_same_optimizer,
     give_gradients,
@@ -43,7 +44,7 @@ CPU = torch.device("cpu")
 
 def compiled_faults(*cases):
     code = "import ahead_of_time; ahead_of_time.main()"
-    process = start_python(code, *cases, PYTHONPATH=ROOT / "tests", TRITON_INTERPRET=0)
+    process = start_python(code, *cases, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET=0)
     report = json.loads(output_of(process, timeout=1800))
     assert report["kernels"] >= len(cases)
     return report["faults"]
@@ -140,6 +141,17 @@ def test_offsets_have_64_bits(blocked):
     functions.kernel_function(program)[1,](owners, rows, torch.zeros(1).double(), last)
     assert x.tolist() == list(range(source.CHUNK))
     assert scale.tolist() == [blocked] * 16
+
+
+@interpreted
+def test_neither_tuning_nor_the_trial_repeats_an_update(monkeypatch):
+    monkeypatch.setattr(backends, "_triton_kernel", backends._triton_kernel.__wrapped__)
+    param = torch.zeros(5000, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = ds.SGD([param], lr=1, backend="triton")
+    for step in (1, 2):
+        optimizer.step()
+        assert (param == -step).all()
 
 
 @interpreted

@@ -7,13 +7,7 @@ from downslope.config.routing import Route
 from downslope.engine.binding import checked_layout
 from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, label, members
-
-
-def table(rows: Iterable[Sequence[object]]) -> str:
-    """Rows as aligned text."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+from downslope.tables import table
 
 
 class Row(NamedTuple):

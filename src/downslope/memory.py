@@ -10,8 +10,8 @@ from downslope.distributed.sharding import local
 from downslope.engine.binding import checked_layout
 from downslope.engine.groups import Group, Setup, label, members
 from downslope.engine.plan import State
-from downslope.explanation import table
 from downslope.storage.codes import code_keys
+from downslope.tables import table
 
 
 class Memory(dict[str, int]):

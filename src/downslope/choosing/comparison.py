@@ -8,7 +8,7 @@ from typing import Any
 
 from downslope.choosing.runs import Run
 from downslope.config.recipe import Recipe
-from downslope.explanation import table
+from downslope.tables import table
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from downslope.config.blocks import find_type
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import ConfigError, choices
-from downslope.explanation import table
 from downslope.schedules.lengths import Span
 from downslope.schedules.registry import find_schedule, schedule_types
+from downslope.tables import table
 
 
 def _source(name: str) -> Path:

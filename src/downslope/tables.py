@@ -1,0 +1,10 @@
+"""Tables as plain text."""
+
+from collections.abc import Iterable, Sequence
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Rows as aligned text."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
