@@ -42,6 +42,7 @@ site: .venv/dev.installed
 
 docs: .venv/dev.installed
 	$(BIN)/python -m downslope.reference > docs/algorithms.md
+	$(BIN)/python -m benchmarks.picture
 
 .venv/%.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -6,6 +6,7 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -95,6 +96,14 @@ def test_schedule_free_is_judged_at_its_evaluation_weights():
     )
 
 
+def test_a_part_that_is_kept_in_evaluation_mode_stays_there():
+    task, seen = make_task(), set()
+    task.model[1].eval().register_forward_pre_hook(lambda module, _: seen.add(module.training))
+    found = compare([SGD], replace(task, data=list(task.data)), sweep=[1], seeds=2)
+    assert seen == {False}
+    assert "the seed changes nothing" in str(found)
+
+
 def test_a_sweep_scales_every_rate_once():
     groups = [
         {"match": {"name": "0.bias"}, "optimizer": "lion"},
@@ -181,6 +190,7 @@ def unfair(_, counter=itertools.count()):  # noqa: B008
         ([SGD, "adamm"], {}, {}, "Did you mean 'adam'"),
         ([SGD], {}, {"sweep": [0]}, "sweep"),
         ([SGD], {}, {"output": "nowhere/out.html"}, "folder that exists"),
+        ([SGD | {"schedule": {"type": "constant", "plateau": {"mode": "max"}}}], {}, {}, "use min"),
         ([SGD], {"held_out": []}, {}, "held_out: has no batches"),
         ([SGD], {"data": []}, {}, "data: has no batches"),
         ([SGD], {"loss": lambda model, batch: model(batch[0])}, {}, "one number"),

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from accelerate import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from omegaconf import OmegaConf
@@ -79,6 +79,25 @@ class TestTrainer(Promises):
             hugging_face(RECIPE, tmp_path, learning_rate=0.1, max_grad_norm=2, warmup_steps=5)
         paths = {problem.path[1] for problem in caught.value.problems}
         assert paths == {"learning_rate", "max_grad_norm", "warmup_steps"}
+
+    def test_so_are_those_that_are_set_late(self, tmp_path):
+        trainer = hugging_face(RECIPE, tmp_path)
+        trainer.args.learning_rate = 0
+        with pytest.raises(ds.ConfigError, match="learning_rate"):
+            trainer.train()
+
+    def test_a_plateau_must_face_the_way_of_the_metric_that_it_inherits(self, tmp_path):
+        with pytest.raises(ds.ConfigError, match="must be 'max' for accuracy"):
+            hugging_face(
+                RECIPE | {"schedule": "ReduceLROnPlateau"},
+                tmp_path,
+                metric_for_best_model="accuracy",
+            )
+
+    def test_a_resume_without_optimizer_state_warns(self, tmp_path):
+        hugging_face(RECIPE, tmp_path, save_only_model=True).train()
+        with pytest.warns(UserWarning, match="the schedule starts again"):
+            hugging_face(RECIPE, tmp_path).train(str(tmp_path / f"checkpoint-{PER_EPOCH}"))
 
     def test_saving_without_evaluating_and_in_another_trainer(self, tmp_path):
         class Mine(Trainer, transformers.Seq2SeqTrainer):
@@ -175,6 +194,22 @@ class TestLightning(Promises):
         with pytest.raises(ds.ConfigError, match="gradient_clip_val"):
             fit(RECIPE, tmp_path, gradient_clip_val=1.0)
 
+    def test_lengths_that_lightning_cannot_know_come_from_the_recipe(self, tmp_path):
+        options = {
+            "callbacks": [GradientAccumulationScheduler({0: 4})],
+            "accumulate_grad_batches": 1,
+        }
+        with pytest.raises(ds.ConfigError, match="give steps_per_epoch"):
+            fit(RECIPE, tmp_path, **options)
+        trainer = fit(RECIPE | {"total_steps": 6, "steps_per_epoch": 2}, tmp_path, **options)
+        assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0)
+
+    def test_a_second_fit_has_a_schedule_of_its_own_length(self, tmp_path):
+        trainer = fit(RECIPE, tmp_path)
+        trainer.fit_loop.max_epochs += 2
+        trainer.fit(trainer.model, loader())
+        assert trainer.optimizers[0].recipe.settings.total_steps == 2 * PER_EPOCH
+
     def test_a_plateau_without_its_metric_says_so(self, tmp_path):
         recipe = RECIPE | {"schedule": {"type": "constant", "plateau": {"metric": "accuracy"}}}
         with pytest.raises(ds.ConfigError, match=r"'accuracy' is not logged.*val_loss"):
@@ -237,11 +272,46 @@ class TestAccelerate(Promises):
         result.weights, result.saved = flat(model.state_dict()), saved_in(folder)
         return result
 
+    def trained(self, prepared=None):
+        model, optimizer = prepared or prepare(Accelerator(cpu=True), Net(), FREE, loader())[:2]
+        for batch in loader():
+            model.train()(**batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer
+
     def test_a_copy_of_the_model_leaves_the_optimizer_behind(self):
-        model, optimizer, _ = prepare(Accelerator(cpu=True), Net(), FREE, loader())
+        model, optimizer = self.trained()
         for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-            twin.state_dict()
+            twin.eval().state_dict()
+            assert (twin.training, model.training) == (False, True)
         assert optimizer.param_groups[0]["train_mode"]
+
+    @pytest.mark.parametrize("use", [lambda it: it.eval(), lambda it: it.layers[0].state_dict()])
+    def test_evaluation_mode_and_saving_a_part_bring_the_evaluation_weights(self, use):
+        (model, _), (other, optimizer) = self.trained(), self.trained()
+        use(model)
+        optimizer.eval()
+        assert_equal(list(model.parameters()), list(other.parameters()))
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_model_and_optimizer_save_and_load_in_either_order(self, order):
+        first, second = self.trained(), self.trained(self.trained())
+        saved = [copy.deepcopy(part.state_dict()) for part in first[::order]]
+        for part, state in zip(second[::order], saved, strict=True):
+            part.load_state_dict(state)
+        assert_equal(*(self.trained(it)[0].state_dict() for it in (first, second)))
+
+    def test_weights_loaded_alone_are_kept_and_not_trained_on_with_other_state(self):
+        (model, optimizer), best = self.trained(), Net().state_dict()
+        model.load_state_dict(best)
+        assert_equal(model.eval().state_dict(), best)
+        with pytest.raises(ds.StepError, match="reset_state"):
+            self.trained((model, optimizer))
+        optimizer.optimizer.reset_state()
+        assert_equal(
+            *(it[0].state_dict() for it in (self.trained((model, optimizer)), self.trained()))
+        )
 
     def test_steps_that_the_scaler_skips_do_not_move_the_schedule(self):
         accelerator = Accelerator(cpu=True)

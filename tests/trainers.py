@@ -127,7 +127,7 @@ class Promises:
         assert resumed.rates[PER_EPOCH - STEPS :] == whole.rates[PER_EPOCH:]
 
     def test_evaluations_reach_the_plateau(self, tmp_path):
-        plateau = {"mode": "max", "patience": 0, "factor": 0.5}  # A falling loss is no gain.
+        plateau = {"threshold": 0.99, "patience": 0, "factor": 0.5}  # Only the first is a gain.
         recipe = RECIPE | {"schedule": {"type": "constant", "plateau": plateau}}
         assert self.run(recipe, tmp_path).rates[::PER_EPOCH] == [0.05, 0.05, 0.025]
 

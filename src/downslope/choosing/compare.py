@@ -16,9 +16,9 @@ from downslope.choosing.comparison import Comparison
 from downslope.choosing.runs import Run, Trainee
 from downslope.choosing.sweep import scaled
 from downslope.choosing.task import Task
-from downslope.config.recipe import Recipe, RecipeSource
+from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
-from downslope.validation import Block, brief, validate
+from downslope.validation import Block, brief, plain, validate
 
 SWEEP = (1 / 3, 1.0, 3.0)
 
@@ -33,7 +33,7 @@ class _Plan(Block):
 def _named(recipes: Any) -> dict[str, Recipe]:
     if isinstance(recipes, Mapping) and not {"type", "optimizer"} & recipes.keys():
         return {str(name): Recipe.load(source) for name, source in recipes.items()}
-    if not isinstance(recipes, list | tuple):
+    if not isinstance(recipes := plain(recipes), tuple):
         message = "expected a list of recipes, or a mapping from names to recipes"
         raise ConfigError.at("recipes", f"got {brief(recipes)}; {message}")
     named: dict[str, Recipe] = {}
@@ -60,6 +60,9 @@ def _rehearse(task: Task, recipe: Recipe, steps: int) -> list[Any]:
 
 def _factors(task: Task, name: str, recipe: Recipe, plan: _Plan) -> list[float]:
     """A recipe that has no rate runs once."""
+    if any(plateau.mode == "max" for plateau in plateaus(recipe)):
+        message = "has a plateau of mode max, but it would watch the held-out loss; use min"
+        raise ConfigError.at(("recipes", name), message)
     factors = sorted(set(plan.sweep))
     rates = _rehearse(task, scaled(recipe, factors[0]), plan.steps)
     if len(factors) > 1 and scaled(recipe, factors[0]) == scaled(recipe, factors[-1]):

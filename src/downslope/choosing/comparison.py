@@ -96,9 +96,14 @@ class Comparison:
     def note(self, best: Entry) -> str:
         """What to know about a recipe's best entry."""
         factors = [entry.factor for entry in self.sweeps()[best.name]]
-        if best.failure or len(factors) == 1 or best.factor not in (factors[0], factors[-1]):
-            return best.failure or ""
-        return f"a {'lower' if best.factor == factors[0] else 'higher'} rate may do better"
+        notes = []
+        if len(factors) > 1 and best.factor in (factors[0], factors[-1]):
+            notes.append(
+                f"a {'lower' if best.factor == factors[0] else 'higher'} rate may do better"
+            )
+        if len(best.runs) > 1 and not best.spread:
+            notes.append("the seed changes nothing: shuffle the data, or give a model function")
+        return best.failure or "; ".join(notes)
 
     def rows(self) -> list[list[Any]]:
         """The ranking as text, under a header."""

@@ -81,11 +81,11 @@ def seeded(seed: int, data: object) -> Iterator[None]:
 
 
 def fresh_model(task: Task) -> nn.Module:
-    """A model of the run's own, in training mode."""
+    """A model of the run's own, in training mode. Parts that were kept out of that stay out."""
     model = copy.deepcopy(task.model if isinstance(task.model, nn.Module) else task.model())
     if not isinstance(model, nn.Module):
         raise ConfigError.at("model", f"returned {brief(model)}; expected a module")
-    return model.train()
+    return model if model.training else model.train()
 
 
 def batches(task: Task, seed: int) -> Iterator[Any]:
@@ -109,10 +109,12 @@ def loss_of(task: Task, model: nn.Module, batch: Any) -> Tensor:
 
 def held_out_loss(task: Task, model: nn.Module) -> float:
     """The mean over the held-out batches. It leaves the training run's generators alone."""
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     with seeded(0, task.held_out), torch.no_grad():
         losses = [loss_of(task, model, batch).item() for batch in task.held_out]
-    model.train()
+    for module, training in modes.items():
+        module.train(training)
     if not losses:
         raise ConfigError.at("held_out", "has no batches; give some, to judge the runs by")
     return sum(losses) / len(losses)

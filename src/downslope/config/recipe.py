@@ -12,6 +12,7 @@ from downslope.config.blocks import OptimizerBlock
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings
 from downslope.schedules.base import Schedule
+from downslope.schedules.plateau import Plateau
 from downslope.validation import as_data, validate
 
 
@@ -81,6 +82,12 @@ class Recipe:
 
 
 RecipeSource = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def plateaus(recipe: Recipe) -> list[Plateau]:
+    """Those of the main schedule and of the rules."""
+    schedules = filter(None, [recipe.schedule, *(rule.schedule for rule in recipe.groups)])
+    return [plateau for schedule in schedules if (plateau := schedule.reductions())]
 
 
 def _stated(**sections: Any) -> dict[str, Any]:

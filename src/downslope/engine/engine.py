@@ -110,11 +110,11 @@ class Engine:
         self.require_whole()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise StepError("a CUDA graph would freeze the rate and step count; step outside it")
-        if not all(group.get("train_mode", True) for group in groups):
-            raise StepError("the parameters hold evaluation weights; call train() before step()")
         if self._only_asks_for_state(groups, state):
             self.allocate(groups, state, having_grads=True)
             return
+        if not all(group.get("train_mode", True) for group in groups):
+            raise StepError("the parameters hold evaluation weights; call train() before step()")
         moves = self.pace.before_step(groups)
         setups = self.setups(groups)
         if self._process != os.getpid():  # Paged state is still mapped to the parent's files.

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from downslope.config.recipe import RecipeSource
-from downslope.errors import ConfigError
+from downslope.errors import ConfigError, StepError
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes
 from downslope.optimizer import Optimizer, build
 
@@ -42,22 +43,56 @@ def prepare(
     if epochs is not None:
         if per_epoch is None:
             raise ConfigError.at("epochs", "needs a loader with a length; give total_steps instead")
-        total_steps = math.ceil(epochs * per_epoch)
+        steps_at_each_end = accelerator.gradient_state.sync_with_dataloader
+        whole = epochs * per_epoch if steps_at_each_end else epochs * len(loader) // accumulation
+        total_steps = math.ceil(whole)
     ours = build(model, fitted(recipe, total_steps, per_epoch, accumulation))
+    prepared, optimizer = accelerator.prepare(model, ours)
     if has_modes(ours):
-        _follow(model, ours)
-    model, optimizer = accelerator.prepare(model, ours)
-    return model, optimizer, loader
+        _Follower(model, ours)
+    return prepared, optimizer, loader
 
 
-def _follow(model: nn.Module, optimizer: Optimizer) -> None:
-    """Accelerate has no loop of its own, so the model's use tells which weights it needs."""
+class _Follower:
+    """Accelerate has no loop of its own, so the model's use tells which weights it needs.
 
-    def before_forward() -> None:
-        if torch.is_grad_enabled():
-            optimizer.train()
-        elif not model.training:
-            optimizer.eval()
+    It stands in for the model's `train`. Every checkpoint is made at the evaluation weights, so
+    that model and optimizer agree in whatever order they are saved or loaded.
+    """
 
-    model.register_forward_pre_hook(Hook(before_forward))
-    before_state_dict(model, optimizer.eval)
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._loaded: set[str] = set()
+        vars(model)["train"] = self
+        model.register_forward_pre_hook(Hook(self._before_forward))
+        before_state_dict(model, optimizer.eval)
+        optimizer.register_state_dict_pre_hook(Hook(optimizer.eval))
+        optimizer.register_load_state_dict_post_hook(Hook(partial(self._note_load, "state")))
+        for module in model.modules():
+            if any(param.requires_grad for param in module.parameters(recurse=False)):
+                module.register_load_state_dict_pre_hook(Hook(partial(self._note_load, "weights")))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (type(self._model).train, self._model)
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        if not mode:
+            self._optimizer.eval()
+        return type(self._model).train(self._model, mode)
+
+    def _note_load(self, what: str) -> None:
+        if what == "weights":
+            self._optimizer.eval()
+        self._loaded |= {what} if self._optimizer.state else set()
+
+    def _before_forward(self) -> None:
+        if not (self._model.training or torch.is_grad_enabled()):
+            self._optimizer.eval()
+        elif self._model.training and torch.is_grad_enabled():
+            if self._loaded == {"weights"} and self._optimizer.state:
+                raise StepError(
+                    "training would go back to the weights from before load_state_dict; load the "
+                    "optimizer's state too, or call optimizer.optimizer.reset_state()"
+                )
+            self._loaded.clear()
+            self._optimizer.train()

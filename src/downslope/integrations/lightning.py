@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
 from lightning.pytorch.strategies import Strategy
 
 from downslope.config.parameters import Params
-from downslope.config.recipe import RecipeSource
+from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError, StepError
-from downslope.integrations.shared import before_state_dict, fitted, plateau_of, step_logs
+from downslope.integrations.shared import before_state_dict, fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 
 __all__ = ["configure"]
+
+_METRIC = "val_loss"
 
 
 def configure(
@@ -29,18 +32,32 @@ def configure(
     if trainer.gradient_clip_val:
         message = "the recipe decides; leave it out, and give it there under clip"
         raise ConfigError.at("gradient_clip_val", f"got {trainer.gradient_clip_val}, but {message}")
-    total, accumulation = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
-    if trainer.train_dataloader is None:
-        trainer.fit_loop.setup_data()
-    lengths = [total, trainer.num_training_batches / accumulation]
-    steps, per_epoch = (math.ceil(it) if 0 < it < math.inf else None for it in lengths)
-    recipe = fitted(recipe, steps, per_epoch, accumulation)
-    plateau_of(recipe)
+    kinds = tuple(map(type, trainer.callbacks))
+    if params is None and any(issubclass(kind, BaseFinetuning) for kind in kinds):
+        message = (
+            "is needed beside a fine-tuning callback; pass the part that trains from the start"
+        )
+        raise ConfigError.at("params", message)
+    recipe = Recipe.load(recipe)
+    varies = any(issubclass(kind, GradientAccumulationScheduler) for kind in kinds)
+    if module.automatic_optimization and not varies:  # Otherwise Lightning cannot know the lengths.
+        recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
+    watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
     callbacks = trainer.callbacks
     if not any(isinstance(callback, _Companion) for callback in callbacks):
         callbacks.insert(0, _Companion())
     return optimizer
+
+
+def _lengths(trainer: Trainer) -> tuple[int | None, int | None]:
+    """The steps of this `fit`, which may follow an earlier one, and those of an epoch."""
+    total = trainer.estimated_stepping_batches - (0 if trainer.ckpt_path else trainer.global_step)
+    if trainer.train_dataloader is None:
+        trainer.fit_loop.setup_data()
+    lengths = total, trainer.num_training_batches / trainer.accumulate_grad_batches
+    steps, per_epoch = (math.ceil(it) if 0 < it < math.inf else None for it in lengths)
+    return steps, per_epoch
 
 
 def _ours(trainer: Trainer) -> list[Optimizer]:
@@ -62,12 +79,14 @@ class _Companion(Callback):
 
     def _rest(self, trainer: Trainer, *_: Any) -> None:
         for optimizer in () if self._in_batch else _ours(trainer):
-            optimizer.eval()
+            if optimizer.state:  # The rate finder saves before any step, and then steps without us.
+                optimizer.eval()
 
     on_validation_start = _rest
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._undo.enter_context(before_state_dict(pl_module, lambda: self._rest(trainer)))
+        for handle in before_state_dict(pl_module, lambda: self._rest(trainer)):
+            self._undo.enter_context(handle)
         strategy: Any = trainer.strategy
 
         def load(checkpoint: Any) -> None:
@@ -98,8 +117,8 @@ class _Companion(Callback):
 
     def _observe(self, trainer: Trainer) -> None:
         for optimizer in _ours(trainer):
-            if plateau := plateau_of(optimizer.recipe):
-                name, logged = plateau.metric or "val_loss", trainer.callback_metrics
+            if name := watched_metric(optimizer.recipe, _METRIC):
+                logged = trainer.callback_metrics
                 if name not in logged:
                     message = f"{name!r} is not logged; log it, or name one of {list(logged)}"
                     raise ConfigError.at(("schedule", "plateau", "metric"), message)

@@ -6,10 +6,9 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from downslope.config.recipe import Recipe, RecipeSource
+from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
-from downslope.schedules.plateau import Plateau
 
 
 def fitted(
@@ -26,13 +25,16 @@ def fitted(
     return recipe.with_length(total_steps, steps_per_epoch)
 
 
-def plateau_of(recipe: Recipe) -> Plateau | None:
-    """One of the recipe's plateaus, all of which must watch the same metric."""
-    schedules = filter(None, [recipe.schedule, *(rule.schedule for rule in recipe.groups)])
-    plateaus = {it.metric: it for schedule in schedules if (it := schedule.reductions())}
-    if len(plateaus) > 1:
-        raise ConfigError.at("groups", f"the plateaus watch {list(plateaus)}; name one metric")
-    return next(iter(plateaus.values()), None)
+def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = False) -> str | None:
+    """The metric that the recipe's plateaus watch, or None if it has none."""
+    names = {plateau.metric or default for plateau in plateaus(recipe)}
+    if len(names) > 1:
+        raise ConfigError.at("groups", f"the plateaus watch {sorted(names)}; name one metric")
+    mode = "max" if greater_is_better else "min"
+    if any(plateau.metric is None and plateau.mode != mode for plateau in plateaus(recipe)):
+        message = f"must be {mode!r} for {default}; change it, or name the plateau's metric"
+        raise ConfigError.at(("schedule", "plateau", "mode"), message)
+    return min(names, default=None)
 
 
 def step_logs(optimizer: Optimizer) -> dict[str, float]:
@@ -61,7 +63,6 @@ class Hook:
         return Hook, ()
 
 
-def before_state_dict(model: nn.Module, function: Any) -> RemovableHandle:
-    """Call `function` whenever the model's weights are about to be saved."""
-    handle: RemovableHandle = model.register_state_dict_pre_hook(Hook(function))
-    return handle
+def before_state_dict(model: nn.Module, function: Any) -> list[RemovableHandle]:
+    """Call `function` whenever weights of the model, or of a part of it, are about to be saved."""
+    return [module.register_state_dict_pre_hook(Hook(function)) for module in model.modules()]

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, following a recipe."""
 
 import copy
+import warnings
 from dataclasses import fields
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
-from downslope.integrations.shared import fitted, plateau_of, step_logs
+from downslope.integrations.shared import fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.schedulers import PassiveScheduler
 from downslope.validation import Problems
@@ -32,19 +33,24 @@ _IN_THE_RECIPE = {
 }
 
 
+def _metric(args: TrainingArguments, recipe: Recipe) -> str | None:
+    default = args.metric_for_best_model or "loss"
+    name = watched_metric(recipe, default, greater_is_better=bool(args.greater_is_better))
+    return name and f"eval_{name.removeprefix('eval_')}"
+
+
 def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
     args, problems = trainer.args, Problems()
     for field in (field for field in fields(args) if field.name in _IN_THE_RECIPE):
-        if (value := getattr(args, field.name)) and value != field.default:
+        value = getattr(args, field.name)
+        if value not in (field.default, None, 0 if field.name == "max_grad_norm" else {}):
             remedy = f"leave it out, and give it there as {_IN_THE_RECIPE[field.name]}"
             problems.add(("args", field.name), f"got {value!r}, but the recipe decides; {remedy}")
-    if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
-        problems.add(("optimizers",), "come from the recipe; leave them out")
     if trainer.is_deepspeed_enabled:
         problems.add(("args", "deepspeed"), "steps the optimizer in its own way; use DDP or FSDP2")
     if recipe.optimizer.algorithm.wraps:
         problems.add(("optimizer", "type"), "needs a closure, which Trainer has not; use another")
-    if plateau_of(recipe) and args.eval_strategy == "no":
+    if _metric(args, recipe) and args.eval_strategy == "no":
         problems.add(("args", "eval_strategy"), "is 'no', but the recipe's plateau needs one")
     problems.check()
 
@@ -58,10 +64,19 @@ class _LastRates(PassiveScheduler):
         return list(self.optimizer.last_rates) or [rate or 0.0 for rate in super().get_last_lr()]
 
 
-class _RestAfterEpochs(TrainerCallback):
-    """Training ends with an epoch's end. The next training step takes its own weights back."""
+class _Companion(TrainerCallback):
+    def on_train_begin(
+        self, _: Any, state: Any, *__: Any, optimizer: Any = None, **___: Any
+    ) -> None:
+        if state.global_step and not optimizer.state:
+            warnings.warn(
+                f"the run resumes at step {state.global_step} without optimizer state, so the "
+                "schedule starts again. Save without save_only_model to resume exactly.",
+                stacklevel=2,
+            )
 
     def on_epoch_end(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        """Training ends with an epoch's end. A next step takes the training weights back."""
         optimizer.eval()
 
 
@@ -76,10 +91,11 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, recipe: RecipeSource, **kwargs: Any) -> None:
         self.recipe = Recipe.load(recipe)
         super().__init__(*args, **kwargs)
+        if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
+            raise ConfigError.at("optimizers", "come from the recipe; leave them out")
         _check_arguments(self, self.recipe)
         self.args = copy.copy(self.args)
-        self.args.max_grad_norm = 0.0
-        self.add_callback(_RestAfterEpochs)
+        self.add_callback(_Companion)
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
 
@@ -92,6 +108,8 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         """A new one for each `train()`, whose lengths may differ."""
+        _check_arguments(self, self.recipe)  # A search sets them late.
+        self.args.max_grad_norm = 0.0
         recipe = fitted(self.recipe, *self._lengths, self.args.gradient_accumulation_steps)
         self.optimizer = self._own = build(self.model if model is None else model, recipe)
         return self._own
@@ -120,9 +138,12 @@ class Trainer(transformers.Trainer):
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
         """The evaluations that training asks for also go to the recipe's plateau."""
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-        if self._own is not None and not skip_scheduler and (plateau := plateau_of(self.recipe)):
-            name = plateau.metric or self.args.metric_for_best_model or "loss"
-            if (key := f"eval_{name.removeprefix('eval_')}") not in metrics:
+        if (
+            self._own is not None
+            and not skip_scheduler
+            and (key := _metric(self.args, self.recipe))
+        ):
+            if key not in metrics:
                 message = f"{key!r} is not evaluated; name one of {', '.join(metrics)}"
                 raise ConfigError.at(("schedule", "plateau", "metric"), message)
             self._own.observe(metrics[key])

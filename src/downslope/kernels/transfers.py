@@ -62,9 +62,10 @@ def stack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def unstack(tensors: Sequence[Tensor], stacked: Tensor, device: torch.device) -> None:
     """The reverse of `stack`."""
-    if is_remote(tensors[0], device) or not stacked.is_cpu or stacked.dim() < 2:
+    plain = stacked.dim() > 1 and stacked.is_contiguous() and stacked.dtype == tensors[0].dtype
+    if len(tensors) == 1 or not (plain and stacked.is_cpu):
         copy_all(tensors, stacked.unbind(), device)
-    elif stacked.data_ptr() != tensors[0].data_ptr() or not stacked.is_contiguous():
+    else:
         # This makes no Python object for each part, which would cost more than copying it.
         sizes = [stacked.shape[1]] * len(tensors)
         torch.split_with_sizes_copy(stacked.flatten(0, 1), sizes, out=list(tensors))
