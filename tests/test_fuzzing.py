@@ -238,6 +238,7 @@ def test_damaged_state_dicts(rounds):
         if isinstance(key, str) and key != "state":
             for at, entry in optimizer.state_dict()["state"].items():
                 free = key, "step", "rounding_seed"  # Without momentum, nothing is rounded.
+                free += ("z", "p0") * (key == "step")  # At step 0, these copy the weights.
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]
                 assert_equal([entry[k] for k in rest], [sound["state"][at][k] for k in rest])
         optimizer.train()

@@ -173,6 +173,8 @@ class Plan:
         if not identical(setups, self._setups):
             old = self._setups
             changed = {at for at, now in enumerate(setups) if not now.same_but_for_rate(old[at])}
+            if any(setups[at].algorithm is not old[at].algorithm for at in changed):
+                return None
             samples = [b for b in self._samples if b.group in changed]
             if not all(_same_layout(b, old[b.group], setups[b.group]) for b in samples):
                 return None
