@@ -1,11 +1,11 @@
 """Optimizers, schedules and gradient clipping for PyTorch, from one validated recipe."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from downslope.algorithms.registry import optimizer_types, register_optimizer
 from downslope.checkpoint.files import load, save
 from downslope.checkpoint.flat import join_state, shard_state
-from downslope.choosing.compare import compare
-from downslope.choosing.range_test import range_test
-from downslope.choosing.task import Task
 from downslope.classes import (
     LAMB,
     LARS,
@@ -33,6 +33,20 @@ from downslope.optimizer import Optimizer, build, zero
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import register_schedule, schedule_types
 from downslope.schedules.schedulers import build_scheduler
+
+_ON_FIRST_USE = {"compare": "compare", "range_test": "range_test", "Task": "task"}
+
+if TYPE_CHECKING:
+    from downslope.choosing.compare import compare
+    from downslope.choosing.range_test import range_test
+    from downslope.choosing.task import Task
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'downslope' has no attribute {name!r}")
+        return getattr(_import_module(f"downslope.choosing.{_ON_FIRST_USE[name]}"), name)
+
 
 __all__ = [
     "LAMB",
