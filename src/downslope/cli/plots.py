@@ -8,7 +8,7 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 def as_text(steps: list[int], rates: dict[str, list[float]], *, ascii_only: bool) -> str:
     """One bar chart for each group, with a column for each step."""
-    marks = "    ####" + "#" if ascii_only else _EIGHTHS
+    marks = "    #####" if ascii_only else _EIGHTHS
     charts = []
     for name, values in rates.items():
         top = max(values)

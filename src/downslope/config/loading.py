@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from downslope.config import dialects, presets
+from downslope.config.dialects.draft import in_source_terms, known_start
 from downslope.config.parsing import parse_recipe
 from downslope.config.recipe import Recipe
 from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP
@@ -42,8 +42,10 @@ def _from_data(data: Any) -> Recipe:
     converted = dialects.convert(data) if isinstance(data, Mapping) else None
     if converted is None:
         return parse_recipe(data)
-    with _in_source_terms(converted.origins):
+    try:
         return replace(parse_recipe(converted.recipe), notes=tuple(converted.notes))
+    except ConfigError as error:
+        raise ConfigError(in_source_terms(it, converted.origins) for it in error.problems) from None
 
 
 def _resolved(data: Any) -> Any:
@@ -81,27 +83,10 @@ def _check_size(data: Any) -> None:
     raise ConfigError.at((), TOO_DEEP)
 
 
-def _known_start(path: Keys, known: Mapping[Keys, Any]) -> Keys:
-    """The longest start of `path` that is in `known`."""
-    return next((path[:end] for end in range(len(path), 0, -1) if path[:end] in known), ())
-
-
-@contextmanager
-def _in_source_terms(origins: Mapping[Keys, Keys]) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        starts = [(problem, _known_start(problem.path, origins)) for problem in error.problems]
-        raise ConfigError(
-            problem._replace(path=origins.get(start, ()) + problem.path[len(start) :])
-            for problem, start in starts
-        ) from None
-
-
 def _located(problem: Problem, file: str, lines: Mapping[Keys, int]) -> Problem:
     # The main block's keys may stand at the top of the file, and the sections inside that block.
     path = problem.path
     forms = [path, ("optimizer", *path), *[path[1:]] * (path[:1] == ("optimizer",))]
-    starts = [_known_start(form, lines) for form in forms]
+    starts = [known_start(form, lines) for form in forms]
     _, best = min(zip(forms, starts, strict=True), key=lambda x: (not x[1], len(x[0]) - len(x[1])))
     return problem._replace(file=file, line=problem.line or lines.get(best))

@@ -20,7 +20,8 @@ def _progress(tick: float, length: float) -> float:
     return min(1.0, tick / length) if length > 0 else float(tick > 0)
 
 
-def _cosine(start: float, end: float, progress: float) -> float:
+def half_cosine(start: float, end: float, progress: float) -> float:
+    """From `start` to `end` as `progress` goes from 0 to 1."""
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -87,7 +88,7 @@ class Cosine(Schedule):
             raise ConfigError.at((*span.path, "growth"), "needs a period; give the first cycle's")
         else:
             done = _progress(tick, span.length)
-        return _cosine(1, self.end, done)
+        return half_cosine(1, self.end, done)
 
 
 @register_schedule
@@ -175,7 +176,7 @@ class WarmupStableDecay(Schedule):
             return 1.0
         done = _progress(tick - (span.length - decay), decay)
         if self.shape == "cosine":
-            return _cosine(1, self.end, done)
+            return half_cosine(1, self.end, done)
         return self.end + (1 - self.end) * (1 - (math.sqrt(done) if self.shape == "sqrt" else done))
 
 
@@ -203,12 +204,12 @@ class OneCycle(Schedule):
         def curve(tick: int) -> Point:
             if tick <= max(0, top):
                 done = _progress(tick, top)
-                rate, momentum = _cosine(first, peak, done), _cosine(high, low, done)
+                rate, momentum = half_cosine(first, peak, done), half_cosine(high, low, done)
             else:
                 done = _progress(tick - top, last - top)
                 rate, momentum = (
-                    _cosine(peak, first / self.end_divisor, done),
-                    _cosine(low, high, done),
+                    half_cosine(peak, first / self.end_divisor, done),
+                    half_cosine(low, high, done),
                 )
             return Point(rate, momentum if self.momentum else None)
 

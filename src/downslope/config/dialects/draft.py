@@ -22,6 +22,17 @@ class Converted(NamedTuple):
     """For a path in the recipe, the path in the source. The longest prefix applies."""
 
 
+def known_start(path: Path, known: Mapping[Path, Any]) -> Path:
+    """The longest start of `path` that is in `known`."""
+    return next((path[:end] for end in range(len(path), 0, -1) if path[:end] in known), ())
+
+
+def in_source_terms(problem: Problem, origins: Mapping[Path, Path]) -> Problem:
+    """A mistake in a converted recipe, at the key of the source that it came from."""
+    start = known_start(problem.path, origins)
+    return problem._replace(path=origins.get(start, ()) + problem.path[len(start) :])
+
+
 class Draft:
     """Gathers a conversion. Reading goes on past a mistake, so that all are reported together."""
 
@@ -79,9 +90,7 @@ class Draft:
             if key in self.recipe:
                 with native.gather():
                     parse(self.recipe[key], (key,))
-        for path, message, *_ in native.found:
-            end = max(end for end in range(len(path) + 1) if path[:end] in self.origins)
-            self.problems.add(self.origins[path[:end]] + path[end:], message)
+        self.problems.found += [in_source_terms(it, self.origins) for it in native.found]
 
     def finish(self) -> Converted:
         """The result, or a ConfigError with every mistake."""

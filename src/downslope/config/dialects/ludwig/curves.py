@@ -12,7 +12,7 @@ from downslope.algorithms.options import Count, NonNegative, Positive, PositiveC
 from downslope.errors import ConfigError
 from downslope.schedules.base import Curve, Point, Schedule, Share
 from downslope.schedules.lengths import Span
-from downslope.schedules.native import OneCycle, restart_progress
+from downslope.schedules.native import OneCycle, half_cosine, restart_progress
 from downslope.schedules.registry import register_schedule
 
 Decay = Literal["linear", "exponential", "cosine", "inverse_sqrt", "polynomial", "wsd", "one_cycle"]
@@ -29,10 +29,6 @@ DECAY_KEYS = {
 """Each decay's own keys."""
 
 Rates = Callable[[int], float]
-
-
-def _half_cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
 
 
 @register_schedule
@@ -125,7 +121,7 @@ class Ludwig(Schedule):
             return lambda s: lr * math.pow(self.decay_rate, rounded(1 + s / self.decay_steps))
         if self.decay == "cosine":
             period, low, growth = self.t_0 or self._interval(span), self.eta_min, self.t_mult
-            return lambda s: low + (lr - low) * _half_cosine(restart_progress(s, period, growth))
+            return lambda s: half_cosine(lr, low, restart_progress(s, period, growth))
         if self.decay == "inverse_sqrt":
             return lambda s: lr / math.sqrt(max(s, self.inverse_sqrt_warmup_steps))
         if self.decay is None:
@@ -143,7 +139,7 @@ class Ludwig(Schedule):
         def curve(tick: int) -> Point:
             if tick < risen:
                 return Point(lr * tick / max(1, risen))
-            return Point(lr * _half_cosine(min(1, max(0, tick - held) / max(1, length - held))))
+            return Point(half_cosine(lr, 0, min(1, max(0, tick - held) / max(1, length - held))))
 
         return curve
 
