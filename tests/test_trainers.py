@@ -173,7 +173,10 @@ def fit(recipe, folder, *, validate=True, resume=None, module=Module, **options)
     }
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     trainer = lightning.Trainer(
-        logger=Recorder(), log_every_n_steps=1, **defaults | quiet | options
+        logger=Recorder(),
+        log_every_n_steps=1,
+        default_root_dir=folder,
+        **defaults | quiet | options,
     )
     trainer.fit(module(recipe), loader(), loader() if validate else None, ckpt_path=resume)
     return trainer
