@@ -1,7 +1,6 @@
 """The presets as they ship, beside a tuned AdamW on the text task, and on a pre-trained model."""
 
 import argparse
-from pydoc_data.topics import topics
 
 import torch
 
@@ -36,19 +35,16 @@ def from_scratch():
 def fine_tuning():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from examples.lora import windows
+    from examples.lora import data
 
-    name, texts = "distilbert/distilgpt2", sorted(set(topics.values()))
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    rows, held_out = (
-        torch.stack([row["labels"] for row in windows(tokenizer, part)])
-        for part in ([text for at, text in enumerate(texts) if at % 10], texts[::10])
-    )
+    name = "distilbert/distilgpt2"
+    parts = data(AutoTokenizer.from_pretrained(name))
+    rows, held_out = (torch.stack([row["labels"] for row in part]) for part in parts)
     task = ds.Task(
         AutoModelForCausalLM.from_pretrained(name),
         torch.utils.data.DataLoader(rows, 4, shuffle=True),
         lambda model, batch: model(batch, labels=batch).loss,
-        held_out[::4][:32].split(8),
+        held_out.split(8),
     )
     found = report(["preset:finetune"], 30, task, sweep=(1 / 3, 1, 3), seeds=1)
     print(f"\nBefore any step, the loss is {found.runs[0].losses[0]:.3f}.")

@@ -23,6 +23,13 @@ def windows(tokenizer, texts):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+def data(tokenizer):
+    """Training and held-out rows. Every tenth topic is held out."""
+    texts = sorted(set(topics.values()))
+    training = [text for at, text in enumerate(texts) if at % 10]
+    return windows(tokenizer, training), windows(tokenizer, texts[::10])[::4][:32]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub's name or a folder")
@@ -31,7 +38,7 @@ def main():
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    tokenizer, texts = AutoTokenizer.from_pretrained(args.model), sorted(set(topics.values()))
+    training, held_out = data(AutoTokenizer.from_pretrained(args.model))
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=32, lora_alpha=32, fan_in_fan_out=True)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), adapter)
     trainer = Trainer(
@@ -44,8 +51,8 @@ def main():
             save_strategy="no",
             dataloader_pin_memory=False,
         ),
-        train_dataset=windows(tokenizer, [text for at, text in enumerate(texts) if at % 10]),
-        eval_dataset=windows(tokenizer, texts[::10])[::4][:32],
+        train_dataset=training,
+        eval_dataset=held_out,
         recipe=RECIPE,
     )
     before = trainer.evaluate()["eval_loss"]

@@ -50,6 +50,13 @@ def test_a_new_group_joins_the_estimate():
     assert optimizer.param_groups[1]["effective_lr"] == d > 1e-5
 
 
+def test_a_joint_stage_must_be_declared(monkeypatch):
+    monkeypatch.setattr("downslope.algorithms.prodigy.Prodigy.joint", False)
+    params = make_params()
+    with pytest.raises(TypeError, match="set joint = True"):
+        train(ds.Prodigy(params), params, 1)
+
+
 def test_zero_gradients_move_nothing():
     params = make_params()
     start, optimizer = clones(params), ds.Prodigy(params, weight_decay=0.5, d0=0.1)

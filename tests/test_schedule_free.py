@@ -69,6 +69,13 @@ def test_without_the_weights_set_aside_the_formula_serves():
     torch.testing.assert_close(params, before)
 
 
+def test_a_rate_that_overflows_the_average_is_refused():
+    params = make_params()
+    with pytest.raises(ds.ConfigError, match="lower its rate"):
+        train(ds.ScheduleFreeAdamW(params, lr=1e200), params, 1)
+    assert_equal(params, make_params())
+
+
 def test_modes_are_harmless_elsewhere():
     params = make_params()
     optimizer = ds.AdamW(params)

@@ -10,7 +10,11 @@ import safetensors.torch
 import torch
 import transformers
 from accelerate import Accelerator
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from omegaconf import OmegaConf
@@ -164,6 +168,11 @@ class Module(Net, lightning.LightningModule):
         return configure(self, self.recipe)
 
 
+class Freezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+
 def fit(recipe, folder, *, validate=True, resume=None, module=Module, **options):
     saving = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False)
     defaults = {
@@ -206,6 +215,10 @@ class TestLightning(Promises):
             fit(RECIPE, tmp_path, **options)
         trainer = fit(RECIPE | {"total_steps": 6, "steps_per_epoch": 2}, tmp_path, **options)
         assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0)
+
+    def test_a_fine_tuning_callback_needs_the_parameters_named(self, tmp_path):
+        with pytest.raises(ds.ConfigError, match="params: is needed"):
+            fit(RECIPE, tmp_path, callbacks=[Freezing()])
 
     def test_a_second_fit_has_a_schedule_of_its_own_length(self, tmp_path):
         trainer = fit(RECIPE, tmp_path)

@@ -3,8 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -17,6 +16,7 @@ from downslope.choosing.task import Task
 from downslope.config.recipe import Recipe
 from downslope.errors import NonFiniteError
 from downslope.optimizer import Optimizer, build
+from downslope.schedules.lengths import steps_in
 
 
 @dataclass
@@ -53,9 +53,9 @@ class Trainee:
     def __init__(self, task: Task, recipe: Recipe, steps: int) -> None:
         self._task, self._accumulated = task, recipe.accumulation_steps
         self.model: nn.Module = tasks.fresh_model(task)
-        per_epoch = recipe.settings.steps_per_epoch
-        if per_epoch is None and isinstance(task.data, Sized) and _has_length(task.data):
-            per_epoch = -(-len(task.data) // self._accumulated) or None
+        per_epoch = (
+            recipe.settings.steps_per_epoch or steps_in(task.data, self._accumulated) or None
+        )
         self.optimizer: Optimizer = build(
             self.model, recipe, total_steps=steps, steps_per_epoch=per_epoch
         )
@@ -98,13 +98,6 @@ class Trainee:
         """At the evaluation weights."""
         with self.optimizer.eval_weights():
             return tasks.held_out_loss(self._task, self.model)
-
-
-def _has_length(data: Sized) -> bool:
-    """A DataLoader has the method even where its data set has no length."""
-    with suppress(TypeError):
-        return len(data) >= 0
-    return False
 
 
 def train(task: Task, run: Run, steps: int, evaluations: int, tick: Callable[[], object]) -> None:

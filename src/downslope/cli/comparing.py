@@ -1,6 +1,5 @@
 """The `compare` command."""
 
-import json
 import runpy
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import click
 from downslope.choosing import records
 from downslope.choosing.compare import SWEEP, compare
 from downslope.choosing.task import Task
+from downslope.cli.output import json_option, print_json
 from downslope.config import presets
 
 _COUNT = click.IntRange(min=1)
@@ -54,7 +54,7 @@ def _factors(text: str) -> list[float]:
     show_default=True,
     help="The report. A .json file goes beside it.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
+@json_option
 def command(
     recipes: tuple[str, ...],
     task: str | None,
@@ -69,7 +69,6 @@ def command(
     RECIPES are type names, files or presets; by default, adamw and all presets. Without --task, a
     small transformer learns text. After an interruption, the same command goes on.
     """
-    click.get_current_context().meta["json"] = as_json
     try:
         found = compare(
             recipes or ["adamw", *presets.summaries()],
@@ -84,8 +83,9 @@ def command(
     except KeyboardInterrupt:
         click.echo("\nInterrupted. Finished runs are kept; the same command goes on.", err=True)
         sys.exit(130)
-    click.echo(
-        json.dumps(records.as_data(found), indent=2) if as_json else f"{found}\n\nSee {output}."
-    )
+    if as_json:
+        print_json(records.as_data(found))
+    else:
+        click.echo(f"{found}\n\nSee {output}.")
     if found.winner is None:
         sys.exit(1)

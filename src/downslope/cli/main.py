@@ -14,6 +14,7 @@ import click
 from downslope import reference
 from downslope.algorithms.registry import ALGORITHMS, optimizer_types
 from downslope.cli import comparing, plots
+from downslope.cli.output import json_option, print_json
 from downslope.cli.rates import rates, sample_steps
 from downslope.config import files, presets
 from downslope.config.blocks import find_type
@@ -30,7 +31,6 @@ def _source(name: str) -> Path:
 
 
 _file = click.argument("file", type=click.Path(), callback=lambda _, __, name: _source(name))
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
 
 
 def _lengths(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,10 +41,6 @@ def _lengths(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--total-steps", type=count, help="Optimizer steps in the run.")(command)
 
 
-def _print_json(data: Any) -> None:
-    click.echo(json.dumps(data, indent=2))
-
-
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -53,14 +49,9 @@ class _Commands(click.Group):
             raise
         except (ConfigError, OSError) as error:
             if isinstance(error, ConfigError) and ctx.meta.get("json"):
-                _print_json({"ok": False, "problems": [p._asdict() for p in error.problems]})
+                print_json({"ok": False, "problems": [p._asdict() for p in error.problems]})
                 ctx.exit(1)
             raise click.ClickException(str(error)) from None
-
-
-def _begin(as_json: bool) -> None:
-    """Have errors printed as JSON too."""
-    click.get_current_context().meta["json"] = as_json
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -81,7 +72,7 @@ def _summary(documented: type) -> str:
 
 
 @main.command("list")
-@_json
+@json_option
 def list_types(as_json: bool) -> None:
     """List the types of optimizers and schedules, and the presets."""
     sections = {
@@ -90,7 +81,7 @@ def list_types(as_json: bool) -> None:
         "presets": presets.summaries(),
     }
     if as_json:
-        _print_json(sections)
+        print_json(sections)
         return
     for title, types in sections.items():
         rows = [(f"  {name}", text.partition(". ")[0].rstrip(".")) for name, text in types.items()]
@@ -100,10 +91,9 @@ def list_types(as_json: bool) -> None:
 
 @main.command()
 @click.argument("name", metavar="TYPE")
-@_json
+@json_option
 def describe(name: str, as_json: bool) -> None:
     """Show what a type does, and its options."""
-    _begin(as_json)
     try:
         kind, proper = "optimizer", find_type(name, ())[0]
     except ConfigError:
@@ -115,7 +105,7 @@ def describe(name: str, as_json: bool) -> None:
     schema = json_schema()["$defs"][f"{kind}.{proper}"]
     del schema["properties"]["type"]
     if as_json:
-        _print_json({"type": proper, "kind": kind, **schema})
+        print_json({"type": proper, "kind": kind, **schema})
         return
     model = ALGORITHMS[proper].options if kind == "optimizer" else find_schedule(proper)
     click.echo(f"{proper} ({kind})\n\n{schema['description']}\n")
@@ -127,13 +117,12 @@ def describe(name: str, as_json: bool) -> None:
 @main.command()
 @_file
 @_lengths
-@_json
+@json_option
 def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_json: bool) -> None:
     """Report every mistake in FILE, with its line.
 
     Whether the rules under `groups` match anything is only known with the model.
     """
-    _begin(as_json)
     recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
     # Lengths may still come from the training script, so stand-ins serve to try the schedules.
     known = recipe.settings
@@ -144,7 +133,7 @@ def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_j
     except ConfigError as error:
         notes.append(str(error))
     if as_json:
-        _print_json({"ok": True, "problems": [], "notes": notes})
+        print_json({"ok": True, "problems": [], "notes": notes})
     else:
         click.echo("\n".join([f"{file} is valid.", *(f"Note: {note}" for note in notes)]))
 
@@ -153,13 +142,12 @@ def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_j
 @_file
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here.")
 @click.option("--to", type=click.Choice(files.FORMATS), help="By default the output's, or yaml.")
-@_json
+@json_option
 def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> None:
     """Turn FILE into a native recipe.
 
     The notes become comments in it. JSON has none, so there they go to standard error.
     """
-    _begin(as_json)
     if as_json and (output or to):
         raise click.UsageError(
             "--json prints the recipe and the notes; leave out --output and --to"
@@ -168,7 +156,7 @@ def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> N
         raise click.UsageError("the output would replace FILE; choose another name")
     recipe = Recipe.load(file)
     if as_json:
-        _print_json({"recipe": json.loads(recipe.dumps("json")), "notes": recipe.notes})
+        print_json({"recipe": json.loads(recipe.dumps("json")), "notes": recipe.notes})
         return
     kind = to or (files.format_of(output) if output else "yaml")
     notes = ["".join(c if c.isprintable() else " " for c in note) for note in recipe.notes]
@@ -185,7 +173,7 @@ def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> N
 @main.command()
 def schema() -> None:
     """Print the JSON Schema of a recipe, for an editor."""
-    _print_json(json_schema())
+    print_json(json_schema())
 
 
 @main.command()
@@ -198,7 +186,7 @@ def schema() -> None:
     help="An image: .png, .svg or .pdf.",
 )
 @click.option("--log", is_flag=True, help="Give the image a logarithmic axis.")
-@_json
+@json_option
 def plot(
     file: Path,
     total_steps: int | None,
@@ -211,7 +199,6 @@ def plot(
 
     It shows `lr`: before any plateau, and before an algorithm's own warmup or estimate.
     """
-    _begin(as_json)
     if (log and not output) or (output and as_json):
         raise click.UsageError("--log needs --output, and --json cannot go with it")
     recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
@@ -227,7 +214,7 @@ def plot(
     if not found:
         raise ConfigError.at((), "no group has an lr to plot; the algorithm sets its own rate")
     if as_json:
-        _print_json(found)
+        print_json(found)
     elif output:
         try:
             plots.save_image(steps, found, output, log=log)

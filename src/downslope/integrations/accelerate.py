@@ -1,7 +1,6 @@
 """Accelerate, following a recipe."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from downslope.config.recipe import RecipeSource
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes
 from downslope.optimizer import Optimizer, build
+from downslope.schedules.lengths import steps_in
 
 __all__ = ["prepare"]
 
@@ -37,9 +37,7 @@ def prepare(
     if accelerator.distributed_type == "DEEPSPEED":
         raise ConfigError.at("accelerator", "DeepSpeed steps in its own way; use DDP or FSDP2")
     loader, accumulation = accelerator.prepare(loader), accelerator.gradient_accumulation_steps
-    per_epoch = None
-    with suppress(TypeError):  # A stream has no length.
-        per_epoch = math.ceil(len(loader) / accumulation)
+    per_epoch = steps_in(loader, accumulation)
     if epochs is not None:
         if per_epoch is None:
             raise ConfigError.at("epochs", "needs a loader with a length; give total_steps instead")

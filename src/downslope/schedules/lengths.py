@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -32,6 +32,14 @@ class RunLength(Block):
     """Epochs in the run, which give its length where `total_steps` does not."""
     accumulation_steps: _Count = 1
     """Micro-batches that your loop accumulates for each step."""
+
+
+def steps_in(batches: Any, accumulation: int) -> int | None:
+    """Optimizer steps in one pass over some batches, or None if they have no length."""
+    try:
+        return -(-len(batches) // accumulation)
+    except TypeError:  # A DataLoader has the method even where its data set has no length.
+        return None
 
 
 @dataclass(frozen=True)
