@@ -1,4 +1,4 @@
-"""Very large tensors, very many of them, and very long runs."""
+"""Very large tensors and very long runs."""
 
 import gc
 import sys

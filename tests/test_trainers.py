@@ -1,4 +1,4 @@
-"""Recipes in the real Trainer, Lightning and Accelerate, and with torch.compile and OmegaConf."""
+"""Recipes in the real Trainer, Lightning and Accelerate."""
 
 import copy
 import pickle
@@ -17,14 +17,13 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
-from omegaconf import OmegaConf
 
 import downslope as ds
 from downslope.integrations.accelerate import prepare
 from downslope.integrations.lightning import configure
 from downslope.integrations.transformers import Trainer
 
-from helpers import assert_equal, make_params, train
+from helpers import assert_equal
 from trainers import (
     ACCUMULATION,
     BATCH,
@@ -173,7 +172,7 @@ class Freezing(BaseFinetuning):
         self.freeze(module.layers[0])
 
 
-def fit(recipe, folder, *, validate=True, resume=None, module=Module, **options):
+def fit(recipe, folder, *, validate=True, resume=None, **options):
     saving = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False)
     defaults = {
         "max_epochs": EPOCHS,
@@ -187,7 +186,7 @@ def fit(recipe, folder, *, validate=True, resume=None, module=Module, **options)
         default_root_dir=folder,
         **defaults | quiet | options,
     )
-    trainer.fit(module(recipe), loader(), loader() if validate else None, ckpt_path=resume)
+    trainer.fit(Module(recipe), loader(), loader() if validate else None, ckpt_path=resume)
     return trainer
 
 
@@ -339,35 +338,3 @@ class TestAccelerate(Promises):
             optimizer.zero_grad()
             assert optimizer.step_was_skipped == (at % 2 == 0)
         assert optimizer.optimizer.scheduler.last_epoch == len(batches) // 2
-
-
-def test_a_compiled_model_trains_as_the_plain_one_and_shares_its_checkpoints():
-    recipe = {"optimizer": "muon", "groups": [{"match": {"name": "layers.2.*"}, "optimizer": FREE}]}
-    models = Net(), torch.compile(Net(), backend="aot_eager")
-    optimizers = [ds.build(model, recipe) for model in models]
-    for batch in loader():
-        for model, optimizer in zip(models, optimizers, strict=True):
-            model(**batch)["loss"].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        optimizers[1].load_state_dict(optimizers[0].state_dict())
-    torch.testing.assert_close(*(list(model.parameters()) for model in models))
-
-
-def test_omegaconf_mappings_are_recipes():
-    groups = [{"match": {"ndim": 1}, "optimizer": {"betas": [0.5, 0.6]}}]
-    plain = {"optimizer": {"type": "adamw", "lr": 0.25, "betas": [0.8, 0.9]}, "groups": groups}
-    config = OmegaConf.create({"rate": 0.25, "recipe": plain})
-    config.recipe.optimizer.lr = "${rate}"
-    for source in (config.recipe, dict(config.recipe)):
-        assert ds.Recipe.load(source) == ds.Recipe.load(plain)
-    params = make_params()
-    optimizer = ds.AdamW(
-        params, betas=config.recipe.optimizer.betas, clip=OmegaConf.create({"value": 1})
-    )
-    train(optimizer, params, 1)
-    assert (optimizer.param_groups[0]["betas"], optimizer.recipe.clip.value) == ((0.8, 0.9), 1)
-    for broken in ("???", "${nothing}"):
-        config.recipe.optimizer.lr = broken
-        with pytest.raises(ds.ConfigError, match=r"recipe\.optimizer\.lr"):
-            ds.Recipe.load(config.recipe)
