@@ -17,7 +17,7 @@ test-full: .venv/dev.installed
 
 # This one installs nothing: it uses the torch and the Triton that $(PYTHON) has.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/test_gpu.py
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends/test_gpu.py
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
 bench: .venv/dev.installed
@@ -41,7 +41,7 @@ site: .venv/dev.installed
 	$(BIN)/mkdocs build
 
 docs: .venv/dev.installed
-	$(BIN)/python -m downslope.reference > docs/algorithms.md
+	$(BIN)/python -m downslope.tools.reference > docs/algorithms.md
 	$(BIN)/python -m benchmarks.picture
 
 .venv/%.installed: pyproject.toml constraints.txt

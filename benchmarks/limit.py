@@ -5,9 +5,9 @@ import operator
 
 import torch
 
-from downslope.kernels.cpu.kernel import NumbaKernel
-from downslope.kernels.graph import Graph
-from downslope.kernels.launch import Column, Extent
+from downslope.backends.cpu.kernel import NumbaKernel
+from downslope.backends.launch import Column, Extent
+from downslope.ir.graph import Graph
 
 _INTEGERS = {1: ("i8", torch.int8), 2: ("i16", torch.int16), 4: ("i32", torch.int32)}
 

@@ -10,8 +10,8 @@ import torch
 
 import downslope as ds
 from benchmarks.workloads import print_header, print_row
-from downslope.choosing.task import held_out_loss
-from downslope.choosing.text_task import text_task
+from downslope.tools.compare.task import held_out_loss
+from downslope.tools.compare.text_task import text_task
 
 STEPS, WARMUP, BATCH, SEEDS = 600, 40, 16, 3
 RECIPES = {

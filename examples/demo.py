@@ -10,8 +10,8 @@ import torch
 from tqdm import trange
 
 import downslope as ds
-from downslope.choosing.task import held_out_loss
-from downslope.choosing.text_task import text_task
+from downslope.tools.compare.task import held_out_loss
+from downslope.tools.compare.text_task import text_task
 
 
 def train(model, windows, step, steps, title):

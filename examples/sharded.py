@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import downslope as ds
-from downslope.choosing.text_task import Transformer, batches, load_text
+from downslope.tools.compare.text_task import Transformer, batches, load_text
 
 RECIPE = {
     "optimizer": {"type": "muon_8bit", "lr": 0.02, "fallback": {"lr": 3e-3}},

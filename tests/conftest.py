@@ -18,7 +18,7 @@ with suppress(ImportError):  # The GPU tests do without it.
         "quick", derandomize=True, deadline=None, max_examples=40, database=None
     )
     settings.load_profile("quick")
-pytest.register_assert_rewrite("contract", "storage_contract", "helpers", "trainers")
+pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import downslope as ds
 
-from helpers import (
+from support.helpers import (
     assert_equal,
     assert_same_optimizer,
     clones,

@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import downslope as ds
 
-from helpers import assert_equal, clones, make_params, params_of, through_a_file, unchanged
+from support.helpers import assert_equal, clones, make_params, params_of, through_a_file, unchanged
 
 
 def descend(optimizer, steps):

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import downslope as ds
-from downslope import reference
 from downslope.schedules import registry
+from downslope.tools import reference
 
-from helpers import ROOT, code_blocks, output_of, start_python
+from support.helpers import ROOT, code_blocks, output_of, start_python
 
 RUN = "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 

@@ -32,20 +32,20 @@ from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepE
 from downslope.optimizer import Optimizer, build, zero
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import register_schedule, schedule_types
-from downslope.schedules.schedulers import build_scheduler
+from downslope.schedules.torch_interface import build_scheduler
 
 _ON_FIRST_USE = {"compare": "compare", "range_test": "range_test", "Task": "task"}
 
 if TYPE_CHECKING:
-    from downslope.choosing.compare import compare
-    from downslope.choosing.range_test import range_test
-    from downslope.choosing.task import Task
+    from downslope.tools.compare.compare import compare
+    from downslope.tools.compare.range_test import range_test
+    from downslope.tools.compare.task import Task
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'downslope' has no attribute {name!r}")
-        return getattr(_import_module(f"downslope.choosing.{_ON_FIRST_USE[name]}"), name)
+        return getattr(_import_module(f"downslope.tools.compare.{_ON_FIRST_USE[name]}"), name)
 
 
 __all__ = [

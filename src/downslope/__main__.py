@@ -1,5 +1,5 @@
 """`python -m downslope` is the `downslope` command."""
 
-from downslope.cli.main import main
+from downslope.tools.cli.main import main
 
 main(prog_name="downslope")

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Literal, TypedDict, Unpack
 from torch import Tensor
 
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.backends.selection import BackendName
 from downslope.config.blocks import spellings
 from downslope.config.parameters import Params
 from downslope.config.settings import NonFinite
 from downslope.errors import ConfigError
-from downslope.kernels.backends import BackendName
 from downslope.optimizer import Optimizer
 
 Number = float | Tensor

@@ -41,18 +41,18 @@ class Explanation(str):
 
 def explain(engine: Engine, groups: Sequence[Group], routes: Iterable[Route]) -> Explanation:
     """One row for each parameter."""
-    setups, rows = engine.setups(groups), []
+    configs, rows = engine.configs(groups), []
     known = {id(route.param): route for route in routes}
     for at, position, param in members(groups):
-        name, setup, route = label(groups, at, position), setups[at], known.get(id(param))
+        name, config, route = label(groups, at, position), configs[at], known.get(id(param))
         role, reason = (route.role, route.reason) if route else ("", "put into its group later")
         storage, backend = "torch's own", "torch.optim"
         if not param.requires_grad:
             storage, backend = "frozen", "-"
-        elif not setup.algorithm.wraps:
-            storage = checked_layout(setup, param, name).describe()
+        elif not config.algorithm.wraps:
+            storage = checked_layout(config, param, name).describe()
             backend = engine.backends.name(param.device)
-        algorithm = setup.algorithm.name
+        algorithm = config.algorithm.name
         rows.append(
             Row(name, tuple(param.shape), role or "-", at, algorithm, storage, backend, reason)
         )

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from downslope.distributed.sharding import local
 from downslope.engine.binding import checked_layout
-from downslope.engine.groups import Group, Setup, label, members
+from downslope.engine.groups import Group, GroupConfig, label, members
 from downslope.engine.plan import State
-from downslope.storage.codes import code_keys
+from downslope.state.codecs.quantized import code_keys
 from downslope.tables import table
 
 
@@ -43,25 +43,28 @@ def _nbytes(value: Any) -> int:
 
 
 def _predicted(
-    groups: Sequence[Group], setups: Sequence[Setup], others: Collection[Tensor]
+    groups: Sequence[Group], configs: Sequence[GroupConfig], others: Collection[Tensor]
 ) -> Iterator[dict[str, int]]:
     for at, position, param in members(groups):
-        if setups[at].algorithm.wraps:
+        if configs[at].algorithm.wraps:
             history = groups[at]["history_size"] * param.nbytes
             yield dict.fromkeys(["d", "prev_flat_grad"], param.nbytes)
             yield dict.fromkeys(["old_dirs", "old_stps"], history)
         elif param.requires_grad and param not in others:
-            layout = checked_layout(setups[at], param, label(groups, at, position))
+            layout = checked_layout(configs[at], param, label(groups, at, position))
             yield {key: spec.nbytes for key, spec in layout.tensors.items()}
 
 
 def memory(
-    groups: Sequence[Group], setups: Sequence[Setup], state: State, others: Collection[Tensor]
+    groups: Sequence[Group],
+    configs: Sequence[GroupConfig],
+    state: State,
+    others: Collection[Tensor],
 ) -> Memory:
     """What the state holds; or, if it is empty, what a step of all trainable weights needs."""
     entries = [{key: _nbytes(x) for key, x in entry.items()} for entry in state.values() if entry]
     sizes = Counter[str]()
-    for entry in entries or _predicted(groups, setups, others):
+    for entry in entries or _predicted(groups, configs, others):
         coded = [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
         slots = {name: slot for slot in coded for name in code_keys(slot)}
         for key, size in entry.items():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from downslope.backends.selection import check_backend
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
@@ -27,15 +28,14 @@ from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
 from downslope.explanation import Explanation, explain
 from downslope.hooks import hooked
-from downslope.kernels.backends import check_backend
 from downslope.memory import Memory, memory
-from downslope.schedules import pace
-from downslope.schedules.schedulers import PassiveScheduler, as_metric
+from downslope.schedules import scheduler
 from downslope.schedules.timeline import write
+from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.validation import plain
 
 if TYPE_CHECKING:
-    from downslope.zero_redundancy import Zero
+    from downslope.distributed.zero import Zero
 
 Loss = TypeVar("Loss")
 
@@ -82,11 +82,11 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
         if self.recipe.optimizer.algorithm.wraps:
-            moves = self._engine.pace.before_step(self.param_groups)
-            (setup,) = self._engine.setups(self.param_groups)
-            result: Loss = step_wrapped(setup, self.param_groups[0], self.state, closure)
-            pace.apply(moves)
-            self._engine.rates = (setup.algorithm.rate(setup.options, 1, {}),)
+            moves = self._engine.scheduler.before_step(self.param_groups)
+            (config,) = self._engine.configs(self.param_groups)
+            result: Loss = step_wrapped(config, self.param_groups[0], self.state, closure)
+            scheduler.apply(moves)
+            self._engine.rates = (config.algorithm.rate(config.options, 1, {}),)
             return result
         loss = None
         if closure is not None:
@@ -128,7 +128,7 @@ class Optimizer(torch.optim.Optimizer):
             if given.names is not None:
                 group["param_names"] = [route.name for route in routes]
             if schedule is not None:
-                self._engine.pace.enrol(group, schedule, schedule_path, self.param_groups)
+                self._engine.scheduler.attach(group, schedule, schedule_path, self.param_groups)
             new.append(group)
         self.param_groups += new
         self._routes += [route for way in routed for route in way.routes]
@@ -143,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, metric: float | Tensor) -> None:
         """Report a metric to the schedules that have a `plateau`. Harmless without one."""
-        pace.apply(self._engine.pace.observed(self.param_groups, as_metric(metric)))
+        scheduler.apply(self._engine.scheduler.observed(self.param_groups, as_metric(metric)))
 
     def explain(self) -> Explanation:
         """A printable table of each parameter's algorithm, storage and back end, and why."""
@@ -153,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
         """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""
         return memory(
             self.param_groups,
-            self._engine.setups(self.param_groups),
+            self._engine.configs(self.param_groups),
             self.state,
             self._engine.others,
         )
@@ -170,15 +170,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def master_weights(self) -> dict[str, Tensor]:
         """Float32 copies of the weights by name, with what `master` or `kahan` rounding keeps."""
-        setups = self._engine.setups(self.param_groups)
+        configs = self._engine.configs(self.param_groups)
         with torch.no_grad():
-            return accessors.master_weights(self.param_groups, setups, self.state)
+            return accessors.master_weights(self.param_groups, configs, self.state)
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move the state, unless it is paged. A step brings it back to its parameter's device."""
-        setups = self._engine.setups(self.param_groups)
-        accessors.move_state(self.param_groups, setups, self.state, torch.device(device))
-        self._engine.let_go()
+        configs = self._engine.configs(self.param_groups)
+        accessors.move_state(self.param_groups, configs, self.state, torch.device(device))
+        self._engine.invalidate_plan()
         return self
 
     def partition(self, process_group: Any, own: Iterable[Tensor] | None = None) -> None:
@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
         listed = {param for group in self.param_groups for param in group["params"]}
         self._engine.partition = process_group or torch.distributed.group.WORLD
         self._engine.others = set() if own is None else listed - set(own)
-        self._engine.let_go()
+        self._engine.invalidate_plan()
 
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""
@@ -223,12 +223,12 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._engine.require_whole()
         self._engine.check_owners(self.param_groups, self.state)
-        setups = self._engine.setups(self.param_groups)
+        configs = self._engine.configs(self.param_groups)
         if any(self.state.values()):  # Distributed checkpoints need every parameter's keys.
             self._engine.allocate(self.param_groups, self.state)
         # As the first hook, so that the user's own see the finished state dict.
         with self.register_state_dict_post_hook(
-            lambda _, packed: finish(packed, self.param_groups, setups, self.state, state_bits),
+            lambda _, packed: finish(packed, self.param_groups, configs, self.state, state_bits),
             prepend=True,
         ):
             return super().state_dict()
@@ -256,7 +256,7 @@ class Optimizer(torch.optim.Optimizer):
                 warnings.warn(f"these parameters start afresh: {names}", stacklevel=2)
             with Uninterrupted():
                 _replace_groups(self.param_groups, restored.groups)
-                pace.apply([(group, {}) for group in self.param_groups])
+                scheduler.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
                 self.state.update(restored.state)
                 self._engine.restart(restored.owners)
@@ -265,11 +265,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def reset_state(self) -> None:
         """Forget all that was learned and restart the schedule. Weights and options stay."""
-        for group, setup in zip(
-            self.param_groups, self._engine.setups(self.param_groups), strict=True
+        for group, config in zip(
+            self.param_groups, self._engine.configs(self.param_groups), strict=True
         ):
-            group.update(setup.running)
-        pace.apply(self._engine.pace.restarted(self.param_groups))
+            group.update(config.running)
+        scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
         self.state.clear()
         self._engine.restart({})
 
@@ -320,7 +320,7 @@ def zero(
 
     The result is a ZeroRedundancyOptimizer, whose steps and checkpoints are those of one process.
     """
-    from downslope.zero_redundancy import Zero
+    from downslope.distributed.zero import Zero
 
     whole = build(params, recipe, total_steps=total_steps, steps_per_epoch=steps_per_epoch)
     return Zero(whole, process_group)

@@ -15,8 +15,8 @@ from downslope.algorithms.base import (
     Step,
 )
 from downslope.algorithms.options import Beta, Count, NonNegative, Options, Positive
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import average, equal, maximum, minimum, sign, sqrt, where, wide
+from downslope.ir.graph import Value
+from downslope.ir.ops import average, equal, maximum, minimum, sign, sqrt, where, wide
 
 __all__ = [
     "Algorithm",

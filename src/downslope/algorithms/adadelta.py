@@ -16,7 +16,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average, sqrt
+from downslope.ir.ops import ema, sqrt
 
 
 class AdadeltaOptions(Options):
@@ -30,9 +30,9 @@ class AdadeltaOptions(Options):
 
 def update(x: Elements, k: Coefficients) -> None:
     g = x.g + x.p * k.weight_decay
-    x.square_avg = average(x.square_avg, g * g, k.rho)
+    x.square_avg = ema(x.square_avg, g * g, k.rho)
     delta = sqrt((x.acc_delta + k.eps) / (x.square_avg + k.eps)) * g
-    x.acc_delta = average(x.acc_delta, delta * delta, k.rho)
+    x.acc_delta = ema(x.acc_delta, delta * delta, k.rho)
     x.p = x.p - delta * k.lr
 
 

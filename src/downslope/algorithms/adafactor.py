@@ -33,8 +33,8 @@ from downslope.algorithms.options import (
 )
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import average, maximum, sqrt, wide
+from downslope.ir.graph import Value
+from downslope.ir.ops import ema, maximum, sqrt, to_float64
 
 
 class AdafactorOptions(Options):
@@ -69,12 +69,12 @@ class AdafactorOptions(Options):
 
 
 def _second_moment(x: Elements, k: Coefficients) -> Value:
-    return average(x.exp_avg_sq, x.g * x.g + k.eps[0], k.beta2)
+    return ema(x.exp_avg_sq, x.g * x.g + k.eps[0], k.beta2)
 
 
 def measure(x: Elements, k: Coefficients) -> None:
     if k.scale_parameter:
-        x.total("p_squares", wide(x.p) ** 2)
+        x.total("p_squares", to_float64(x.p) ** 2)
     if k.factored:
         x.work = x.g * x.g
     else:
@@ -104,7 +104,7 @@ def update(x: Elements, k: Coefficients) -> None:
     rate = k.rate * maximum(k.eps[1], sqrt(k.p_squares / k.count)) if k.scale_parameter else k.rate
     u = u * (rate / maximum(1.0, sqrt(k.u_squares / k.count) / k.clip_threshold))
     if k.beta1 is not None:
-        u = x.exp_avg = average(x.exp_avg, u, k.beta1)
+        u = x.exp_avg = ema(x.exp_avg, u, k.beta1)
     x.p = x.p * (1 - rate * k.weight_decay) - u
 
 

@@ -14,7 +14,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import equal, sqrt, where
+from downslope.ir.ops import equal, sqrt, where
 
 
 class AdagradOptions(Options):

@@ -16,8 +16,8 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import average, maximum, sqrt
+from downslope.ir.graph import Value
+from downslope.ir.ops import ema, maximum, sqrt
 
 EitherDecay = Annotated[
     float, Field(ge=0, description="An L2 penalty, or decoupled decay with the option for that.")
@@ -67,7 +67,7 @@ def next_moments(
     """Both moments as they will be, and the second moment to divide by."""
     square = x.exp_avg_sq * k.betas[1] + g * (1 - k.betas[1]) * g
     divisor = maximum(x.max_exp_avg_sq, square) if amsgrad else square
-    return average(x.exp_avg, g, k.betas[0]), square, divisor
+    return ema(x.exp_avg, g, k.betas[0]), square, divisor
 
 
 def moments(x: Elements, k: Coefficients, g: Value, amsgrad: bool = False) -> tuple[Value, Value]:

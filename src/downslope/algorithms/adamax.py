@@ -13,7 +13,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import Beta, CoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average, maximum
+from downslope.ir.ops import ema, maximum
 
 
 class AdamaxOptions(Options):
@@ -26,7 +26,7 @@ class AdamaxOptions(Options):
 
 def update(x: Elements, k: Coefficients) -> None:
     g = x.g + x.p * k.weight_decay
-    x.exp_avg = average(x.exp_avg, g, k.betas[0])
+    x.exp_avg = ema(x.exp_avg, g, k.betas[0])
     x.exp_inf = maximum(x.exp_inf * k.betas[1], abs(g) + k.eps)
     x.p = x.p - x.exp_avg * (k.lr * k.unbias1) / x.exp_inf
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from torch import Tensor
 
 from downslope.algorithms.options import Options
-from downslope.kernels.graph import Value
+from downslope.ir.graph import Value
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 Shape = tuple[int, ...]

@@ -5,8 +5,8 @@ from downslope.algorithms.base import Algorithm, Coefficients, Elements, Pass, S
 from downslope.algorithms.options import Betas, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.algorithms.trust import MaxUnorm, measure_norms, norms, trusted
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import sqrt
+from downslope.ir.graph import Value
+from downslope.ir.ops import sqrt
 
 
 class LAMBOptions(Options):

@@ -12,7 +12,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average, sign
+from downslope.ir.ops import ema, sign
 
 
 class LionOptions(Options):
@@ -23,9 +23,9 @@ class LionOptions(Options):
 
 
 def update(x: Elements, k: Coefficients) -> None:
-    direction = sign(average(x.exp_avg, x.g, k.betas[0]))
+    direction = sign(ema(x.exp_avg, x.g, k.betas[0]))
     x.p = x.p * (1 - k.lr * k.weight_decay) - direction * k.lr
-    x.exp_avg = average(x.exp_avg, x.g, k.betas[1])
+    x.exp_avg = ema(x.exp_avg, x.g, k.betas[1])
 
 
 @register_optimizer

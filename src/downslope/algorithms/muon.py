@@ -29,7 +29,7 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average
+from downslope.ir.ops import ema
 
 
 class MuonOptions(Options):
@@ -126,8 +126,8 @@ def orthogonalise(step: Step) -> None:
 
 
 def blend(x: Elements, k: Coefficients) -> None:
-    x.momentum_buffer = average(x.momentum_buffer, x.g, k.momentum)
-    x.work = average(x.momentum_buffer, x.g, k.momentum) if k.nesterov else x.momentum_buffer
+    x.momentum_buffer = ema(x.momentum_buffer, x.g, k.momentum)
+    x.work = ema(x.momentum_buffer, x.g, k.momentum) if k.nesterov else x.momentum_buffer
 
 
 def update(x: Elements, k: Coefficients) -> None:

@@ -35,8 +35,8 @@ from downslope.algorithms.options import (
 )
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import average, sqrt
+from downslope.ir.graph import Value
+from downslope.ir.ops import ema, sqrt
 
 
 class ProdigyOptions(Options):
@@ -90,9 +90,9 @@ def measure(x: Elements, k: Coefficients) -> None:
 
 def update(x: Elements, k: Coefficients) -> None:
     g = _gradient(x, k)
-    x.exp_avg_sq = average(x.exp_avg_sq, (g * k.d) ** 2, k.betas[1])
+    x.exp_avg_sq = ema(x.exp_avg_sq, (g * k.d) ** 2, k.betas[1])
     if k.has_momentum:
-        x.exp_avg = average(x.exp_avg, g * k.d, k.betas[0])
+        x.exp_avg = ema(x.exp_avg, g * k.d, k.betas[0])
     mean = x.exp_avg if k.has_momentum else g * k.new_d
     rate = k.rate * k.moves
     p = x.p * (1 - rate * k.weight_decay) if k.decouple else x.p

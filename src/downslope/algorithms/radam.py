@@ -26,7 +26,7 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import where
+from downslope.ir.ops import where
 
 
 class RAdamOptions(Options):

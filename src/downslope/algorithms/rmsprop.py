@@ -16,7 +16,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average, maximum, sqrt
+from downslope.ir.ops import ema, maximum, sqrt
 
 
 class RMSpropOptions(Options):
@@ -33,12 +33,12 @@ class RMSpropOptions(Options):
 
 def update(x: Elements, k: Coefficients) -> None:
     g, old = x.g + x.p * k.weight_decay, x.square_avg
-    spread = x.square_avg = average(old, g * g, k.alpha)
+    spread = x.square_avg = ema(old, g * g, k.alpha)
     if k.centered:
         # This equals square_avg - grad_avg ** 2, but rounding cannot take it to zero or below.
         variance = maximum(old - x.grad_avg**2, old * x.resolution)
         spread = (variance + (g - x.grad_avg) ** 2 * (1 - k.alpha)) * k.alpha
-        x.grad_avg = average(x.grad_avg, g, k.alpha)
+        x.grad_avg = ema(x.grad_avg, g, k.alpha)
     direction = g / (sqrt(spread) + k.eps)
     if k.buffered:
         direction = x.momentum_buffer = x.momentum_buffer * k.momentum + direction

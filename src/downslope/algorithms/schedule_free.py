@@ -29,7 +29,7 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import average, sqrt
+from downslope.ir.ops import ema, sqrt
 
 
 class ScheduleFreeOptions(Options):
@@ -47,7 +47,7 @@ class ScheduleFreeOptions(Options):
 
 
 def update(x: Elements, k: Coefficients) -> None:
-    x.exp_avg_sq = average(x.exp_avg_sq, x.g * x.g, k.betas[1])
+    x.exp_avg_sq = ema(x.exp_avg_sq, x.g * x.g, k.betas[1])
     u = x.g / (sqrt(x.exp_avg_sq) * k.unbias2 + k.eps) + x.p * k.weight_decay
     x.p = x.p + ((x.z - x.p) * k.share + u * (k.rate * (k.betas[0] * (1 - k.share) - 1)))
     x.z = x.z - u * k.rate

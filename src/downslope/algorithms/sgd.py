@@ -17,7 +17,7 @@ from downslope.algorithms.base import (
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
-from downslope.kernels.graph import Value
+from downslope.ir.graph import Value
 
 
 class SGDOptions(Options):

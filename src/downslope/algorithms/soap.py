@@ -36,7 +36,7 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
-from downslope.kernels.ops import sqrt, wide
+from downslope.ir.ops import sqrt, to_float64
 
 
 class SOAPOptions(Options):
@@ -115,7 +115,7 @@ def adapt(x: Elements, k: Coefficients) -> None:
     mean, root = moments(x, k, x.work)
     x.work = mean / (root + k.eps)
     if k.normalize_grads:  # Rotating back keeps the norm.
-        x.total("u_squares", wide(x.work) ** 2)
+        x.total("u_squares", to_float64(x.work) ** 2)
 
 
 def update(x: Elements, k: Coefficients) -> None:

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from downslope.algorithms.base import Coefficients, Elements
 from downslope.algorithms.options import NonNegative
-from downslope.kernels.graph import Value
-from downslope.kernels.ops import equal, minimum, sqrt, where, wide
+from downslope.ir.graph import Value
+from downslope.ir.ops import equal, minimum, sqrt, to_float64, where
 
 MaxUnorm = Annotated[
     NonNegative | None,
@@ -20,8 +20,8 @@ MaxUnorm = Annotated[
 
 def measure_norms(x: Elements, u: Value) -> None:
     """Sum the squares of the weights and of `u`."""
-    x.total("p_squares", wide(x.p) ** 2)
-    x.total("u_squares", wide(u) ** 2)
+    x.total("p_squares", to_float64(x.p) ** 2)
+    x.total("u_squares", to_float64(u) ** 2)
 
 
 def norms(k: Coefficients) -> tuple[Value, Value]:

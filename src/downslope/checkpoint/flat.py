@@ -15,13 +15,13 @@ from torch import Tensor
 from downslope.algorithms.base import Slot
 from downslope.checkpoint.matching import parts_of
 from downslope.distributed.sharding import whole
-from downslope.engine.binding import flat_objection
-from downslope.engine.groups import Setup
+from downslope.engine.binding import check_flat
+from downslope.engine.groups import GroupConfig
 from downslope.errors import CheckpointError
-from downslope.storage.access import decode
-from downslope.storage.codes import PositiveCode, SignedCode, code_keys
-from downslope.storage.halves import COMPENSATION, MASTER
-from downslope.storage.state import ASIDE
+from downslope.state.access import decode
+from downslope.state.codecs.half import COMPENSATION, MASTER
+from downslope.state.codecs.quantized import PositiveQuantizer, SignedQuantizer, code_keys
+from downslope.state.conform import ASIDE
 
 FLAT = "flat_shard"
 """In each group of a shard: its rank, the world size, and the whole shape of each tensor."""
@@ -44,12 +44,12 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
             raise CheckpointError(
                 "only a whole state dict of ours can be cut; load it, and save it"
             )
-        setup = Setup(group, ("param_groups", at))
-        if objection := flat_objection(setup):
+        config = GroupConfig(group, ("param_groups", at))
+        if objection := check_flat(config):
             raise CheckpointError(f"group {at} cannot be cut, as {objection}. Use FSDP2 or zero")
         slots = [
             k
-            for k, slot in setup.algorithm.slots(setup.options, (1,)).items()
+            for k, slot in config.algorithm.slots(config.options, (1,)).items()
             if isinstance(slot, Slot)
         ]
         per_weight = {MASTER, COMPENSATION, ASIDE, *slots, *(code_keys(key)[0] for key in slots)}
@@ -127,6 +127,6 @@ def _decoded(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dic
         codes = own.new_zeros(world_size, len(own))
         codes[rank] = own
         buffers[name] = codes.view(-1)[: math.prod(shape)].view(shape)
-        code = SignedCode() if own.dtype == torch.int8 else PositiveCode()
+        code = SignedQuantizer() if own.dtype == torch.int8 else PositiveQuantizer()
         entry[slot] = _cut(decode(code, slot, buffers, shape, own.device), rank, world_size)
     return entry

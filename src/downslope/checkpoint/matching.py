@@ -9,7 +9,7 @@ from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.names import bare_name
 from downslope.errors import CheckpointError
-from downslope.storage.tensors import flaw
+from downslope.state.tensors import check_dense
 from downslope.validation import brief
 
 REMEDY = "Build the optimizer as it was built then, or pass strict=False to leave out what differs"
@@ -42,7 +42,7 @@ def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any,
         ids = group.get("params") if isinstance(group, Mapping) else None
         require(isinstance(ids, list | tuple), f"group {at} has no list under 'params'")
         require(all(isinstance(key, int | str) for key in ids or ()), f"group {at} has bad ids")
-        unreadable = [key for key, x in group.items() if isinstance(x, Tensor) and flaw(x)]
+        unreadable = [key for key, x in group.items() if isinstance(x, Tensor) and check_dense(x)]
         require(not unreadable, f"group {at} has no values under {brief(unreadable)}")
         listed.update(ids or ())
     for key, entry in state.items():

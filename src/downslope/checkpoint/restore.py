@@ -8,24 +8,24 @@ from torch import Tensor
 
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.checkpoint.flat import FLAT, as_floats
-from downslope.checkpoint.foreign import adopt
 from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.save import PENDING, SAVED_BITS
+from downslope.compat.checkpoints import adopt
 from downslope.config.blocks import TORCH_FLAGS
 from downslope.distributed.state import Placed
 from downslope.engine.binding import checked_layout
 from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, Setup, label
+from downslope.engine.groups import Group, GroupConfig, label
 from downslope.engine.plan import State
 from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
-from downslope.schedules.pace import is_progress
-from downslope.storage.codes import code_keys
-from downslope.storage.halves import COMPENSATION, MASTER
-from downslope.storage.layout import HISTORY, ROUNDING_SEED
-from downslope.storage.paging import PagingError
-from downslope.storage.state import StateError
-from downslope.storage.tensors import as_real
+from downslope.schedules.scheduler import is_progress
+from downslope.state.codecs.half import COMPENSATION, MASTER
+from downslope.state.codecs.quantized import code_keys
+from downslope.state.conform import StateError
+from downslope.state.layout import HISTORY, ROUNDING_SEED
+from downslope.state.paging import PagingError
+from downslope.state.tensors import as_real
 from downslope.validation import brief, is_number, plain
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ def restore(
             entries = [as_floats(e, saved[FLAT], key) for e, key in zip(entries, ids, strict=True)]
         if not convert:
             _check_widths(group, saved, at)
-        new, setup = _restore_group(group, saved, at)
+        new, config = _restore_group(group, saved, at)
         result.groups.append(new)
         pending = list(saved[PENDING]) if isinstance(saved.get(PENDING), list | tuple) else []
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
@@ -75,7 +75,7 @@ def restore(
             if all(value is None for value in entry.values()):
                 continue
             try:
-                entry = _restore_entry(setup, group, position, entry, name, pending)
+                entry = _restore_entry(config, group, position, entry, name, pending)
             except CheckpointError:
                 if strict:
                     raise
@@ -83,9 +83,9 @@ def restore(
                 continue
             steps = max(steps, int(entry.get("step", 0)))
             if param not in engine.others:
-                result.state[param], result.owners[param] = entry, setup.algorithm.name
+                result.state[param], result.owners[param] = entry, config.algorithm.name
     for new, saved in zip(result.groups, saved_groups, strict=True):
-        engine.pace.resume(new, saved, steps)
+        engine.scheduler.resume(new, saved, steps)
     return result
 
 
@@ -120,7 +120,7 @@ def _check_widths(group: Group, saved: Mapping[str, Any], at: int) -> None:
             )
 
 
-def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Group, Setup]:
+def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Group, GroupConfig]:
     taken = {
         key: value
         for key, value in saved.items()
@@ -132,13 +132,13 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     if "betas" in new and "momentum" not in saved:
         new.pop("momentum", None)  # A scheduler left it, and it would hide the saved beta.
     try:
-        setup = Setup(new, ("param_groups", at))
+        config = GroupConfig(new, ("param_groups", at))
     except ConfigError as error:
         raise CheckpointError(f"the checkpoint does not suit {group['type']}: {error}") from None
-    for key, value in setup.options:
+    for key, value in config.options:
         if isinstance(new.get(key), list | str):
             new[key] = value
-    for key, start in setup.running.items():
+    for key, start in config.running.items():
         value = new[key] = plain(saved.get(key))
         kinds = (int, float) if type(start) is float else type(start)
         if not isinstance(value, kinds) or (
@@ -148,18 +148,18 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
                 f"the checkpoint's group {at} has {brief(value)} for {key!r}, which "
                 f"{group['type']} needs as a {type(start).__name__}. Use another checkpoint"
             )
-    return new, setup
+    return new, config
 
 
 def _restore_entry(
-    setup: Setup, group: Group, position: int, entry: Any, name: str, pending: list[str]
+    config: GroupConfig, group: Group, position: int, entry: Any, name: str, pending: list[str]
 ) -> dict[str, Any]:
     param = group["params"][position]
     try:
-        if setup.algorithm.wraps:
+        if config.algorithm.wraps:
             return restore_wrapped(group, entry)
-        layout = checked_layout(setup, param, name)
-        conformed = Placed(setup.algorithm, layout, param, entry, position=position, copy=True)
+        layout = checked_layout(config, param, name)
+        conformed = Placed(config.algorithm, layout, param, entry, position=position, copy=True)
         new = {key for slot in conformed.new for key in (slot, *code_keys(slot))}
         waiting = {key for key in new if key in pending}
         if missing := {key for key in new if key in layout.tensors} - waiting - _CAN_BE_MADE:

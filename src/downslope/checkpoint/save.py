@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from downslope.engine.binding import Binding, checked_layout
-from downslope.engine.groups import Group, Setup, label, members, read_setups
+from downslope.engine.groups import Group, GroupConfig, label, members, read_configs
 from downslope.engine.plan import State
 
 PENDING = "pending_state"
@@ -17,22 +17,22 @@ SAVED_BITS = "saved_bits"
 def finish(
     packed: dict[str, Any],
     groups: Sequence[Group],
-    setups: Sequence[Setup],
+    configs: Sequence[GroupConfig],
     state: State,
     bits: int | None,
 ) -> None:
     """Note what is pending, and part the entries from the live ones, whose keys come and go."""
     packed["state"] = {key: dict(entry) for key, entry in packed["state"].items()}
     if bits is not None:
-        setups = read_setups([group | {"state_bits": bits, "paged": False} for group in groups])
+        configs = read_configs([group | {"state_bits": bits, "paged": False} for group in groups])
     for at, position, param in members(groups):
         saved = packed["param_groups"][at]
-        if not (entry := state.get(param)) or setups[at].algorithm.wraps:
+        if not (entry := state.get(param)) or configs[at].algorithm.wraps:
             continue
         if bits is not None:
             saved[SAVED_BITS] = bits
-            entry = Binding(setups, groups, (at, position), entry).state
+            entry = Binding(configs, groups, (at, position), entry).state
             packed["state"][saved["params"][position]] = entry
-        layout = checked_layout(setups[at], param, label(groups, at, position))
+        layout = checked_layout(configs[at], param, label(groups, at, position))
         if missing := {key for key in layout.tensors if entry.get(key) is None}:
             saved[PENDING] = sorted(missing.union(saved.get(PENDING, ())))

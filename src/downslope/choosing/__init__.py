@@ -1,1 +1,1 @@
-"""Helps to choose a recipe: fair comparisons, and a learning-rate range test."""
+"""The public paths of what `compare` and `range_test` return. The code is in `tools.compare`."""

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from downslope.config import dialects, presets
-from downslope.config.dialects.draft import in_source_terms, known_start
+from downslope.compat import dialects
+from downslope.compat.draft import in_source_terms, known_start
+from downslope.config import presets
 from downslope.config.parsing import parse_recipe
 from downslope.config.recipe import Recipe
 from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP

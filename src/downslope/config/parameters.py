@@ -10,8 +10,8 @@ from downslope.config.blocks import TORCH_FLAGS, OptimizerBlock, find_type, pars
 from downslope.config.parsing import SECTIONS
 from downslope.errors import ConfigError, Path, choices, nearest
 from downslope.schedules.base import Schedule
-from downslope.schedules.pace import is_progress
 from downslope.schedules.registry import parse_schedule
+from downslope.schedules.scheduler import is_progress
 from downslope.validation import Problems, brief
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]

@@ -10,8 +10,8 @@ from downslope.config.recipe import Recipe, Rule
 from downslope.config.settings import Clip, Settings
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Schedule
-from downslope.schedules.pace import OWN_RATE
 from downslope.schedules.registry import parse_schedule
+from downslope.schedules.scheduler import OWN_RATE
 from downslope.validation import Problems, brief, is_null, validate
 
 ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"

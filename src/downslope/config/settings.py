@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from downslope.algorithms.options import Positive
+from downslope.backends.selection import BackendName
 from downslope.errors import ConfigError
-from downslope.kernels.backends import BackendName
 from downslope.schedules.lengths import RunLength
 from downslope.validation import Block
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from downslope.backends import transfers
+from downslope.backends.launch import PerTensor, maths_of
 from downslope.distributed.sharding import Sharding
-from downslope.kernels import transfers
-from downslope.kernels.launch import PerTensor, maths_of
-from downslope.storage.codecs import Shape
+from downslope.state.codecs.base import Shape
 
 
 def _gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
@@ -96,7 +96,7 @@ def objects_from(group: Any, value: Any) -> list[Any]:
     return values
 
 
-class Crew(NamedTuple):
+class ShardGroup(NamedTuple):
     """The ranks that hold one tensor's shards: a group with them in it, and where each stands."""
 
     group: Any
@@ -106,7 +106,7 @@ class Crew(NamedTuple):
 
 
 @cache
-def crew_of(sharding: Sharding) -> Crew:
+def shard_group(sharding: Sharding) -> ShardGroup:
     """Shards over several mesh dimensions have no group of their own, so they use the world's."""
     mesh, dims = sharding.team
     group: Any = mesh.get_group(dims[0]) if len(dims) == 1 else dist.group.WORLD
@@ -114,10 +114,10 @@ def crew_of(sharding: Sharding) -> Crew:
     choices = [range(mesh.size(at)) if at in dims else [own[at]] for at in range(mesh.ndim)]
     coordinates = [list(coordinate) for coordinate in product(*choices)]
     ranks = [dist.get_group_rank(group, int(mesh.mesh[tuple(place)])) for place in coordinates]
-    return Crew(group, ranks, coordinates, coordinates.index(list(own)))
+    return ShardGroup(group, ranks, coordinates, coordinates.index(list(own)))
 
 
-class Parcel(NamedTuple):
+class ShardTransfer(NamedTuple):
     """A sharded tensor, and the member of its crew that works on it. Only that has `whole`."""
 
     sharding: Sharding
@@ -127,16 +127,18 @@ class Parcel(NamedTuple):
     whole: Tensor | None
 
 
-def exchange(parcels: Sequence[Parcel], *, inward: bool) -> None:
+def exchange(parcels: Sequence[ShardTransfer], *, inward: bool) -> None:
     """Send all parts to their owners, or back from them, in one all-to-all for each group."""
-    routes: dict[Any, list[Parcel]] = {}
+    routes: dict[Any, list[ShardTransfer]] = {}
     for parcel in parcels:
-        routes.setdefault((crew_of(parcel.sharding).group, parcel.part.dtype), []).append(parcel)
+        routes.setdefault((shard_group(parcel.sharding).group, parcel.part.dtype), []).append(
+            parcel
+        )
     for (group, dtype), alike in routes.items():
         parts: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
         pieces: list[list[Tensor]] = [[] for _ in parts]
         for sharding, shape, part, owner, whole in alike:
-            crew = crew_of(sharding)
+            crew = shard_group(sharding)
             parts[crew.ranks[owner]].append(part)
             if whole is not None:
                 for rank, coordinate in zip(crew.ranks, crew.coordinates, strict=True):

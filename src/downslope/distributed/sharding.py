@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.storage.codecs import Shape
+from downslope.state.codecs.base import Shape
 
 Box = tuple[slice, ...]
 

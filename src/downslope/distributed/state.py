@@ -9,10 +9,10 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.distributed.sharding import Sharding, local, whole
-from downslope.storage.codecs import Shape
-from downslope.storage.codes import code_keys
-from downslope.storage.layout import Layout, layout_of
-from downslope.storage.state import ASIDE, Conformed, StateError, slot_values
+from downslope.state.codecs.base import Shape
+from downslope.state.codecs.quantized import code_keys
+from downslope.state.conform import ASIDE, Conformed, StateError, slot_values
+from downslope.state.layout import Layout, layout_of
 
 
 def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:

@@ -9,13 +9,13 @@ from downslope.algorithms.base import Slot
 from downslope.distributed.sharding import whole
 from downslope.engine.binding import Binding
 from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, Setup, label, members
+from downslope.engine.groups import Group, GroupConfig, label, members
 from downslope.engine.plan import State
 from downslope.errors import ConfigError, choices
-from downslope.storage.access import decode
-from downslope.storage.layout import HISTORY, ROUNDING_SEED, Layout
-from downslope.storage.state import ASIDE, slot_values
-from downslope.storage.tensors import as_real, moved
+from downslope.state.access import decode
+from downslope.state.conform import ASIDE, slot_values
+from downslope.state.layout import HISTORY, ROUNDING_SEED, Layout
+from downslope.state.tensors import as_real, moved
 
 
 def _find(groups: Sequence[Group], param: Tensor) -> tuple[int, int]:
@@ -37,7 +37,7 @@ def read_slot(
 ) -> Tensor:
     """A copy of a slot as floats. Before the first step, it has the values that it starts from."""
     at, position = _find(groups, param)
-    binding = Binding(engine.setups(groups), groups, (at, position), state.get(param, {}))
+    binding = Binding(engine.configs(groups), groups, (at, position), state.get(param, {}))
     slot = _slot(binding.layout, key)
     values = slot_values(binding.parts, key, slot, binding.layout)
     assert values is not None
@@ -55,9 +55,9 @@ def write_slot(
     engine: Engine, groups: Sequence[Group], state: State, param: Tensor, key: str, values: Tensor
 ) -> None:
     """Replace a slot by a copy of `values`, in the form that the slot is stored in."""
-    place, setups = _find(groups, param), engine.setups(groups)
+    place, configs = _find(groups, param), engine.configs(groups)
     engine.check_owners(groups, state)
-    current = Binding(setups, groups, place, state.get(param, {}))
+    current = Binding(configs, groups, place, state.get(param, {}))
     holds, entry = _slot(current.layout, key).holds, dict(current.state)
     if not isinstance(values, Tensor):
         raise ConfigError.at("values", f"got {type(values).__name__}; expected a tensor")
@@ -65,15 +65,15 @@ def write_slot(
         raise ConfigError.at(
             "slot", f"{key!r} is taken from the weights at the first step; set it later"
         )
-    if not entry["step"] and not setups[place[0]].algorithm.uses_step_count:
+    if not entry["step"] and not configs[place[0]].algorithm.uses_step_count:
         entry["step"] = 1  # Or else the first step would start the slot afresh.
     if holds == "positive" and (as_real(whole(values)) < 0).any():
         raise ConfigError.at("values", f"{key!r} cannot hold negative values")
-    engine.settle([Binding(setups, groups, place, entry | {key: values.clone()})], state)
+    engine.commit_state([Binding(configs, groups, place, entry | {key: values.clone()})], state)
 
 
 def master_weights(
-    groups: Sequence[Group], setups: Sequence[Setup], state: State
+    groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
 ) -> dict[str, Tensor]:
     """A copy of each weight at all the precision that is kept of it, and float32 at least."""
     weights = {}
@@ -86,9 +86,9 @@ def master_weights(
             entry
             and ASIDE not in entry
             and param.dtype != weights[name].dtype
-            and not setups[at].algorithm.wraps
+            and not configs[at].algorithm.wraps
         ):
-            binding = Binding(setups, groups, (at, position), entry)
+            binding = Binding(configs, groups, (at, position), entry)
             codec = binding.layout.format.weight
             weights[name] = _like(
                 binding, decode(codec, "p", binding.buffers, binding.weight.shape, param.device)
@@ -97,13 +97,13 @@ def master_weights(
 
 
 def move_state(
-    groups: Sequence[Group], setups: Sequence[Setup], state: State, device: torch.device
+    groups: Sequence[Group], configs: Sequence[GroupConfig], state: State, device: torch.device
 ) -> None:
     """Move all state but counters and what is paged. Nothing moves unless all of it can."""
     changes = []
     for at, _, param in members(groups):
-        if (entry := state.get(param)) and not setups[at].options.paged:
-            on_host = {"step", ROUNDING_SEED, HISTORY, *setups[at].algorithm.scalars}
+        if (entry := state.get(param)) and not configs[at].options.paged:
+            on_host = {"step", ROUNDING_SEED, HISTORY, *configs[at].algorithm.scalars}
             changes.append(
                 (entry, {key: moved(entry[key], device) for key in entry.keys() - on_host})
             )

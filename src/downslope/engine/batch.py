@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from downslope.backends import transfers
+from downslope.backends.launch import Column, Extent, Kernel
 from downslope.engine.binding import Binding
-from downslope.engine.groups import Setup
+from downslope.engine.groups import GroupConfig
 from downslope.errors import StepError
-from downslope.kernels import transfers
-from downslope.kernels.launch import Column, Extent, Kernel
-from downslope.storage.tensors import reach
+from downslope.state.tensors import reach
 
 SCRATCH_ELEMENTS = 2**21
 """A batch with scratch buffers is filled until any buffer, stacked, would pass this size.
@@ -109,12 +109,12 @@ def _sharing_memory(bindings: Sequence[Binding]) -> set[int]:
     return sharing
 
 
-def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[Batch]:
+def make_batches(bindings: Sequence[Binding], configs: Sequence[GroupConfig]) -> list[Batch]:
     """Batch the bindings. Weights that share memory go alone, so that they are updated in turn."""
     sharing = _sharing_memory(bindings)
     kinds: dict[tuple[Any, ...], list[Binding]] = {}
     for at, binding in enumerate(bindings):
-        algorithm, layout = setups[binding.group].algorithm, binding.layout
+        algorithm, layout = configs[binding.group].algorithm, binding.layout
         key = (
             at if at in sharing else None,
             binding.group,
@@ -132,7 +132,7 @@ def make_batches(bindings: Sequence[Binding], setups: Sequence[Setup]) -> list[B
     for key, alike in kinds.items():
         most = len(alike)
         # Sharded batches all run at once, and must be the same on every rank.
-        if setups[alike[0].group].algorithm.scratch and alike[0].sharding is None:
+        if configs[alike[0].group].algorithm.scratch and alike[0].sharding is None:
             largest = max(1, *(tensor.numel() for tensor in alike[0].buffers.values()))
             most = max(1, SCRATCH_ELEMENTS * (1 if alike[0].weight.is_cpu else 16) // largest)
         for start in range(0, len(alike), most):

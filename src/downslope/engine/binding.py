@@ -8,45 +8,45 @@ from torch import Tensor
 
 from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
 from downslope.distributed.state import Placed, first_index, local_layout
-from downslope.engine.groups import Group, Setup, label
+from downslope.engine.groups import Group, GroupConfig, label
 from downslope.errors import StepError
-from downslope.storage.layout import WEIGHT_DTYPES, Layout
-from downslope.storage.state import StateError
-from downslope.storage.tensors import flaw, is_dense, is_lazy, overlaps_itself, same_order
+from downslope.state.conform import StateError
+from downslope.state.layout import WEIGHT_DTYPES, Layout
+from downslope.state.tensors import check_dense, is_dense, is_lazy, overlaps_itself, same_order
 
 
-def flat_objection(setup: Setup) -> str | None:
+def check_flat(config: GroupConfig) -> str | None:
     """Why a group cannot work on pieces of its tensors."""
-    if not setup.algorithm.elementwise:
-        return f"{setup.algorithm.name} is not elementwise: it needs each tensor whole"
-    if setup.options.percentile_clipping < 100:
+    if not config.algorithm.elementwise:
+        return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
+    if config.options.percentile_clipping < 100:
         return "percentile clipping needs each tensor's whole norm"
     if any(
         getattr(slot, "every", 1) > 1
-        for slot in setup.algorithm.slots(setup.options, (1,)).values()
+        for slot in config.algorithm.slots(config.options, (1,)).values()
     ):
         return "sampled slots need each tensor whole"
     return None
 
 
-def checked_layout(setup: Setup, param: Tensor, name: str) -> Layout:
+def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
     """The parameter's layout, if the algorithm can take it."""
     if param.dtype not in WEIGHT_DTYPES:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
         raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
-    if param.is_complex() and setup.algorithm.scratch:
+    if param.is_complex() and config.algorithm.scratch:
         message = "works on real matrices; use another algorithm for it"
-        raise StepError(f"{name} is complex, and {setup.algorithm.name} {message}")
-    if objection := setup.algorithm.objection(setup.options, tuple(param.shape)):
+        raise StepError(f"{name} is complex, and {config.algorithm.name} {message}")
+    if objection := config.algorithm.objection(config.options, tuple(param.shape)):
         raise StepError(f"{name} has shape {tuple(param.shape)}: {objection}")
     if (sharding := Sharding.of(param)) and (
         any(placement.is_partial() for placement in sharding.placements)
         or sharding.local_shape(param.shape) != local(param).shape
     ):
         raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
-    if is_flat(param) and (objection := flat_objection(setup)):
+    if is_flat(param) and (objection := check_flat(config)):
         raise StepError(f"{name} is a flat shard, but {objection}. Use FSDP2 or zero")
-    return local_layout(setup.algorithm, setup.options, param)
+    return local_layout(config.algorithm, config.options, param)
 
 
 class Binding:
@@ -58,25 +58,25 @@ class Binding:
 
     def __init__(
         self,
-        setups: Sequence[Setup],
+        configs: Sequence[GroupConfig],
         groups: Sequence[Group],
         place: tuple[int, int],
         given: Mapping[str, Any],
         grad: Tensor | None = None,
     ) -> None:
         self.group, position = place
-        setup, name = setups[self.group], label(groups, *place)
+        config, name = configs[self.group], label(groups, *place)
         param: Tensor = groups[self.group]["params"][position]
         self.param, self.name, self.sharding = param, name, Sharding.of(param)
-        self.layout = checked_layout(setup, param, name)
+        self.layout = checked_layout(config, param, name)
         self.first_index = first_index(param, self.layout.whole_shape)
         self.weight = param = local(param)
-        if problem := flaw(param):
+        if problem := check_dense(param):
             raise StepError(f"{name} {problem}")
         if overlaps_itself(param):
             raise StepError(f"{name} has elements that share memory; clone it first")
         try:
-            placed = Placed(setup.algorithm, self.layout, self.param, given, position=position)
+            placed = Placed(config.algorithm, self.layout, self.param, given, position=position)
         except StateError as error:
             remedy = "Mend it, or call reset_state()"
             raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
@@ -92,7 +92,7 @@ class Binding:
         self._homes: dict[str, Tensor] = {}
         self._rows: Tensor | None = None
         if grad is not None:
-            grad = self._strided(setup, grad)
+            grad = self._strided(config, grad)
         usable = param.is_contiguous() if self.layout.ordered else is_dense(param)
         if self._rows is None and (not usable or is_lazy(param)):
             order = torch.preserve_format if usable else torch.contiguous_format
@@ -110,7 +110,7 @@ class Binding:
         elif grad is not None and grad is not local(self.param.grad):
             self.staged_grad = grad
 
-    def _strided(self, setup: Setup, grad: Tensor) -> Tensor:
+    def _strided(self, config: GroupConfig, grad: Tensor) -> Tensor:
         """The gradient as a strided tensor. A sparse one may narrow the binding to its rows."""
         param, name = self.weight, self.name
         if self.sharding is not None:
@@ -120,7 +120,7 @@ class Binding:
             grad = grad.wait() if hasattr(grad, "trigger_wait") else grad  # type: ignore[attr-defined]
         if grad._is_zerotensor():  # Autograd's zeros, which have no memory.
             grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-        if grad.layout is torch.strided and (problem := flaw(grad)):
+        if grad.layout is torch.strided and (problem := check_dense(grad)):
             raise StepError(f"the gradient of {name} {problem}")
         same_kind = grad.dtype in WEIGHT_DTYPES and grad.is_complex() == param.is_complex()
         if grad.shape != param.shape or grad.device != param.device or not same_kind:
@@ -131,10 +131,10 @@ class Binding:
             )
         if grad.layout is torch.strided:
             return grad
-        way = setup.algorithm.sparse(setup.options)
+        way = config.algorithm.sparse(config.options)
         if way is None:
             raise StepError(
-                f"{name} has a sparse gradient, which {setup.algorithm.name} does not take; "
+                f"{name} has a sparse gradient, which {config.algorithm.name} does not take; "
                 "use sgd or adagrad for it, or make its layer with sparse=False"
             )
         if way == "dense" or not grad.is_sparse or grad.sparse_dim() != 1 or grad.dim() < 2:

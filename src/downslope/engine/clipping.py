@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from downslope.backends import transfers
+from downslope.backends.launch import PerTensor, maths_of
+from downslope.backends.selection import Backends
 from downslope.config.settings import Clip
 from downslope.distributed.collectives import Ranks, from_all_shards
-from downslope.engine.groups import Setup
+from downslope.engine.groups import GroupConfig
 from downslope.engine.plan import Work
 from downslope.engine.program import RESCALE, SCALE, load_gradient
-from downslope.kernels import transfers
-from downslope.kernels.backends import Backends
-from downslope.kernels.graph import Graph, Program
-from downslope.kernels.launch import PerTensor, maths_of
-from downslope.kernels.ops import wide
-from downslope.storage.layout import HISTORY, HISTORY_LENGTH
+from downslope.ir.graph import Graph, Program
+from downslope.ir.ops import to_float64
+from downslope.state.layout import HISTORY, HISTORY_LENGTH
 
 _TINY = 2.0**-60
 
@@ -33,9 +33,9 @@ def _program(dtype: torch.dtype, order: float, shrink: float | None) -> Program:
     graph = Graph()
     g = load_gradient(graph, dtype)
     if order == 2:
-        graph.reduce("total", "sum", wide(g) ** 2)
+        graph.reduce("total", "sum", to_float64(g) ** 2)
         if shrink:
-            graph.reduce("shrunk", "sum", (wide(g) * shrink) ** 2)
+            graph.reduce("shrunk", "sum", (to_float64(g) * shrink) ** 2)
     else:
         graph.reduce("total", "peak", abs(g))
     return graph.finish()
@@ -101,9 +101,9 @@ def _factor(limit: float, norm: Any) -> Any:
     return min(factor, 1.0) if isinstance(factor, float) else factor.clip(max=1.0)
 
 
-def has_percentile(setups: Sequence[Setup]) -> bool:
+def has_percentile(configs: Sequence[GroupConfig]) -> bool:
     """Whether any group clips to a percentile, for which the norms must come to the host."""
-    return any(setup.options.percentile_clipping < 100 for setup in setups)
+    return any(config.options.percentile_clipping < 100 for config in configs)
 
 
 class Measured(NamedTuple):
@@ -123,7 +123,7 @@ class Measured(NamedTuple):
 
 def measure(
     work: Sequence[Work],
-    setups: Sequence[Setup],
+    configs: Sequence[GroupConfig],
     clip: Clip,
     backends: Backends,
     ranks: Ranks,
@@ -133,7 +133,7 @@ def measure(
     """Read every gradient. With `wait`, the result is on the host."""
     order, count = clip.norm_type, len(work)
     norms = _whole_norms(work, order, backends)
-    if order != 2 and (clip.tensor_norm or has_percentile(setups)):
+    if order != 2 and (clip.tensor_norm or has_percentile(configs)):
         norms += _whole_norms(work, 2, backends)
     alone = not ranks.meshes and ranks.partition is None
     norms = transfers.fetch(norms) if wait and alone else transfers.together(norms)
@@ -166,13 +166,13 @@ class Scaling(NamedTuple):
 
 
 def scalings(
-    work: Sequence[Work], setups: Sequence[Setup], clip: Clip, measured: Measured
+    work: Sequence[Work], configs: Sequence[GroupConfig], clip: Clip, measured: Measured
 ) -> list[Scaling]:
     """The stages that clip norms, each acting on what the last one left."""
     shared = 1.0 if clip.global_norm is None else _factor(clip.global_norm, measured.overall)
     result = []
     for item, norms in zip(work, measured.lengths or measured.norms, strict=True):
-        scaling, percentile = Scaling(shared), setups[item.batch.group].options.percentile_clipping
+        scaling, percentile = Scaling(shared), configs[item.batch.group].options.percentile_clipping
         if clip.tensor_norm is not None or percentile < 100:
             with np.errstate(all="ignore"):
                 if clip.tensor_norm is not None:

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from downslope.backends import transfers
+from downslope.backends.selection import Backends
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.binding import Binding
-from downslope.engine.groups import Group, Setup, label, members, read_setups
+from downslope.engine.groups import Group, GroupConfig, label, members, read_configs
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Plan, State
 from downslope.engine.update import Update
 from downslope.errors import ConfigError, NonFiniteError, StepError
-from downslope.kernels import transfers
-from downslope.kernels.backends import Backends
-from downslope.schedules import pace
-from downslope.storage.tensors import flaw
+from downslope.schedules import scheduler
+from downslope.state.tensors import check_dense
 from downslope.validation import plain
 
 SKIPS_BEFORE_WARNING = 20
@@ -34,7 +34,7 @@ class Engine:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.backends = Backends(recipe.settings.backend)
-        self.pace = pace.Pace(recipe.settings)
+        self.scheduler = scheduler.Scheduler(recipe.settings)
         self.outcome = Outcome()
         self.rates: tuple[float, ...] = ()
         self.owners: dict[Tensor, str] = {}
@@ -43,15 +43,15 @@ class Engine:
         """The process group whose ranks each step weights of their own, if there is one."""
         self.others: set[Tensor] = set()
         """The listed parameters that other ranks of the partition step."""
-        self._torn = False
+        self._partially_updated = False
         self._skips = 0
         self._process = os.getpid()
-        self._setups: list[Setup] = []
+        self._configs: list[GroupConfig] = []
         self._plan: Plan | None = None
         self._in_flight: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_setups": [], "_plan": None, "_in_flight": []}
+        return self.__dict__ | {"_configs": [], "_plan": None, "_in_flight": []}
 
     def wait_for_pages(self) -> None:
         """Wait until the devices have written paged state back, so that the host may use it."""
@@ -62,30 +62,30 @@ class Engine:
     def restart(self, owners: dict[Tensor, str]) -> None:
         """Forget the old state, all of which has been replaced."""
         self.owners, self.outcome, self.rates = owners, Outcome(), ()
-        self._torn, self._skips, self._plan = False, 0, None
+        self._partially_updated, self._skips, self._plan = False, 0, None
 
-    def let_go(self) -> None:
+    def invalidate_plan(self) -> None:
         """Drop the references to the state's tensors, so that replaced ones are freed."""
         self._plan = None
 
     def require_whole(self) -> None:
         """Refuse to go on from a step that failed midway."""
-        if self._torn:
+        if self._partially_updated:
             raise StepError(
                 "an earlier step failed midway, so some weights are updated and others are not; "
                 "load a checkpoint of both model and optimizer, or call reset_state()"
             )
 
-    def setups(self, groups: Sequence[Group]) -> list[Setup]:
+    def configs(self, groups: Sequence[Group]) -> list[GroupConfig]:
         """The groups' algorithms and options, checked."""
-        self._setups = read_setups(groups, self._setups)
-        return self._setups
+        self._configs = read_configs(groups, self._configs)
+        return self._configs
 
     def check_owners(self, groups: Sequence[Group], state: State) -> None:
         """Refuse state that another algorithm made."""
-        setups = self.setups(groups)
+        configs = self.configs(groups)
         for at, position, param in members(groups):
-            name = setups[at].algorithm.name
+            name = configs[at].algorithm.name
             if (owner := self.owners.get(param, name)) != name and state.get(param):
                 raise ConfigError.at(
                     ("param_groups", at, "type"),
@@ -97,13 +97,13 @@ class Engine:
     def writing(self, paging_devices: Iterable[torch.device] = ()) -> Iterator[None]:
         """A block that must run to its end for weights and state to agree."""
         with Uninterrupted():
-            self._torn = True
+            self._partially_updated = True
             yield
             self._in_flight = [
                 transfers.streams_of(device).current_stream(device).record_event()
                 for device in paging_devices
             ]
-            self._torn = False
+            self._partially_updated = False
 
     def step(self, groups: Sequence[Group], state: State) -> None:
         """Clip and update."""
@@ -115,33 +115,35 @@ class Engine:
             return
         if not all(group.get("train_mode", True) for group in groups):
             raise StepError("the parameters hold evaluation weights; call train() before step()")
-        moves = self.pace.before_step(groups)
-        setups = self.setups(groups)
+        moves = self.scheduler.before_step(groups)
+        configs = self.configs(groups)
         if self._process != os.getpid():  # Paged state is still mapped to the parent's files.
             self._process, self._plan = os.getpid(), None
-        work = self._plan.work(groups, setups, state) if self._plan else None
+        work = self._plan.work(groups, configs, state) if self._plan else None
         plan, unsettled = self._plan, []
         if plan is None or work is None:
             self.wait_for_pages()
             self.check_owners(groups, state)
-            plan = Plan(groups, setups, state, plan, self.others)
+            plan = Plan(groups, configs, state, plan, self.others)
             work = plan.first_work()
             unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
         try:
-            update = Update(groups, setups, plan, work, self._recipe, self.backends, self.partition)
+            update = Update(
+                groups, configs, plan, work, self._recipe, self.backends, self.partition
+            )
             self._take(update, state, unsettled, moves)
         finally:
             self._plan = plan.without_leftovers()
 
     def _take(
-        self, update: Update, state: State, unsettled: Sequence[Binding], moves: pace.Moves
+        self, update: Update, state: State, unsettled: Sequence[Binding], moves: scheduler.Moves
     ) -> None:
         if update.prepare():
             with self.writing(update.plan.paging_devices):
                 if update.run_ahead():
-                    self.settle(unsettled, state)
+                    self.commit_state(unsettled, state)
                     self.outcome, self.rates, self._skips = update.run(), update.rates(), 0
-                    pace.apply(moves)
+                    scheduler.apply(moves)
                     return
         self.outcome = Outcome(update.grad_norm, skipped=True)
         problem = f"the gradient of {update.culprit()} is not finite"
@@ -152,26 +154,26 @@ class Engine:
             message = f"{self._skips} steps in a row were skipped: {problem}"
             warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
 
-    def settle(self, bindings: Sequence[Binding], state: State) -> None:
+    def commit_state(self, bindings: Sequence[Binding], state: State) -> None:
         """Make the bindings' state the optimizer's."""
         for binding in bindings:
             entry = state.setdefault(binding.param, {})
             entry.clear()
             entry.update(binding.state)
-            self.owners[binding.param] = self._setups[binding.group].algorithm.name
+            self.owners[binding.param] = self._configs[binding.group].algorithm.name
 
     def allocate(
         self, groups: Sequence[Group], state: State, *, having_grads: bool = False
     ) -> None:
         """Give state, at step 0, to the trainable parameters that have none."""
-        setups = self.setups(groups)
+        configs = self.configs(groups)
         bindings = [
-            Binding(setups, groups, (at, position), {})
+            Binding(configs, groups, (at, position), {})
             for at, position, param in members(groups)
             if (param.grad is not None if having_grads else param.requires_grad)
-            and not (state.get(param) or param in self.others or setups[at].algorithm.wraps)
+            and not (state.get(param) or param in self.others or configs[at].algorithm.wraps)
         ]
-        self.settle(bindings, state)
+        self.commit_state(bindings, state)
 
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
         """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
@@ -183,7 +185,7 @@ class Engine:
             return False
         params = [param for _, _, param in members(groups) if param.grad is not None]
         grads = (local(param.grad) for param in params)
-        is_real = any(state.values()) or any(flaw(grad) or grad.any() for grad in grads)
+        is_real = any(state.values()) or any(check_dense(grad) or grad.any() for grad in grads)
         meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
         return not Ranks(list(meshes), self.partition).any(is_real)
 

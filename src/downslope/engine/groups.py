@@ -10,9 +10,9 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.backends.fingerprints import identical
 from downslope.engine.program import Values
 from downslope.errors import ConfigError, Path, choices
-from downslope.kernels.fingerprints import identical
 from downslope.validation import plain, validate
 
 Group = dict[str, Any]
@@ -25,7 +25,7 @@ def _immutable(value: object) -> bool:
     return value is None or value is _MISSING or isinstance(value, float | int | str)
 
 
-class Setup:
+class GroupConfig:
     """The algorithm and the checked options that a group held at one moment."""
 
     def __init__(self, group: Mapping[str, Any], path: Path) -> None:
@@ -55,8 +55,8 @@ class Setup:
     def _look(self, group: Mapping[str, Any]) -> list[Any]:
         return [group.get(key, _MISSING) for key in self._keys]
 
-    def renewed(self, group: Group) -> "Setup | None":
-        """The group's setup now, if that needs no check: as when a schedule has moved the rate."""
+    def renewed(self, group: Group) -> "GroupConfig | None":
+        """The group's config now, if that needs no check: as when a schedule has moved the rate."""
         if self._may_change or not identical(self._look(group), self._seen):
             return None
         old, new = self.options.__dict__["lr"], plain(group.get("lr", _MISSING))
@@ -64,22 +64,23 @@ class Setup:
             return self
         if not (self._any_rate_will_do and old and type(new) is float and 0 < new < math.inf):
             return None
-        setup = copy(self)
-        setup._take(self.options.model_copy(update={"lr": new}))
-        return setup
+        config = copy(self)
+        config._take(self.options.model_copy(update={"lr": new}))
+        return config
 
-    def same_but_for_rate(self, other: "Setup") -> bool:
+    def same_but_for_rate(self, other: "GroupConfig") -> bool:
         """Whether nothing but `lr` differs."""
         if self._seen is other._seen:
             return True
-        ours, theirs = (setup.options.__dict__ | {"lr": 0} for setup in (self, other))
+        ours, theirs = (config.options.__dict__ | {"lr": 0} for config in (self, other))
         return self.algorithm is other.algorithm and ours == theirs
 
 
-def read_setups(groups: Sequence[Group], earlier: Sequence[Setup] = ()) -> list[Setup]:
-    """Each group's setup. Only groups that differ from `earlier` are checked again."""
+def read_configs(groups: Sequence[Group], earlier: Sequence[GroupConfig] = ()) -> list[GroupConfig]:
+    """Each group's config. Only groups that differ from `earlier` are checked again."""
     return [
-        (at < len(earlier) and earlier[at].renewed(group)) or Setup(group, ("param_groups", at))
+        (at < len(earlier) and earlier[at].renewed(group))
+        or GroupConfig(group, ("param_groups", at))
         for at, group in enumerate(groups)
     ]
 

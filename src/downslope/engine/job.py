@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage, Step
+from downslope.backends import transfers
+from downslope.backends.launch import Column, Extent, Kernel, PerTensor
+from downslope.backends.selection import Backends
 from downslope.engine.binding import Binding
-from downslope.engine.groups import Setup
+from downslope.engine.groups import GroupConfig
 from downslope.engine.plan import Work
 from downslope.engine.program import GATE, LIMIT, PEAK, Context, Values, trace
-from downslope.kernels import transfers
-from downslope.kernels.backends import Backends
-from downslope.kernels.launch import Column, Extent, Kernel, PerTensor
-from downslope.storage.layout import ROUNDING_SEED
-from downslope.storage.noise import FIRST, SEED, TICK
-from downslope.storage.tensors import as_real
+from downslope.state.codecs.noise import FIRST, SEED, TICK
+from downslope.state.layout import ROUNDING_SEED
+from downslope.state.tensors import as_real
 
 _MOST_STAGES = 31
 
@@ -53,11 +53,11 @@ class Job:
     """The `Step` that an algorithm sees. Nothing is written before `run`."""
 
     def __init__(
-        self, work: Work, setup: Setup, group: dict[str, Any], *, for_show: bool = False
+        self, work: Work, config: GroupConfig, group: dict[str, Any], *, for_show: bool = False
     ) -> None:
         self._for_show = for_show
-        self.batch, self._setup = work.batch, setup
-        self.algorithm, self.options, self.group = setup.algorithm, setup.options, group
+        self.batch, self._config = work.batch, config
+        self.algorithm, self.options, self.group = config.algorithm, config.options, group
         self.scalars = dict(work.scalars)
         self.t = int(self.scalars.pop("step")) + 1
         self.shape, sharding = self.batch.layout.whole_shape, self.batch.sharding
@@ -124,7 +124,7 @@ class Job:
                 self._stages.append(stage)
                 continue
             every, inner = (1, stage) if isinstance(stage, Pass) else (stage.every, stage.inner)
-            values = Values.of(inner.values).over(self._setup.values)
+            values = Values.of(inner.values).over(self._config.values)
             values.numbers.update(clipping)
             if seeds := self.batch.cells.get(ROUNDING_SEED):
                 tick = self.t * _MOST_STAGES + len(self._stages)

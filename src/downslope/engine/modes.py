@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from downslope.algorithms.base import Pass
+from downslope.backends.launch import Column
 from downslope.distributed.sharding import local
 from downslope.engine.batch import make_batches, paging_devices
 from downslope.engine.binding import Binding
@@ -15,8 +16,7 @@ from downslope.engine.job import Job
 from downslope.engine.plan import State, Work
 from downslope.engine.program import RESCALE, SCALE
 from downslope.engine.rounds import Rounds
-from downslope.kernels.launch import Column
-from downslope.storage.state import ASIDE
+from downslope.state.conform import ASIDE
 
 
 def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bool) -> None:
@@ -29,14 +29,14 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         return
     engine.require_whole()
     engine.check_owners(groups, state)
-    setups = engine.setups(groups)
+    configs = engine.configs(groups)
     changing = [
         at
         for at, group in enumerate(groups)
-        if setups[at].algorithm.modes and group.get("train_mode", True) != training
+        if configs[at].algorithm.modes and group.get("train_mode", True) != training
     ]
     bindings = [
-        Binding(setups, groups, (at, position), state[param])
+        Binding(configs, groups, (at, position), state[param])
         for at, position, param in members(groups)
         if at in changing and state.get(param, {}).get("step")
     ]
@@ -49,13 +49,13 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
             stacklevel=2,
         )
     jobs = []
-    batches = make_batches(computed, setups)
+    batches = make_batches(computed, configs)
     for batch in batches:
-        setup = setups[batch.group]
-        assert setup.algorithm.modes is not None
+        config = configs[batch.group]
+        assert config.algorithm.modes is not None
         work = Work(batch, Column.of([]), batch.scalars(["step"]) or {})
-        jobs.append(Job(work, setup, dict(groups[batch.group]), for_show=not training))
-        stages = [Pass(setup.algorithm.modes[training])]
+        jobs.append(Job(work, config, dict(groups[batch.group]), for_show=not training))
+        stages = [Pass(config.algorithm.modes[training])]
         jobs[-1].prepare(stages, {SCALE: 1.0, RESCALE: 1.0}, engine.backends)
     if not training:
         for binding in computed:
@@ -64,7 +64,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     with engine.writing(paging_devices(batches)):
         for binding in restored:
             binding.weight.copy_(local(binding.state.pop(ASIDE)))
-        engine.settle(bindings, state)
+        engine.commit_state(bindings, state)
         torch.autograd.graph.increment_version([binding.param for binding in bindings])
         Rounds(jobs).run()
         for at in changing:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from downslope.backends import transfers
 from downslope.distributed.collectives import Ranks
-from downslope.kernels import transfers
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Call
-from downslope.distributed.collectives import Parcel, crew_of, exchange
+from downslope.backends import transfers
+from downslope.distributed.collectives import ShardTransfer, exchange, shard_group
 from downslope.distributed.sharding import Sharding
 from downslope.engine.job import Job, PartialSums, call
-from downslope.kernels import transfers
 
 
 class Share:
@@ -20,7 +20,7 @@ class Share:
 
     def __init__(self, job: Job, sharding: Sharding, owners: list[int]) -> None:
         self._job, self._sharding, self._owners = job, sharding, owners
-        self.mine = [at for at, owner in enumerate(owners) if owner == crew_of(sharding).me]
+        self.mine = [at for at, owner in enumerate(owners) if owner == shard_group(sharding).me]
         self.t, self.shape, self.options = job.t, job.shape, job.options
         self.group, self.scalars, self.is_new = job.group, job.scalars, job.is_new
         self.values: dict[str, Any] = {}
@@ -41,7 +41,7 @@ class Share:
     def write(self, slot: str, stacked: Tensor) -> None:
         self._wholes[slot].copy_(stacked)
 
-    def parcels(self, *, inward: bool) -> Iterator[Parcel]:
+    def parcels(self, *, inward: bool) -> Iterator[ShardTransfer]:
         """`Array` slots come in for the step's first call, and go back after its last."""
         with_arrays = not (self._has_arrays if inward else self._job.has_calls())
         self._has_arrays = True
@@ -52,7 +52,7 @@ class Share:
                 for at, (part, owner) in enumerate(
                     zip(self._job.parts(key), self._owners, strict=True)
                 ):
-                    yield Parcel(
+                    yield ShardTransfer(
                         sharding,
                         shape,
                         part.view(sharding.local_shape(shape)),
@@ -70,7 +70,7 @@ def share_out(jobs: Sequence[Job]) -> dict[Job, Share]:
         assert job.sharding is not None
         load, owners = (
             loads.setdefault(
-                (job.sharding.team, type(job.options)), [0] * len(crew_of(job.sharding).ranks)
+                (job.sharding.team, type(job.options)), [0] * len(shard_group(job.sharding).ranks)
             ),
             [],
         )

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from downslope.backends.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
+from downslope.backends.launch import Column
 from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
 from downslope.engine.batch import Batch, make_batches, paging_devices
 from downslope.engine.binding import Binding, checked_layout
-from downslope.engine.groups import Group, Setup, members
-from downslope.kernels.fingerprints import UNUSABLE, Contents, fingerprints, identical, pack
-from downslope.kernels.launch import Column
-from downslope.storage.state import EXACT_COUNT
+from downslope.engine.groups import Group, GroupConfig, members
+from downslope.state.conform import EXACT_COUNT
 
 State = dict[Tensor, dict[str, Any]]
 _grad_of: Callable[[Tensor], Tensor] = attrgetter("grad")
@@ -31,13 +31,13 @@ class _Known(NamedTuple):
     """A binding, with the fingerprints of its watched tensors and its gradient's digest."""
 
     binding: Binding
-    setup: Setup
+    config: GroupConfig
     watched: list[Tensor]
     prints: list[list[int]]
     grad_type: type
 
 
-def _same_layout(binding: Binding, before: Setup, now: Setup) -> bool:
+def _same_layout(binding: Binding, before: GroupConfig, now: GroupConfig) -> bool:
     if now is before or now.same_but_for_rate(before):
         return True
     param = binding.param
@@ -68,28 +68,28 @@ class Plan:
     def __init__(
         self,
         groups: Sequence[Group],
-        setups: Sequence[Setup],
+        configs: Sequence[GroupConfig],
         state: State,
         old: "Plan | None",
         others: Collection[Tensor] = (),
     ) -> None:
         """`others` are the parameters that other ranks step."""
         active = [it for it in members(groups) if it[2].grad is not None and it[2] not in others]
-        kept = old.still_valid(setups, state) if old else {}
+        kept = old.still_valid(configs, state) if old else {}
         bindings = []
         for at, position, param in active:
             binding = kept.get((at, id(param)))
             if binding is None:
-                binding = Binding(setups, groups, (at, position), state.get(param, {}), param.grad)
+                binding = Binding(configs, groups, (at, position), state.get(param, {}), param.grad)
             bindings.append(binding)
-        self.batches = make_batches(bindings, setups)
+        self.batches = make_batches(bindings, configs)
         self.bindings = [binding for batch in self.batches for binding in batch.bindings]
         self.params = [binding.param for binding in self.bindings]
         self.meshes = list(dict.fromkeys(b.sharding.mesh for b in self.batches if b.sharding))
         self.has_flat = any(map(is_flat, self.params))
         self.paging_devices = paging_devices(self.batches)
         self._slices = list(pairwise([0, *accumulate(len(b.bindings) for b in self.batches)]))
-        self._setups = setups
+        self._configs = configs
         self._remember(groups, state)
 
     def _remember(self, groups: Sequence[Group], state: State) -> None:
@@ -97,7 +97,7 @@ class Plan:
         watched = [binding.watched() for binding in reusable]
         grads = [local(binding.param.grad) for binding in reusable]
         self._known = [
-            _Known(binding, self._setups[binding.group], tensors, prints, type(grad))
+            _Known(binding, self._configs[binding.group], tensors, prints, type(grad))
             for binding, tensors, prints, grad in zip(
                 reusable, watched, _prints(watched, grads), grads, strict=True
             )
@@ -124,15 +124,17 @@ class Plan:
         self._digests = fingerprints(pack(grads))[:, 1].tobytes()
         self._samples = {(b.group, b.param.shape, b.param.dtype): b for b in reusable}.values()
 
-    def still_valid(self, setups: Sequence[Setup], state: State) -> dict[tuple[int, int], Binding]:
+    def still_valid(
+        self, configs: Sequence[GroupConfig], state: State
+    ) -> dict[tuple[int, int], Binding]:
         """The bindings that a new plan can take over, by group and parameter."""
         candidates = [
             known
             for known in self._known
             if type(known.binding.param.grad) is known.grad_type
-            and known.binding.group < len(setups)
+            and known.binding.group < len(configs)
             and known.binding.holds(state.get(known.binding.param, {}))
-            and _same_layout(known.binding, known.setup, setups[known.binding.group])
+            and _same_layout(known.binding, known.config, configs[known.binding.group])
         ]
         grads = [_grad_of(known.binding.param) for known in candidates]
         prints = _prints([known.watched for known in candidates], grads)
@@ -153,12 +155,12 @@ class Plan:
         grads = [
             local(b.param.grad) if b.staged_grad is None else b.staged_grad for b in self.bindings
         ]
-        work = self._work(Column.of(grads), self._setups)
+        work = self._work(Column.of(grads), self._configs)
         assert work is not None
         return work
 
     def work(
-        self, groups: Sequence[Group], setups: Sequence[Setup], state: State
+        self, groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
     ) -> list[Work] | None:
         """The work of a later step, or None if anything has changed."""
         if not (
@@ -170,15 +172,15 @@ class Plan:
             and all(map(identical, [group["params"] for group in groups], self._lists))
         ):
             return None
-        if not identical(setups, self._setups):
-            old = self._setups
-            changed = {at for at, now in enumerate(setups) if not now.same_but_for_rate(old[at])}
-            if any(setups[at].algorithm is not old[at].algorithm for at in changed):
+        if not identical(configs, self._configs):
+            old = self._configs
+            changed = {at for at, now in enumerate(configs) if not now.same_but_for_rate(old[at])}
+            if any(configs[at].algorithm is not old[at].algorithm for at in changed):
                 return None
             samples = [b for b in self._samples if b.group in changed]
-            if not all(_same_layout(b, old[b.group], setups[b.group]) for b in samples):
+            if not all(_same_layout(b, old[b.group], configs[b.group]) for b in samples):
                 return None
-            self._setups = setups
+            self._configs = configs
         listed = list(map(_grad_of, self._listed))
         if list(map(type, listed)) != self._grad_types:
             return None
@@ -196,13 +198,13 @@ class Plan:
         addresses = prints[:, 0]
         if prints[:, 1].tobytes() != self._digests or UNUSABLE in addresses.tolist():
             return None
-        work = self._work(Column(tensors, addresses), setups)
+        work = self._work(Column(tensors, addresses), configs)
         return work if work is None or all(_in_range(w.scalars["step"]) for w in work) else None
 
-    def _work(self, grads: Column, setups: Sequence[Setup]) -> list[Work] | None:
+    def _work(self, grads: Column, configs: Sequence[GroupConfig]) -> list[Work] | None:
         work = []
         for batch, (start, end) in zip(self.batches, self._slices, strict=True):
-            scalars = batch.scalars(("step", *setups[batch.group].algorithm.scalars))
+            scalars = batch.scalars(("step", *configs[batch.group].algorithm.scalars))
             if scalars is None:
                 return None
             column = Column(grads.tensors[start:end], grads.addresses[start:end])

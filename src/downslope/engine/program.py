@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from downslope.algorithms.base import Rule
-from downslope.kernels.graph import Graph, Program, Value
-from downslope.kernels.ops import maximum, minimum
-from downslope.storage.codecs import FLOAT_NAMES, Codec, Plain
-from downslope.storage.halves import float_codec
-from downslope.storage.layout import Format
-from downslope.storage.noise import draws
+from downslope.ir.graph import Graph, Program, Value
+from downslope.ir.ops import maximum, minimum
+from downslope.state.codecs.base import FLOAT_NAMES, Codec, Plain
+from downslope.state.codecs.half import float_codec
+from downslope.state.codecs.noise import draws
+from downslope.state.layout import Format
 
 # The spaces keep these apart from any name that a rule can use.
 SCALE, RESCALE = "gradient scale", "gradient rescale"

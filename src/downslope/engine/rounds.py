@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from downslope.algorithms.base import Call, Joint
+from downslope.backends import transfers
 from downslope.distributed.collectives import Ranks, from_all_shards
-from downslope.engine.groups import Setup
+from downslope.engine.groups import GroupConfig
 from downslope.engine.job import Job, PartialSums
 from downslope.engine.owners import run_calls, share_out
-from downslope.kernels import transfers
 
 
 def _fetch_values(jobs: Sequence[Job], others: Sequence[Any]) -> list[Any]:
@@ -28,7 +28,7 @@ class Rounds:
         self,
         jobs: Sequence[Job],
         ranks: Ranks | None = None,
-        groups: Sequence[tuple[Setup, dict[str, Any]]] = (),
+        groups: Sequence[tuple[GroupConfig, dict[str, Any]]] = (),
     ) -> None:
         self._jobs, self._ranks, self._groups = jobs, ranks or Ranks(), groups
         self._shares = share_out(jobs)
@@ -71,8 +71,8 @@ class Rounds:
         by_rank[self._ranks.place()] = own  # Not its copy: the stage adds to these values.
         arrived: dict[Joint, list[Any]] = {}
         for joint, at, values in (entry for rank in by_rank for entry in rank):
-            setup, group = self._groups[at]
-            step = SimpleNamespace(options=setup.options, group=group, values=values)
+            config, group = self._groups[at]
+            step = SimpleNamespace(options=config.options, group=group, values=values)
             arrived.setdefault(joint, []).append(step)
         for joint, steps in arrived.items():
             joint.function(steps)

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from downslope.backends.selection import Backends
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
 from downslope.engine import clipping
-from downslope.engine.groups import Group, Setup
+from downslope.engine.groups import Group, GroupConfig
 from downslope.engine.job import Job, can_run_ahead, share_workspace
 from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Plan, Work
 from downslope.engine.program import GATE, LIMIT
 from downslope.engine.rounds import Rounds
 from downslope.errors import ConfigError, StepError
-from downslope.kernels.backends import Backends
 
 
 class Update:
@@ -27,23 +27,25 @@ class Update:
     def __init__(
         self,
         groups: Sequence[Group],
-        setups: Sequence[Setup],
+        configs: Sequence[GroupConfig],
         plan: Plan,
         work: Sequence[Work],
         recipe: Recipe,
         backends: Backends,
         partition: Any,
     ) -> None:
-        self._groups, self._setups, self.plan, self._work = groups, setups, plan, work
+        self._groups, self._configs, self.plan, self._work = groups, configs, plan, work
         self._clip, self._backends = recipe.clip, backends
         self._ranks = Ranks(plan.meshes, partition)
-        self._by_percentile = clipping.has_percentile(setups)
+        self._by_percentile = clipping.has_percentile(configs)
         self._clips_norm = self._by_percentile or bool(
             self._clip.global_norm or self._clip.tensor_norm
         )
         self.nonfinite = recipe.settings.nonfinite or ("skip" if self._clips_norm else "propagate")
-        self._running = _advance(groups, setups)
-        self._jobs = [Job(it, setups[it.batch.group], self._running[it.batch.group]) for it in work]
+        self._running = _advance(groups, configs)
+        self._jobs = [
+            Job(it, configs[it.batch.group], self._running[it.batch.group]) for it in work
+        ]
         self._scalings = [clipping.Scaling()] * len(work)
         self._gated = False
         self.grad_norm: Any = None
@@ -59,7 +61,7 @@ class Update:
             # Where a joint stage must wait for the device anyway, the decision comes with its sums.
             wait = self._by_percentile or (decides and not any(map(can_run_ahead, stages)))
             measured = clipping.measure(
-                self._work, self._setups, clip, self._backends, self._ranks, wait=wait
+                self._work, self._configs, clip, self._backends, self._ranks, wait=wait
             )
             self.grad_norm, self._norms = measured.overall, measured.norms
             self._gated = decides and isinstance(self.grad_norm, Tensor)
@@ -67,12 +69,12 @@ class Update:
                 shared[GATE] = self.grad_norm.isfinite()
             elif decides and not math.isfinite(self.grad_norm):
                 return False
-            self._scalings = clipping.scalings(self._work, self._setups, clip, measured)
+            self._scalings = clipping.scalings(self._work, self._configs, clip, measured)
         for job, its_stages, scaling in zip(self._jobs, stages, self._scalings, strict=True):
             arguments = clipping.scale_arguments(scaling.factor, job.options.maximize)
             job.prepare(its_stages, arguments | shared, self._backends)
         share_workspace(self._jobs)
-        groups = list(zip(self._setups, self._running, strict=True))
+        groups = list(zip(self._configs, self._running, strict=True))
         self._rounds = Rounds(self._jobs, self._ranks, groups)
         return True
 
@@ -93,8 +95,8 @@ class Update:
             job.count()
             scaling.remember()
             flags += scaling.acts, *job.limited
-        for group, setup, values in zip(self._groups, self._setups, self._running, strict=True):
-            group.update({key: values[key] for key in setup.running})
+        for group, config, values in zip(self._groups, self._configs, self._running, strict=True):
+            group.update({key: values[key] for key in config.running})
         differs = self._clip.value or (self._ranks.partition and self._clips_norm)
         return Outcome.of(self.grad_norm, flags, self._ranks if differs else None)
 
@@ -102,8 +104,8 @@ class Update:
         """Each group's rate in this step."""
         counts = {job.batch.group: job.t for job in self._jobs}
         return tuple(
-            setup.algorithm.rate(setup.options, counts.get(at, 1), self._running[at])
-            for at, setup in enumerate(self._setups)
+            config.algorithm.rate(config.options, counts.get(at, 1), self._running[at])
+            for at, config in enumerate(self._configs)
         )
 
     def culprit(self) -> str:
@@ -116,7 +118,7 @@ class Update:
         return next(names, "all parameters together")
 
     def _check_flat(self, measures: bool) -> None:
-        joins = any(setup.algorithm.joint for setup in self._setups)
+        joins = any(config.algorithm.joint for config in self._configs)
         if self._ranks.partition is None and (measures or joins):
             needs = "gradient norms" if measures else "sums over all weights"
             raise StepError(
@@ -127,13 +129,13 @@ class Update:
             raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
 
 
-def _advance(groups: Sequence[Group], setups: Sequence[Setup]) -> list[dict[str, Any]]:
+def _advance(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> list[dict[str, Any]]:
     """Copies of the groups' running values, moved on to this step."""
     running = []
     kin: dict[Any, list[Any]] = {}
-    for group, setup in zip(groups, setups, strict=True):
-        running.append({key: group.get(key, start) for key, start in setup.running.items()})
-        kin.setdefault(setup.algorithm, []).append((setup.options, running[-1]))
+    for group, config in zip(groups, configs, strict=True):
+        running.append({key: group.get(key, start) for key, start in config.running.items()})
+        kin.setdefault(config.algorithm, []).append((config.options, running[-1]))
     for algorithm, theirs in kin.items():
         try:
             algorithm.advance(theirs)

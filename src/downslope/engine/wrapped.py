@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from downslope.distributed.sharding import is_dtensor, is_flat
-from downslope.engine.groups import Group, Setup
+from downslope.engine.groups import Group, GroupConfig
 from downslope.engine.plan import State
 from downslope.errors import ConfigError, StepError
-from downslope.storage.state import StateError
-from downslope.storage.tensors import as_real, moved
+from downslope.state.conform import StateError
+from downslope.state.tensors import as_real, moved
 
 _VECTORS = ("d", "prev_flat_grad", "old_dirs", "old_stps")
 
@@ -22,10 +22,10 @@ def _distinct(group: Group) -> list[Tensor]:
 
 
 def step_wrapped(
-    setup: Setup, group: Group, state: State, closure: Callable[[], Any] | None
+    config: GroupConfig, group: Group, state: State, closure: Callable[[], Any] | None
 ) -> Any:
     """One step, which calls `closure` as often as it needs to."""
-    kind = setup.algorithm.wraps
+    kind = config.algorithm.wraps
     if kind is None:
         raise ConfigError.at("type", "cannot change from lbfgs; build another optimizer")
     for param in group["params"]:
@@ -35,10 +35,10 @@ def step_wrapped(
             entry.update({key: moved(value, param.device) for key, value in entry.items()})
     if closure is None:
         raise StepError(
-            f"{setup.algorithm.name} evaluates the loss several times per step; "
+            f"{config.algorithm.name} evaluates the loss several times per step; "
             "pass step() a closure that zeroes the gradients, runs backward and returns the loss"
         )
-    options = {name: getattr(setup.options, name) for name in setup.options.offered()}
+    options = {name: getattr(config.options, name) for name in config.options.offered()}
     inner = kind(_distinct(group), **options)
     inner.state, group["max_eval"] = state, inner.defaults["max_eval"]
     # Without torch's hook wrapper, which has already run around our own step.

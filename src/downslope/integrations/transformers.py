@@ -12,7 +12,7 @@ from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
 from downslope.integrations.shared import fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
-from downslope.schedules.schedulers import PassiveScheduler
+from downslope.schedules.torch_interface import PassiveScheduler
 from downslope.validation import Problems
 
 __all__ = ["Trainer"]

@@ -19,7 +19,7 @@ S = TypeVar("S", bound=type[Schedule] | type[LRScheduler])
 
 
 def _all() -> dict[str, type[Schedule] | type[LRScheduler]]:
-    importlib.import_module("downslope.config.dialects")  # Its types are slow to import up front.
+    importlib.import_module("downslope.compat.dialects")  # Its types are slow to import up front.
     torchs = {
         name: kind
         for name, kind in vars(lr_scheduler).items()

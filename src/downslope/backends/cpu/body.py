@@ -1,0 +1,199 @@
+"""Emits a program's loops over one chunk of a tensor, as explicit vectors with a masked tail."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from downslope.backends.cpu.instructions import TYPES, Lanes, emit_prefetch
+from downslope.backends.cpu.machine import ENTRY
+from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
+
+WIDTH = 16
+"""Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed.
+Programs with blocks take twice as many, which fills a vector with their 8-bit codes."""
+_I64 = TYPES["i64"]
+_START = {"sum": 0, "peak": 0, "block_max": -(2**31), "block_min": 2**31 - 1}
+_COMBINE = {"sum": "sum", "peak": "max", "block_max": "max", "block_min": "min"}
+
+
+def _item(builder: Any, row: Any, at: int) -> Any:
+    return builder.load(builder.gep(row, [_I64(at)]))
+
+
+def body_module(program: Program, span: int) -> str:
+    """A function of the addresses of four table rows: chunk, addresses, arguments and results.
+
+    A chunk is a run of spans, and a span is up to `span` elements of one row.
+    """
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(TYPES["i32"], 4 * [_I64]), ENTRY)
+    builder = ir.IRBuilder(function.append_basic_block())
+    chunk, *rows = (
+        builder.inttoptr(address, TYPES[dtype].as_pointer())
+        for address, dtype in zip(function.args, ("i64", "i64", "f64", "f64"), strict=True)
+    )
+    first, end, *place, columns = (_item(builder, chunk, at) for at in range(1, 6))
+    cells = [cgutils.alloca_once_value(builder, value) for value in place]
+    body = _Body(builder, program, *rows)
+    with cgutils.for_range(builder, end, first) as loop:
+        start, left = map(builder.load, cells)
+        goes_on = builder.icmp_signed(">", left, _I64(span))
+        length = builder.select(goes_on, _I64(span), left)
+        body.emit(start, length, loop.index)
+        builder.store(builder.add(start, length), cells[0])
+        builder.store(builder.select(goes_on, builder.sub(left, length), columns), cells[1])
+    builder.ret(TYPES["i32"](0))
+    return str(module)
+
+
+class _Body:
+    """A program with block reductions takes two loops. The first updates the elements and finds
+    the reductions; the second encodes, from values that the first one left on the stack.
+    """
+
+    def __init__(
+        self, builder: Any, program: Program, addresses: Any, arguments: Any, results: Any
+    ) -> None:
+        self._builder, self._program, self._nodes = builder, program, program.nodes
+        self._arguments, self._results = arguments, results
+        self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH * (1 + program.blocked))
+        self._bases = {
+            name: builder.inttoptr(_item(builder, addresses, at), TYPES[buffer.dtype].as_pointer())
+            for at, (name, buffer) in enumerate(program.buffers.items())
+        }
+        self._scalars: dict[int, Any] = {}
+        self._block: Any = None
+        self._emit_scalars(i for i, node in self._nodes.items() if node.level is Level.TENSOR)
+
+    def emit(self, start: Any, length: Any, block: Any) -> None:
+        """The code for `length` elements from `start`, which are block number `block`."""
+        self._start, self._length, self._block = start, length, block
+        nodes, program = self._nodes, self._program
+        late: set[int] = set()
+        for index, node in nodes.items():
+            if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
+                late.add(index)
+        stores = {n: i for n, i in program.stores.items() if program.buffers[n].level > Level.BLOCK}
+        early_stores = {name: index for name, index in stores.items() if index not in late}
+        late_stores = {name: index for name, index in stores.items() if index in late}
+        blockwise = {i: (n.op, n.args[0]) for i, n in nodes.items() if n.op in BLOCK_REDUCTIONS}
+        folds = [*program.reductions.values(), *blockwise.values()]
+
+        first = self._needs([*early_stores.values(), *(index for _, index in folds)], set())
+        second = self._needs(late_stores.values(), first)
+        carried = {
+            index: cgutils.alloca_once(self._builder, TYPES[nodes[index].dtype], BLOCK)
+            for index in sorted(first & second)
+            if nodes[index].dtype != "bool"
+        }
+        self._emit_scalars(i for i in nodes if i not in late and i not in self._scalars)
+        folded = self._loop(first, early_stores, folds, save=carried, restore={})
+        self._add_to_results(folded)
+        self._scalars.update(zip(blockwise, folded[len(program.reductions) :], strict=True))
+        self._emit_scalars(sorted(late - set(blockwise)))
+        for name, index in program.stores.items():
+            if name not in stores:
+                self._store(self._one, name, self._block, index, self._scalars[index])
+        if late_stores:
+            self._loop(second, late_stores, [], save={}, restore=carried)
+
+    def _needs(self, roots: Iterable[int], given: set[int]) -> set[int]:
+        """The element-level nodes that `roots` depend on, looking no further than `given` ones."""
+        needed = set(roots)
+        for index in reversed(self._nodes):
+            node = self._nodes[index]
+            flag = node.dtype == "bool"  # Cheaper to compute again than to keep.
+            if index in needed and node.level is Level.ELEMENT and (flag or index not in given):
+                needed.update(node.args)
+        return {index for index in needed if self._nodes[index].level is Level.ELEMENT}
+
+    def _emit_scalars(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            node = self._nodes[index]
+            if node.op == "argument":
+                at = self._program.arguments.index(node.attr)
+                self._scalars[index] = _item(self._builder, self._arguments, at)
+            elif node.op == "constant":
+                number = int(node.attr) if node.dtype == "i32" else float(node.attr)
+                self._scalars[index] = TYPES[node.dtype](number)
+            elif node.level is not Level.ELEMENT:
+                self._scalars[index] = self._value(self._one, index, self._block, self._scalars)
+
+    def _value(
+        self, lanes: Lanes, index: int, offset: Any, values: dict[int, Any], mask: Any = None
+    ) -> Any:
+        node = self._nodes[index]
+        if node.op == "load":
+            stored = self._program.buffers[node.attr].dtype
+            return lanes.load(self._bases[node.attr], offset, stored, node.dtype, mask)
+        if node.op == "position":
+            return lanes.positions(offset)
+        args = [values[arg] for arg in node.args]
+        return lanes.compute(node, args, self._nodes[node.args[-1]].dtype)
+
+    def _store(
+        self, lanes: Lanes, name: str, offset: Any, index: int, value: Any, mask: Any = None
+    ) -> None:
+        stored = self._program.buffers[name].dtype
+        lanes.store(self._bases[name], offset, stored, self._nodes[index].dtype, value, mask)
+
+    def _loop(
+        self,
+        indices: set[int],
+        stores: dict[str, int],
+        folds: list[tuple[str, int]],
+        save: dict[int, Any],
+        restore: dict[int, Any],
+    ) -> list[Any]:
+        """Compute nodes for the whole span, write `stores`, and return each fold's result."""
+        builder, nodes, lanes = self._builder, self._nodes, self._many
+        kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
+        starts = (TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds)
+        cells = [cgutils.alloca_once_value(builder, lanes.spread(start)) for start in starts]
+        used = {arg for index in indices for arg in nodes[index].args}
+        used |= {*stores.values(), *(index for _, index in folds)}
+        values = {i: lanes.spread(scalar) for i, scalar in self._scalars.items() if i in used}
+
+        def one_vector(at: Any, mask: Any) -> None:
+            offset = builder.add(self._start, at)
+            if restore:
+                self._fetch_ahead(offset, lanes.width)
+            for index in sorted(indices):
+                dtype = nodes[index].dtype
+                if index in restore:
+                    values[index] = lanes.load(restore[index], at, dtype, dtype)
+                else:
+                    values[index] = self._value(lanes, index, offset, values, mask)
+                if index in save:
+                    lanes.store(save[index], at, dtype, dtype, values[index])
+            for name, index in stores.items():
+                self._store(lanes, name, offset, index, values[index], mask)
+            for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
+                old = builder.load(cell)
+                new = lanes.combine(*kind, old, values[index])
+                builder.store(new if mask is None else builder.select(mask, new, old), cell)
+
+        whole = builder.and_(self._length, _I64(-lanes.width))
+        with cgutils.for_range_slice(builder, _I64(0), whole, _I64(lanes.width)) as (at, _):
+            one_vector(at, None)
+        with builder.if_then(builder.icmp_signed("<", whole, self._length)):
+            one_vector(whole, lanes.below(builder.sub(self._length, whole)))
+        return [lanes.fold(*kind, builder.load(x)) for kind, x in zip(kinds, cells, strict=True)]
+
+    def _fetch_ahead(self, offset: Any, width: int) -> None:
+        """The second loop reads nothing from memory, so it asks for the next block meanwhile."""
+        for name, (dtype, level) in self._program.buffers.items():
+            size = int(dtype[1:]) // 8
+            element = self._builder.gep(self._bases[name], [offset])
+            address = self._builder.ptrtoint(element, _I64)
+            for line in range(0, width * size, 64) if level is Level.ELEMENT else ():
+                emit_prefetch(self._builder, address, _I64(BLOCK * size + line))
+
+    def _add_to_results(self, folded: list[Any]) -> None:
+        for at, (kind, index) in enumerate(self._program.reductions.values()):
+            cell = self._builder.gep(self._results, [_I64(at)])
+            value = self._one.cast(folded[at], self._nodes[index].dtype, "f64")
+            total = self._one.combine(_COMBINE[kind], "f64", self._builder.load(cell), value)
+            self._builder.store(total, cell)

@@ -1,0 +1,160 @@
+"""The LLVM instruction for each operation of a graph, on one lane or on a vector of them."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from downslope.ir.graph import Node
+
+TYPES = {
+    "f16": ir.HalfType(),
+    "f32": ir.FloatType(),
+    "f64": ir.DoubleType(),
+    "i8": ir.IntType(8),
+    "u8": ir.IntType(8),
+    "i16": ir.IntType(16),
+    "i32": ir.IntType(32),
+    "i64": ir.IntType(64),
+}
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTEGER = {"and": "and_", "or": "or_", "shr": "lshr"}
+_COMPARE = {"lt": "<", "le": "<=", "eq": "=="}
+
+
+def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
+    """Start the cache line at `address + offset` on its way. Returns `address`."""
+    byte, word = TYPES["i8"].as_pointer(), TYPES["i32"]
+    signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    target = builder.inttoptr(builder.add(address, offset), byte)
+    builder.call(hint, [target, word(0), word(3), word(1)])
+    return address
+
+
+class Lanes:
+    """Emits instructions that work on `width` elements at once.
+
+    No instruction carries a fast-math flag, so each rounds as IEEE 754 says on every CPU.
+    """
+
+    def __init__(self, builder: Any, width: int) -> None:
+        self.builder = builder
+        self.width = width
+
+    def type(self, dtype: str) -> Any:
+        """The LLVM type of `width` values."""
+        return TYPES[dtype] if self.width == 1 else ir.VectorType(TYPES[dtype], self.width)
+
+    def spread(self, scalar: Any) -> Any:
+        """The same value in every lane."""
+        if self.width == 1:
+            return scalar
+        empty = ir.Constant(ir.VectorType(scalar.type, self.width), ir.Undefined)
+        first = self.builder.insert_element(empty, scalar, TYPES["i32"](0))
+        return self.builder.shuffle_vector(first, empty, ir.Constant(self.type("i32"), None))
+
+    def positions(self, first: Any) -> Any:
+        """The index of each lane, as i32, given the first one's."""
+        start = self.spread(self.builder.trunc(first, TYPES["i32"]))
+        if self.width == 1:
+            return start
+        return self.builder.add(start, ir.Constant(self.type("i32"), list(range(self.width))))
+
+    def below(self, count: Any) -> Any:
+        """A mask of the first `count` lanes."""
+        limit = self.spread(self.builder.trunc(count, TYPES["i32"]))
+        return self.builder.icmp_signed("<", self.positions(TYPES["i64"](0)), limit)
+
+    def load(self, base: Any, offset: Any, stored: str, dtype: str, mask: Any = None) -> Any:
+        """Read values of type `stored` at any alignment, and widen them to `dtype`.
+
+        The memory of lanes outside the `mask` is not touched, and they are zero.
+        """
+        pointer, kind = self._pointer(base, offset, stored), self.type(stored)
+        if mask is None:
+            return self.cast(self.builder.load(pointer, align=1), stored, dtype)
+        operands = pointer, TYPES["i32"](1), mask, kind(None)
+        return self.cast(self._call("masked.load", stored, kind, *operands), stored, dtype)
+
+    def store(
+        self, base: Any, offset: Any, stored: str, dtype: str, value: Any, mask: Any = None
+    ) -> None:
+        """The reverse of `load`."""
+        narrow, pointer = self.cast(value, dtype, stored), self._pointer(base, offset, stored)
+        if mask is None:
+            self.builder.store(narrow, pointer, align=1)
+        else:
+            self._call(
+                "masked.store", stored, ir.VoidType(), narrow, pointer, TYPES["i32"](1), mask
+            )
+
+    def _pointer(self, base: Any, offset: Any, dtype: str) -> Any:
+        element = self.builder.gep(base, [offset])
+        return self.builder.bitcast(element, self.type(dtype).as_pointer())
+
+    def cast(self, value: Any, source: str, target: str) -> Any:
+        """Convert by value."""
+        if source == target:
+            return value
+        if source == "bool":
+            return self.cast(self.builder.zext(value, self.type("i32")), "i32", target)
+        grows = int(target[1:]) > int(source[1:])
+        if source[0] == target[0] == "f":
+            name = "fpext" if grows else "fptrunc"
+        elif "f" in (source[0], target[0]):
+            name = "fptosi" if source[0] == "f" else "sitofp"
+        else:
+            name = ("zext" if source[0] == "u" else "sext") if grows else "trunc"
+        return getattr(self.builder, name)(value, self.type(target))
+
+    def compute(self, node: Node, args: list[Any], dtype: str) -> Any:
+        """The result of `node`, whose last operand is of type `dtype`."""
+        builder, op, is_float = self.builder, node.op, dtype[0] == "f"
+        if op == "cast":
+            return self.cast(args[0], dtype, node.dtype)
+        if op == "bitcast":
+            return builder.bitcast(args[0], self.type(node.dtype))
+        if op == "round_f16":
+            return self.cast(self.cast(args[0], "f32", "f16"), "f16", "f32")
+        if op == "where":
+            return builder.select(*args)
+        if op in _COMPARE:
+            return (builder.fcmp_ordered if is_float else builder.icmp_signed)(_COMPARE[op], *args)
+        if op in ("max", "min"):
+            return self.combine(op, dtype, *args)
+        if op == "abs" and not is_float:
+            return self.combine("max", dtype, args[0], builder.sub(args[0].type(None), args[0]))
+        if op in ("abs", "sqrt"):
+            return self._call("fabs" if op == "abs" else op, dtype, args[0].type, args[0])
+        return getattr(builder, _FLOAT[op] if is_float else _INTEGER.get(op, op))(*args)
+
+    def combine(self, op: str, dtype: str, a: Any, b: Any) -> Any:
+        """The `sum`, `max` or `min` of two values. NaN wins."""
+        builder, relation = self.builder, ">" if op == "max" else "<"
+        if op == "sum":
+            return builder.fadd(a, b)
+        if dtype[0] != "f":
+            return builder.select(builder.icmp_signed(relation, a, b), a, b)
+        chosen = builder.select(builder.fcmp_ordered(relation, a, b), a, b)
+        return builder.select(builder.fcmp_unordered("uno", a, a), a, chosen)
+
+    def fold(self, op: str, dtype: str, vector: Any) -> Any:
+        """Combine all lanes into one, in a fixed order."""
+        width = self.width
+        while width > 1:
+            width //= 2
+            mask = ir.VectorType(TYPES["i32"], width)
+            low, high = (
+                self.builder.shuffle_vector(vector, vector, mask(list(range(at, at + width))))
+                for at in (0, width)
+            )
+            vector = self.combine(op, dtype, low, high)
+        return self.builder.extract_element(vector, TYPES["i32"](0))
+
+    def _call(self, name: str, dtype: str, result: Any, *args: Any) -> Any:
+        suffix = f"v{self.width}" * (self.width > 1) + dtype.replace("u", "i")
+        name = f"llvm.{name}.{suffix}" + ".p0" * name.startswith("masked")
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, args)

@@ -1,0 +1,105 @@
+"""Turns an LLVM module into machine code in this process, through the disk cache.
+
+Numba's own cache cannot tell a damaged file from a good one, and needs Numba imported. This one
+keeps plain object code, which llvmlite loads in a few milliseconds.
+"""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding as llvm
+
+from downslope.backends import disk_cache
+
+ENTRY = "downslope_kernel"
+"""The name of the function that a module is made for."""
+_lock = threading.Lock()
+_loaded: dict[str, tuple[int, Any]] = {}
+"""Each kernel's address, and the engine that keeps its code mapped."""
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@cache
+def _cpu() -> tuple[str, str]:
+    """The CPU's name and features, which Numba's environment variables can narrow."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return name or llvm.get_host_cpu_name(), features
+
+
+def _target_machine() -> Any:
+    """A code generator for this CPU, set up as Numba sets up its own."""
+    name, features = _cpu()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    reloc = {"x86": "static", "ppc": "pic"}.get(target.name[:3], "default")
+    return target.create_target_machine(
+        cpu=name, features=features, opt=3, reloc=reloc, codemodel="jitdefault", jit=True
+    )
+
+
+@cache
+def _toolchain() -> bytes:
+    """Everything beside the description that decides the code."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    facts = (version("numba"), llvmlite.__version__, llvm.get_process_triple(), _cpu())
+    return hashlib.sha256(repr(facts).encode() + sources).digest()
+
+
+def _object_code(text: str) -> bytes:
+    module, machine = llvm.parse_assembly(text), _target_machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    for function in module.functions:
+        if function.name != ENTRY and not function.is_declaration:
+            function.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    tools = llvm.create_pass_builder(machine, tuning)
+    tools.getModulePassManager().run(module, tools)
+    code: bytes = machine.emit_object(module)
+    # LLVM ends the process when it cannot resolve a symbol, so such code must never be loaded.
+    if any(helper in code for helper in (b"__extendhf", b"__trunc", b"__gnu_")):
+        raise RuntimeError("this CPU has no float16 conversion instructions")
+    if any(prefix in code for prefix in (b"numba_", b"NRT_", b"PyErr_")):
+        raise RuntimeError("the kernel needs Numba's run-time library; unset NUMBA_OPT")
+    return code
+
+
+def entry_point(description: str, build: Callable[[], str]) -> int:
+    """The address of a function, which stays valid until the process ends.
+
+    `build` returns its module as text, and is called only if `description` is not in the cache.
+    """
+    with _lock:
+        key = hashlib.sha256(_toolchain() + description.encode()).hexdigest()
+        if key not in _loaded:
+            code = disk_cache.read(key)
+            if code is None:
+                code = _object_code(build())
+                disk_cache.write(key, code)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            address = engine.get_function_address(ENTRY)
+            if not address:
+                raise RuntimeError("the compiled kernel has no entry point")
+            _loaded[key] = address, engine
+        return _loaded[key][0]

@@ -1,0 +1,108 @@
+"""Chooses the back end for a device, and builds kernels on it."""
+
+import warnings
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from downslope.backends.launch import Kernel
+from downslope.backends.torch_backend import TorchKernel
+from downslope.errors import ConfigError
+from downslope.ir.graph import Program
+
+BackendName = Literal["auto", "numba", "triton", "torch"]
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _objection(backend: str, device: torch.device) -> str | None:
+    """Why a back end cannot serve a device. ROCm's devices are called cuda too."""
+    if backend == "numba" and device.type not in ("cpu", "meta"):
+        return f"'numba' runs on the CPU only, but a parameter is on {device}"
+    if backend != "triton":
+        return None
+    if device.type not in ("cuda", "cpu", "meta"):
+        return f"there are no fused kernels for {device.type}"
+    if not _has_triton():
+        return "Triton is not installed (pip install triton)"
+    from downslope.backends.triton.functions import is_interpreted
+
+    if device.type == "cpu" and not is_interpreted():
+        return "'triton' takes CPU parameters only with TRITON_INTERPRET=1 in the environment"
+    if device.type == "cuda" and is_interpreted():
+        return "TRITON_INTERPRET=1 is set, and the interpreter cannot reach a GPU's memory"
+    return None
+
+
+def check_backend(choice: BackendName, device: torch.device) -> None:
+    """Refuse a back end that cannot serve the device."""
+    if objection := _objection(choice, device):
+        raise ConfigError.at("backend", f"{objection}; use 'auto' or 'torch'")
+
+
+class Backends:
+    """One optimizer's choice of back end."""
+
+    def __init__(self, choice: BackendName) -> None:
+        self.choice = choice
+        self._fallen: set[torch.device] = set()
+        self._warned = False
+
+    def _wanted(self, device: torch.device) -> str:
+        fused = "numba" if device.type in ("cpu", "meta") else "triton"
+        return fused if self.choice == "auto" else self.choice
+
+    def name(self, device: torch.device) -> str:
+        """The back end that serves a device."""
+        wanted = self._wanted(device)
+        return "torch" if device in self._fallen or _objection(wanted, device) else wanted
+
+    def kernel(self, program: Program, device: torch.device) -> Kernel:
+        """The program, compiled and ready to launch."""
+        wanted = self._wanted(device)
+        if wanted == "torch" or device in self._fallen:
+            return _torch_kernel(program, device)
+        try:
+            reason = _objection(wanted, device)
+            if reason is None:
+                return (
+                    _numba_kernel(program) if wanted == "numba" else _triton_kernel(program, device)
+                )
+        except Exception as error:
+            reason = f"the {wanted.title()} kernel failed ({type(error).__name__}: {error})"
+        if self.choice != "auto":
+            raise ConfigError.at("backend", f"{reason}; use 'auto' or 'torch'")
+        if not self._warned:
+            warnings.warn(
+                f"downslope is using its slower torch back end, because {reason}. "
+                "Pass backend='torch' to choose it without this warning.",
+                stacklevel=2,
+            )
+        self._warned = True
+        self._fallen.add(device)
+        return _torch_kernel(program, device)
+
+
+@lru_cache(1024)
+def _numba_kernel(program: Program) -> Kernel:
+    from downslope.backends.cpu.kernel import NumbaKernel
+
+    return NumbaKernel(program)
+
+
+@lru_cache(1024)
+def _triton_kernel(program: Program, device: torch.device) -> Kernel:
+    from downslope.backends import self_check
+    from downslope.backends.triton.kernel import TritonKernel
+
+    kernel = TritonKernel(program, device)
+    self_check.check(kernel, program, device)
+    return kernel
+
+
+_torch_kernel = lru_cache(1024)(TorchKernel)

@@ -1,0 +1,1 @@
+"""Reads the files and checkpoints of other libraries."""

@@ -1,0 +1,154 @@
+"""Ludwig's `learning_rate_scheduler` block, and its older flat spellings."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from downslope.algorithms.options import Count
+from downslope.compat.draft import B, Draft
+from downslope.compat.ludwig.curves import DECAY_KEYS, WARMUP_KEYS, Ludwig
+from downslope.compat.ludwig.trainer import Trainer
+from downslope.errors import Path, choices
+from downslope.validation import Block, brief
+
+FLAT = {
+    "decay": "decay",
+    "decay_rate": "decay_rate",
+    "decay_steps": "decay_steps",
+    "staircase": "staircase",
+    "learning_rate_warmup_epochs": "warmup_evaluations",
+    "reduce_learning_rate_on_plateau": "reduce_on_plateau",
+    "reduce_learning_rate_on_plateau_patience": "reduce_on_plateau_patience",
+    "reduce_learning_rate_on_plateau_rate": "reduce_on_plateau_rate",
+    "reduce_learning_rate_eval_metric": "reduce_eval_metric",
+    "reduce_learning_rate_eval_split": "reduce_eval_split",
+}
+"""Keys that stood in the trainer before Ludwig 0.7, with their names in the scheduler block."""
+_CURVE_KEYS = ("decay", *WARMUP_KEYS, *(key for keys in DECAY_KEYS.values() for key in keys))
+_FALLING = ("loss", "_error", "cross_entropy", "perplexity", "huber", "corn")
+"""The endings of Ludwig's metrics of which less is better."""
+_RISING = """
+    accuracy accuracy_micro anomaly_auroc bleu f1_max hits_at_k jaccard precision r2 recall roc_auc
+    rouge sequence_accuracy specificity token_accuracy
+"""
+_WITHOUT_MOMENTUM = ("adadelta", "adafactor", "adagrad", "lbfgs")
+
+
+class _Plateau(Block):
+    reduce_on_plateau: Count = 0
+    reduce_on_plateau_patience: Count = 10
+    reduce_on_plateau_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
+    reduce_eval_metric: str = "loss"
+    reduce_eval_split: Literal["training", "validation", "test"] = "training"
+
+
+class _Keys:
+    """The scheduler's keys, wherever in the trainer each of them stands."""
+
+    def __init__(self, section: Mapping[str, Any], trainer: Path, draft: Draft) -> None:
+        self.path, self.draft = (*trainer, "learning_rate_scheduler"), draft
+        block = draft.mapping(section.get("learning_rate_scheduler"), self.path)
+        self._moved: dict[str, Path] = {}
+        if "type" in block and "decay" not in block and block["type"] in tuple(DECAY_KEYS):
+            block["decay"], self._moved["decay"] = block.pop("type"), (*self.path, "type")
+            self.note("decay", "is read as decay. Ludwig ignores it, and does not decay")
+        self.given = draft.keep(block, (*_CURVE_KEYS, *_Plateau.model_fields), self.path)
+        for old in filter(section.__contains__, FLAT):
+            key, value = FLAT[old], section[old]
+            if key in self.given:
+                draft.note((*trainer, old), f"is not used: learning_rate_scheduler.{key} wins")
+                continue
+            if isinstance(value, bool) and key == "decay":
+                value = "exponential" if value else None
+            elif isinstance(value, bool) and key == "reduce_on_plateau":
+                value = int(value)
+            self.given[key], self._moved[key] = value, (*trainer, old)
+
+    def origin(self, key: str) -> Path:
+        return self._moved.get(key, (*self.path, key))
+
+    def note(self, key: str, message: str) -> None:
+        self.draft.note(self.origin(key), message)
+
+    def read(self, model: type[B]) -> B:
+        return self.draft.read_scattered(model, self.given, self.origin)
+
+
+def _plateau(o: _Plateau, keys: _Keys) -> dict[str, Any]:
+    if not o.reduce_on_plateau:
+        for key, field in _Plateau.model_fields.items():
+            if getattr(o, key) != field.default:
+                keys.note(key, "is not used, as reduce_on_plateau is 0")
+        return {}
+    metric, falls = o.reduce_eval_metric, o.reduce_eval_metric.endswith(_FALLING)
+    if not falls and metric not in _RISING.split():
+        hint = choices(metric, ["loss", *_RISING.split()])
+        message = f"unknown metric {brief(metric)}. {hint}; or one of Ludwig's errors and losses"
+        keys.draft.problems.add(keys.origin("reduce_eval_metric"), message)
+    message = f"call optimizer.observe with the {o.reduce_eval_split} {metric} at each evaluation"
+    if o.reduce_on_plateau > 1:
+        message += ". Each reduction counts once; Ludwig applies the earlier ones twice for a batch"
+    keys.note("reduce_on_plateau", message)
+    keys.draft.origins["schedule", "plateau", "factor"] = keys.origin("reduce_on_plateau_rate")
+    return {
+        "mode": "min" if falls else "max",
+        "factor": o.reduce_on_plateau_rate,
+        "patience": o.reduce_on_plateau_patience,
+        "max_reductions": o.reduce_on_plateau,
+        "metric": metric,
+    }
+
+
+def _curve(o: Ludwig, keys: _Keys) -> dict[str, Any]:
+    """The keys that act under this decay. Saved files have all the others, at their defaults."""
+    used = ("decay", *DECAY_KEYS.get(o.decay or "", ()), *(() if o.own_warmup else WARMUP_KEYS))
+    changed = [key for key in _CURVE_KEYS if getattr(o, key) != Ludwig.model_fields[key].default]
+    for key in changed:
+        if key not in used:
+            keys.note(key, f"is not used with decay: {o.decay or 'null'}")
+    if o.decay == "polynomial" and (o.warmup_fraction or o.warmup_evaluations):
+        keys.note("decay", "falls from the end of the warmup. Ludwig subtracts the warmup twice")
+    if o.decay == "one_cycle" and o.max_lr is None:
+        keys.note(
+            "decay",
+            "peaks at the learning rate. Without max_lr, Ludwig peaks at the learning rate over "
+            "div_factor and final_div_factor",
+        )
+    shares = o.wsd_warmup_fraction + o.wsd_stable_fraction + o.wsd_decay_fraction
+    if o.decay == "wsd" and not math.isclose(shares, 1):
+        keys.note("wsd_decay_fraction", "is not used: as in Ludwig, the decay takes what is left")
+    return {key: getattr(o, key) for key in changed if key in used}
+
+
+def _lengths(o: Ludwig, run: Trainer, k: int) -> dict[str, int]:
+    """The trainer's keys that the curve depends on."""
+    names = ["steps_per_checkpoint", "checkpoints_per_epoch"] if o.needs_interval else []
+    names += ["train_steps"] if (run.train_steps or 0) % k else []
+    return {name: getattr(run, name) for name in names if getattr(run, name)}
+
+
+def read(
+    section: Mapping[str, Any], run: Trainer, optimizer: Mapping[str, Any], path: Path, draft: Draft
+) -> None:
+    """Put the schedule into the recipe, if the rate ever changes."""
+    keys = _Keys(section, path, draft)
+    o, reductions = keys.read(Ludwig), keys.read(_Plateau)
+    acts = o.decay or o.warmup_fraction or o.warmup_evaluations or reductions.reduce_on_plateau
+    if acts and optimizer.get("type") == "adafactor" and "lr" not in optimizer:
+        draft.note(keys.path, "is not used: under relative_step, adafactor sets its own rate")
+        return
+    schedule: dict[str, Any] = {}
+    if curve := _curve(o, keys):
+        lengths = _lengths(o, run, draft.recipe.get("accumulation_steps", 1))
+        schedule = {"type": Ludwig.name, "interval": "micro_batch", **curve, **lengths}
+        draft.origins |= {("schedule", key): keys.origin(key) for key in curve}
+        draft.origins |= {("schedule", key): (*path, key) for key in lengths}
+    if o.decay == "one_cycle" and optimizer.get("type") in _WITHOUT_MOMENTUM:
+        schedule["cycle_momentum"] = False
+        keys.note("decay", "cycles the rate alone. Ludwig refuses an optimizer without momentum")
+    if plateau := _plateau(reductions, keys):
+        schedule = {"type": "constant", **schedule, "plateau": plateau}
+    if schedule:
+        draft.put("schedule", schedule, keys.path)

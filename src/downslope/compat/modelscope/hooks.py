@@ -1,0 +1,48 @@
+"""Where the options of a ModelScope hook stand: in its block's `options`, or in a hook block."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from downslope.compat.draft import B, Draft
+from downslope.errors import Path
+from downslope.validation import brief
+
+
+class Options(NamedTuple):
+    """A hook's options, each with its path in the source."""
+
+    values: dict[str, Any]
+    origins: dict[str, Path]
+    hook: Any
+    """The type of the hook block, if there is one."""
+
+    def read(self, model: type[B], draft: Draft) -> B:
+        """The model's keys, checked."""
+        return draft.read_scattered(model, self.values, self.origins.__getitem__)
+
+
+class Hook(NamedTuple):
+    """One of the two hooks that drive the optimizer and the scheduler."""
+
+    block: str
+    """The key of its block. The hook block is the same with `_hook`."""
+    keys: Collection[str]
+    adding: tuple[str, ...]
+    """Hook types whose keys join the `options`."""
+    replacing: tuple[str, ...]
+    """Hook types whose keys take the place of the `options`."""
+
+    def options(self, section: Mapping[str, Any], given: Any, path: Path, draft: Draft) -> Options:
+        """The options in effect, from the block's `given` ones and the section's hook block."""
+        inner, outer = (*path, self.block, "options"), (*path, f"{self.block}_hook")
+        own, hook = draft.mapping(given, inner), draft.mapping(section.get(str(outer[-1])), outer)
+        kind = hook.pop("type", None)
+        if kind in self.replacing and own:
+            draft.note(inner, f"is not used: as in ModelScope, {kind} takes its place")
+            own = {}
+        elif kind not in (None, *self.adding, *self.replacing):
+            draft.note(outer, f"is not used: {brief(kind)} is code that only ModelScope can run")
+            hook = {}
+        own, hook = draft.keep(own, self.keys, inner), draft.keep(hook, self.keys, outer)
+        origins = {key: (*inner, key) for key in own} | {key: (*outer, key) for key in hook}
+        return Options(own | hook, origins, kind)

@@ -1,0 +1,71 @@
+"""ModelScope's `optimizer` block: a torch class with its arguments, accumulation and clipping."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from downslope.algorithms.options import Positive, PositiveCount
+from downslope.compat.draft import Draft
+from downslope.compat.modelscope.hooks import Hook
+from downslope.config.blocks import TORCH_FLAGS
+from downslope.errors import Path, squeezed
+from downslope.validation import Block
+
+_HOOK = Hook(
+    "optimizer",
+    keys=("cumulative_iters", "grad_clip"),
+    adding=("TorchAMPOptimizerHook", "ApexAMPOptimizerHook"),
+    replacing=("OptimizerHook",),
+)
+_REFUSED = {
+    "asgd": "ASGD is not offered; use SGD, or torch.optim",
+    "rprop": "Rprop is not offered; use RMSprop, or torch.optim",
+    "sparseadam": "SparseAdam is not offered; use Adam or Adagrad, or torch.optim",
+    "adafactor": "torch's Adafactor is another algorithm than ours; for ours, use a native recipe",
+}
+
+
+class _Accumulation(Block):
+    cumulative_iters: PositiveCount = 1
+
+
+class _Clip(Block):
+    max_norm: Positive
+    norm_type: Annotated[float, Field(ge=1, allow_inf_nan=True)] = 2.0
+    error_if_nonfinite: bool = False
+
+
+def _put_clip(data: Any, path: Path, draft: Draft) -> None:
+    o = draft.read(_Clip, draft.keep(draft.mapping(data, path), _Clip.model_fields, path), path)
+    if "max_norm" in o.model_fields_set:
+        order = {} if o.norm_type == 2 else {"norm_type": o.norm_type}
+        draft.put("clip", {"global_norm": o.max_norm, **order}, path)
+    if o.error_if_nonfinite:
+        draft.put("nonfinite", "raise", (*path, "error_if_nonfinite"))
+
+
+def read(section: Mapping[str, Any], train: Path, draft: Draft) -> int:
+    """Put the optimizer and its options into the recipe. Returns the micro-batches per step."""
+    data, path = section.get("optimizer"), (*train, "optimizer")
+    block: dict[str, Any] = {"type": data} if isinstance(data, str) else draft.mapping(data, path)
+    if data is None:
+        draft.problems.add(path, "is missing; expected a mapping with a torch.optim class as type")
+    options = _HOOK.options(section, block.pop("options", None), train, draft)
+    if options.hook in _HOOK.adding:
+        draft.note((*train, "optimizer_hook"), "asks for mixed precision, which is up to your loop")
+    name = squeezed(str(block.get("type")))
+    if name in _REFUSED:
+        draft.problems.add((*path, "type"), _REFUSED[name])
+    elif name == "muon":
+        block.setdefault("fallback", None)  # torch's takes every matrix, and refuses the rest.
+    for flag in TORCH_FLAGS:
+        if block.pop(flag, None):
+            draft.note((*path, flag), "is not used: it picks one of torch's implementations")
+    if name not in _REFUSED and (block or isinstance(data, Mapping)):
+        draft.put("optimizer", block, path)
+    if (clip := options.values.get("grad_clip")) is not None:
+        _put_clip(clip, options.origins["grad_clip"], draft)
+    if (k := options.read(_Accumulation, draft).cumulative_iters) > 1:
+        draft.put("accumulation_steps", k, options.origins["cumulative_iters"])
+    return k

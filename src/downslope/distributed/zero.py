@@ -1,0 +1,144 @@
+"""ZeRO-1: each rank keeps the state of some of the parameters, and updates those."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from downslope.distributed.collectives import objects_from
+from downslope.distributed.sharding import is_dtensor, is_flat
+from downslope.errors import CheckpointError, ConfigError
+from downslope.optimizer import Optimizer
+from downslope.state.tensors import moved
+
+_PASSED_ON = "recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory", "to"
+
+
+class Zero(ZeroRedundancyOptimizer):
+    """torch's partition and broadcast, around an optimizer of ours. `zero` makes one.
+
+    That optimizer, `optim`, lists all parameters and steps only this rank's. So names, rounding
+    seeds and checkpoints are those of one process.
+    """
+
+    def __init__(self, whole: Optimizer, process_group: Any) -> None:
+        params = [param for group in whole.param_groups for param in group["params"]]
+        if whole.recipe.optimizer.algorithm.wraps:
+            raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
+        if any(is_dtensor(param) or is_flat(param) for param in params):
+            raise ConfigError.at("params", "are sharded already; use build in place of zero")
+        if len(set(params)) < len(params):
+            raise ConfigError.at("params", "has a parameter twice; list each once")
+        groups: Any = [{"params": group["params"]} for group in whole.param_groups]
+        constructor: Any = lambda _: whole  # noqa: E731
+        super().__init__(groups, constructor, process_group)
+        self.param_groups, self.defaults = whole.param_groups, whole.defaults
+        self._gathered: dict[Any, Any] | None = None
+        self._gathered_on: int | None = None
+        self._take_a_share()
+
+    @property
+    def state(self) -> Any:
+        """This rank's share of the state."""
+        return self.optim.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if "optim" in vars(self):
+            self.optim.state = state
+
+    def _take_a_share(self) -> None:
+        own = self._partition_parameters()[self.rank]
+        self.optim.partition(self.process_group, [p for group in own for p in group["params"]])
+
+    def _verify_same_dense_param_type(self) -> None:
+        """Dtypes may differ, as nothing is put into buckets."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PASSED_ON:
+            return getattr(self.optim, name)
+        raise AttributeError(name)
+
+    def _note_change(self) -> None:
+        self._gathered = self._gathered_on = None
+        # torch.distributed.checkpoint steps an optimizer with no entries, which all ranks or none
+        # must do. So a rank whose share has no state keeps an empty one.
+        vars(self.optim)["state"].setdefault(self._all_params[0], {})
+
+    def reset_state(self) -> None:
+        """As `Optimizer.reset_state`. All ranks must call it."""
+        self._gathered = self._gathered_on = None
+        self.optim.reset_state()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters. All ranks must call it."""
+        if not self.initialized:
+            super().add_param_group(param_group)
+            return
+        self.optim.add_param_group(param_group)
+        self._gathered = self._gathered_on = None
+        self._clear_cache()
+        self._take_a_share()
+
+    def _sync_params(self) -> None:
+        self._note_change()
+        super()._sync_params()  # type: ignore[misc]
+        torch.autograd.graph.increment_version([p for g in self.param_groups for p in g["params"]])
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Gather the state on one rank, which alone may call `state_dict` until the next step."""
+        gathered = self.gathered_on(to)
+        self._gathered, self._gathered_on = gathered and gathered["state"], to
+
+    def gathered_on(self, to: int | None, state_bits: int | None = None) -> Any:
+        """The one-process checkpoint on rank `to`, or on all; None on the others."""
+        if any(objects_from(self.process_group, any(self.state.values()))):
+            self.optim._engine.allocate(self.param_groups, self.state)
+        own, cpu = self.optim.state_dict(state_bits=state_bits), torch.device("cpu")
+        own["state"] = {
+            at: {key: moved(value, cpu) for key, value in entry.items()}
+            for at, entry in own["state"].items()
+            if entry
+        }
+        parts: Any = [None] * self.world_size if to in (None, self.rank) else None
+        if to is None:
+            dist.all_gather_object(parts, own["state"], group=self.process_group)
+        else:
+            dist.gather_object(own["state"], parts, group=self.process_group, group_dst=to)
+        if parts is None:
+            return None
+        return own | {"state": dict(sorted(item for part in parts for item in part.items()))}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The one-process checkpoint. All ranks must call it, unless it is consolidated."""
+        if self._gathered_on is None:
+            return dict(self.gathered_on(None))
+        if self._gathered is None:
+            raise CheckpointError(
+                f"the state is consolidated on rank {self._gathered_on}; ask there"
+            )
+        return dict(self.optim.state_dict(), state=self._gathered)
+
+    def load_state_dict(self, state_dict: dict[str, Any], **options: bool) -> None:
+        """Load a whole checkpoint, of which each rank keeps its share."""
+        self.optim.load_state_dict(state_dict, **options)
+        self._gathered = self._gathered_on = None
+        if state_dict["state"]:
+            self._note_change()
+
+    def _set_mode(self, switch: Any) -> None:
+        modes = [group.get("train_mode") for group in self.param_groups]
+        switch()
+        if modes != [group.get("train_mode") for group in self.param_groups]:
+            self._sync_params()
+
+    def train(self) -> None:
+        """As `Optimizer.train`. All ranks must call it."""
+        self._set_mode(self.optim.train)
+
+    def eval(self) -> None:
+        """As `Optimizer.eval`. All ranks must call it."""
+        self._set_mode(self.optim.eval)
+
+    eval_weights = Optimizer.eval_weights

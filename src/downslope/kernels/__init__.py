@@ -1,1 +1,0 @@
-"""Elementwise programs and the back ends that run them. Nothing here knows about optimizers."""

@@ -1,0 +1,198 @@
+"""Schedules behind torch's `LRScheduler` interface."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from downslope.algorithms.options import Count
+from downslope.errors import CheckpointError, ConfigError, choices, squeezed
+from downslope.schedules.base import Share, Warmup
+from downslope.schedules.lengths import RunLength, Span
+from downslope.schedules.registry import parse_schedule, schedule_types
+from downslope.schedules.scheduler import is_progress
+from downslope.schedules.timeline import BASE, STEP, Timeline, write
+from downslope.validation import Block, brief, plain, validate
+
+
+def as_metric(value: Any) -> float:
+    """An observed metric as a number."""
+    if not isinstance(number := plain(value), int | float):
+        raise ConfigError.at("metric", f"got {brief(value)}; expected one number")
+    return float(number)
+
+
+class _OverGroups(LRScheduler):
+    """A scheduler that reports the groups' rates. It skips torch's set-up, which takes a step."""
+
+    _step_count = 0  # Accelerate adds to it while it accumulates.
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def get_last_lr(self) -> list[Any]:
+        return [plain(group["lr"]) for group in self.optimizer.param_groups]
+
+    def get_lr(self) -> list[Any]:
+        return self.get_last_lr()
+
+    @property
+    def _last_lr(self) -> list[Any]:  # type: ignore[override]
+        return self.get_last_lr()
+
+
+class PassiveScheduler(_OverGroups):
+    """For frameworks that insist on a scheduler. It reads the rates and changes nothing."""
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """The steps that the schedule has taken."""
+        return int(self.optimizer.param_groups[0].get(STEP, 0))
+
+    def step(self, epoch: Any = None) -> None:
+        """Does nothing: the optimizer moves its own schedule."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the optimizer's checkpoint has the schedule's position."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Does nothing."""
+
+
+class TimelineScheduler(_OverGroups):
+    """Drives any optimizer by one of our schedules."""
+
+    def __init__(self, optimizer: Optimizer, timeline: Timeline) -> None:
+        super().__init__(optimizer)
+        self._timeline = timeline
+        self._progress: list[dict[str, Any]] = []
+        self._go_to([timeline.start(0)], fresh=True)
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """The steps taken."""
+        return int(self._progress[0][STEP])
+
+    def _go_to(self, progress: list[dict[str, Any]], *, fresh: bool = False) -> None:
+        """A group that has no progress of its own joins the first."""
+        groups = self.optimizer.param_groups
+        own = [] if fresh else progress[: len(groups)]
+        own += [progress[0] | {BASE: float(g.get(BASE, g["lr"]))} for g in groups[len(own) :]]
+        changes = [self._timeline.changes(*pair) for pair in zip(groups, own, strict=True)]
+        for group, change, entry in zip(groups, changes, own, strict=True):
+            write(group, change | {BASE: entry[BASE]})
+        self._progress = own
+
+    def step(self, epoch: None = None) -> None:  # type: ignore[override]
+        """Move on by one optimizer step."""
+        if epoch is not None:
+            raise ConfigError.at("step", "takes no argument; give a metric to observe()")
+        self._go_to([entry | {STEP: entry[STEP] + 1} for entry in self._progress])
+
+    def observe(self, metric: Any) -> None:
+        """Report a metric, for the schedule's `plateau`."""
+        value = as_metric(metric)
+        self._go_to([entry | self._timeline.observed(entry, value) for entry in self._progress])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"progress": deepcopy(self._progress)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "progress" not in state_dict:
+            raise CheckpointError("this is another kind of scheduler's state; build that kind")
+        self._go_to(deepcopy(state_dict["progress"]))
+
+
+class WarmupScheduler(_OverGroups):
+    """Multiplies another scheduler's rates, while that one runs as if it were alone."""
+
+    def __init__(self, base: LRScheduler, warmup: Warmup, length: int) -> None:
+        super().__init__(base.optimizer)
+        self.base_scheduler, self._warmup, self._length = base, warmup, length
+        self.last_epoch = 0
+        self._warm(self.get_last_lr())
+
+    def _set(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            write(group, {"lr": rate})
+
+    def _warm(self, rates: list[float]) -> None:
+        self._plain_rates = rates
+        self._set([rate * self._warmup.multiplier(self.last_epoch, self._length) for rate in rates])
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        """Step the base scheduler, which gets any arguments, such as a plateau's metric."""
+        if self.last_epoch < self._length:
+            self._set(self._plain_rates)
+        try:
+            self.base_scheduler.step(*args, **kwargs)
+            self.last_epoch += 1
+        finally:
+            self._warm(self.get_last_lr())
+
+    def state_dict(self) -> dict[str, Any]:
+        base = self.base_scheduler.state_dict()
+        return {"last_epoch": self.last_epoch, "rates": list(self._plain_rates), "base": base}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.base_scheduler.load_state_dict(state_dict["base"])
+        self.last_epoch = state_dict["last_epoch"]
+        self._warm(list(state_dict["rates"]))
+
+
+class _WarmupOptions(Block):
+    warmup_iters: Count
+    warmup_ratio: Share = 0.1
+
+
+_WARMUPS = {f"{kind.title()}Warmup": kind for kind in ("constant", "linear", "exponential")}
+
+
+def _wrap(config: Mapping[str, Any], base: LRScheduler | None) -> LRScheduler:
+    name = config["type"]
+    kinds = [kind for known, kind in _WARMUPS.items() if squeezed(known) == squeezed(name)]
+    if not kinds:
+        raise ConfigError.at("type", f"unknown warmup {name!r}. {choices(name, _WARMUPS)}")
+    if base is None:
+        raise ConfigError.at("base_scheduler", f"is missing; {name} wraps a scheduler, so pass one")
+    o = validate(_WarmupOptions, {key: config[key] for key in config if key != "type"})
+    warmup = validate(Warmup, {"type": kinds[0], "steps": o.warmup_iters, "ratio": o.warmup_ratio})
+    return WarmupScheduler(base, warmup, o.warmup_iters)
+
+
+def build_scheduler(
+    config: Mapping[str, Any] | str,
+    *,
+    optimizer: Optimizer | None = None,
+    base_scheduler: LRScheduler | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+) -> LRScheduler:
+    """An `LRScheduler` for any torch optimizer, from a schedule block.
+
+    One of torch's types, with only torch's arguments, gives torch's own class. `ConstantWarmup`,
+    `LinearWarmup` and `ExponentialWarmup` take `warmup_iters` and `warmup_ratio`, and wrap
+    `base_scheduler`. Every other type needs `optimizer`.
+    """
+    from downslope.schedules.torch_types import TorchSchedule
+
+    block = {"type": config} if isinstance(config, str) else config
+    name = block.get("type") if isinstance(block, Mapping) else None
+    if isinstance(name, str) and name.lower().endswith("warmup") and name not in schedule_types():
+        return _wrap(block, base_scheduler)
+    schedule = parse_schedule(block, ())
+    if optimizer is None:
+        raise ConfigError.at("optimizer", f"is missing; {schedule.name} drives one, so pass one")
+    if base_scheduler is not None:
+        raise ConfigError.at("base_scheduler", f"is for warmups only, and {schedule.name} is none")
+    if any(is_progress(key) for group in optimizer.param_groups for key in group):
+        message = "has a schedule of its own; use optimizer.scheduler, or leave that schedule out"
+        raise ConfigError.at("optimizer", message)
+    lengths = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
+    run = validate(RunLength, lengths)
+    if isinstance(schedule, TorchSchedule) and not schedule.has_extras():
+        return schedule.instance(optimizer, Span(run, "step", ()))
+    return TimelineScheduler(optimizer, Timeline(schedule, run, ()))

@@ -1,0 +1,1 @@
+"""How values are encoded in memory. A codec's code becomes part of each kernel."""

@@ -1,0 +1,135 @@
+"""8-bit codes, in blocks of 256 values that never cross a row.
+
+A positive float's bit pattern, read as an integer, is nearly its logarithm. So codes that are
+evenly spaced in bit patterns have the same relative precision over a block's whole range, and
+cost only integer operations. Each block keeps two int32 values: the `base` pattern, and the
+`spacing` between codes. Rounding is stochastic, since a slow average would otherwise stall.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from downslope.ir.graph import BLOCK, Graph, Level, Value
+from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, where
+from downslope.state.codecs.base import Buffers, Codec, Noise, Shape, rows_and_columns
+
+_MAGNITUDE, _INFINITY, _BINADE = 0x7FFFFFFF, 0x7F800000, 1 << 23
+_TOO_LARGE = _INFINITY - 2 * _BINADE
+"""From 8.5e37 up, a value counts as infinite, which leaves the codes room above the largest."""
+
+
+def code_keys(key: str) -> tuple[str, str, str]:
+    """The keys of a coded slot's tensors in the state."""
+    return f"{key}_codes", f"{key}_base", f"{key}_spacing"
+
+
+def _range(bits: Value) -> tuple[Value, Value]:
+    """The patterns of the block's smallest value but zero, and of its largest finite one."""
+    # Each addition wraps the values that must not count round to the losing end.
+    headroom = 2**31 - _TOO_LARGE
+    high = maximum(block_max(bits + headroom), headroom) - headroom
+    below_low = block_min(bits + _MAGNITUDE) ^ 0x80000000
+    return where(below_low < 0, high, minimum(below_low, high - 1) + 1), high
+
+
+def _spacing(width: Value, intervals: int) -> Value:
+    """`width / intervals`, rounded up, and at least 1."""
+    estimate = (width.to("f32") * (1 / intervals)).to("i32")
+    return maximum(estimate + (estimate * intervals < width).to("i32"), 1)
+
+
+def _level(distance: Value, spacing: Value, intervals: int, noise: Noise) -> Value:
+    """`distance / spacing`, rounded up or down at random, from 0 to `intervals`."""
+    # It is worked out in 65536ths, so that the noise is added exactly.
+    fine = distance.to("f32") * (65536 / spacing.to("f32"))
+    return minimum((fine.to("i32") + noise()) >> 16, intervals)
+
+
+@dataclass(frozen=True)
+class BlockQuantizer(Codec):
+    """What both codes share."""
+
+    stochastic = True
+    blocked = True
+    storage: ClassVar[tuple[str, torch.dtype]]
+
+    def __str__(self) -> str:
+        return "8-bit"
+
+    @property
+    def resolution(self) -> float:
+        return 2.0**-5
+
+    def buffers(self, key: str, shape: Shape) -> Buffers:
+        rows, columns = rows_and_columns(shape)
+        per_block = (rows, -(-columns // BLOCK)), torch.int32
+        codes, base, spacing = code_keys(key)
+        return {codes: (shape, self.storage[1]), base: per_block, spacing: per_block}
+
+    def _load(self, graph: Graph, key: str) -> tuple[Value, Value, Value]:
+        codes, *scales = code_keys(key)
+        base, spacing = (graph.load(name, "i32", Level.BLOCK) for name in scales)
+        return graph.load(codes, self.storage[0]), base, spacing
+
+    def _store(self, graph: Graph, key: str, code: Value, *scales: Value) -> None:
+        codes, *names = code_keys(key)
+        graph.store(codes, self.storage[0], code)
+        for name, scale in zip(names, scales, strict=True):
+            graph.store(name, "i32", scale, Level.BLOCK)
+
+
+class PositiveQuantizer(BlockQuantizer):
+    """Code 0 is zero, 255 is infinity, and the rest span the block's other values.
+
+    The span is at most 2**40, so that values which decay for ever cannot coarsen the live ones.
+    Anything smaller is raised to its lower end, which can only shorten a step.
+    """
+
+    storage = "u8", torch.uint8
+
+    def load(self, graph: Graph, key: str) -> Value:
+        code, base, spacing = self._load(graph, key)
+        bits = where(equal(code, 0), 0, code * spacing + (base - spacing))
+        return where(equal(code, 255), _INFINITY, bits).view("f32")
+
+    def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        bits = value.to("f32").view("i32") & _MAGNITUDE
+        if value.dtype == "f64":
+            bits = maximum(bits, (value > 0).to("i32"))
+        low, high = _range(bits)
+        base = maximum(low, high - 40 * _BINADE // 253 * 253)
+        spacing = _spacing(high - base, 253)
+        code = _level(maximum(bits, base) - base, spacing, 253, noise) + 1
+        code = where(bits < _TOO_LARGE, where(equal(bits, 0), 0, code), 255)
+        self._store(graph, key, code, base, spacing)
+
+
+class SignedQuantizer(BlockQuantizer):
+    """The size of a code, up to 127, stands for the pattern of the value's size plus a `base`.
+
+    So codes are even below the base and logarithmic above it. The base is 32 times the block's
+    smallest value, but no less than 2**-16 of its largest. A value that is not finite is stored
+    as the largest.
+    """
+
+    storage = "i8", torch.int8
+
+    def load(self, graph: Graph, key: str) -> Value:
+        code, base, spacing = self._load(graph, key)
+        size = (abs(code) * spacing + base).view("f32") - base.view("f32")
+        return (size.view("i32") | (code & 0x80000000)).view("f32")
+
+    def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        signed = value.to("f32").view("i32")
+        bits = signed & _MAGNITUDE
+        low, high = _range(bits)
+        base = maximum(minimum(low, high - 5 * _BINADE) + 5 * _BINADE, high - 16 * _BINADE)
+
+        def distance(pattern: Value) -> Value:
+            return (pattern.view("f32") + base.view("f32")).view("i32") - base
+
+        spacing = _spacing(distance(high), 127)
+        size = _level(distance(minimum(bits, high)), spacing, 127, noise)
+        self._store(graph, key, where(signed < 0, 0 - size, size), base, spacing)

@@ -1,0 +1,202 @@
+"""Brings a parameter's state into its layout, whatever a user or a checkpoint left there."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.algorithms.base import Algorithm, Slot
+from downslope.state import paging
+from downslope.state.access import decode, encode
+from downslope.state.codecs.base import Codec
+from downslope.state.codecs.half import COMPENSATION, MASTER
+from downslope.state.codecs.quantized import code_keys
+from downslope.state.layout import ROUNDING_SEED, Layout, Spec, code_for
+from downslope.state.tensors import as_real, check_dense, is_dense, is_lazy, same_order
+
+ASIDE = "train_weights"
+"""The key of the training weights, while the parameter holds evaluation weights."""
+EXACT_COUNT = 2**24
+"""float32 cannot count further, so from here on `step` is float64."""
+
+
+class StateError(ValueError):
+    """A value in the state is unusable. The caller adds the parameter's name."""
+
+
+def checked(key: str, value: object, spec: Spec) -> Tensor:
+    """`value`, if it is a tensor that can be converted to `spec`."""
+    if not isinstance(value, Tensor):
+        raise StateError(f"{key!r} must be a tensor, not {type(value).__name__}")
+    if value.is_sparse:  # As torch's SGD keeps its buffer, when the gradients are.
+        value = value.to_dense()
+    if problem := check_dense(value):
+        raise StateError(f"{key!r} {problem}")
+    if value.shape != spec.shape:
+        raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {spec.shape}")
+    kinds = [(t.is_floating_point, t.is_complex) for t in (value.dtype, spec.dtype)]
+    if value.dtype != spec.dtype and (kinds[0] != kinds[1] or not any(kinds[0])):
+        raise StateError(f"{key!r} has dtype {value.dtype}, but needs {spec.dtype}")
+    return value
+
+
+def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) -> Tensor | None:
+    """A slot's values as real floats, in whichever form the state has them. Floats win."""
+    shape, code = layout.slot_shape(slot), code_for(slot)
+    if (value := state.get(key)) is not None:
+        real = as_real(value) if isinstance(value, Tensor) else value
+        if slot.every > 1 and isinstance(real, Tensor) and real.shape == layout.shape:
+            real = real.reshape(-1)[:: slot.every]  # Shards keep a value for every weight.
+        return checked(key, real, Spec(shape, torch.float32))
+    if not any(name in state for name in code_keys(key)):
+        return None
+    specs = code.buffers(key, shape)
+    buffers = {name: checked(name, state.get(name), Spec(*specs[name])) for name in specs}
+    return decode(code, key, buffers, shape, buffers[code_keys(key)[0]].device)
+
+
+def _is_like(value: object, spec: Spec) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (spec.shape, spec.dtype)
+
+
+class Conformed:
+    """A parameter's state as its layout wants it. What was given is never changed.
+
+    Tensors that fit are kept, unless `copy` is set; the others are converted, and missing ones
+    are made. Keys that the layout does not know pass through. A new rounding seed comes from the
+    parameter's `position` in its group, which is the same on every replica.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        layout: Layout,
+        param: Tensor,
+        given: Mapping[str, Any],
+        *,
+        position: int,
+        copy: bool = False,
+    ) -> None:
+        self._layout, self._param, self._copy = layout, param, copy
+        self._done: set[str] = set()
+        unused = {MASTER, COMPENSATION, ROUNDING_SEED} - layout.tensors.keys()
+        self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
+        self.new: set[str] = set()
+        """The slots and other keys that were missing."""
+
+        if "step" not in self.state and any(key in self.state for key in layout.tensors):
+            if algorithm.uses_step_count:
+                raise StateError("'step' is missing from the state; restore it")
+            self.state["step"] = 1
+        steps = self._scalar("step", 0)
+        if steps < 0 or steps % 1:
+            raise StateError(f"'step' is {steps}, but must be a whole number from 0")
+        for key, initial in algorithm.scalars.items():
+            self._scalar(key, initial)
+        if ROUNDING_SEED in layout.tensors:
+            self._scalar(ROUNDING_SEED, zlib.crc32(repr((position, layout.whole_shape)).encode()))
+        for key, slot, codec in layout.format.slots:
+            self._slot(key, slot, codec, started=steps > 0)
+        for key, spec in layout.tensors.items():
+            if key not in self.state:
+                self.new.add(key)
+                self.state[key] = self._allocate(spec).fill_(spec.initial)
+            elif key not in self._done:
+                self._adopt(key, spec)
+        if ASIDE in self.state:
+            self._adopt(ASIDE, self._aside)
+
+    @property
+    def _aside(self) -> Spec:
+        return Spec(tuple(self._param.shape), self._param.dtype)
+
+    def set_weights_aside(self) -> None:
+        """Add a copy of the weights to the state."""
+        self.state[ASIDE] = self._allocate(self._aside).copy_(self._param.detach())
+
+    def _scalar(self, key: str, initial: float) -> float:
+        if key not in self.state:
+            self.new.add(key)
+        self._done.add(key)
+        value = self.state.get(key, initial)
+        is_tensor = isinstance(value, Tensor) and value.numel() == 1 and not check_dense(value)
+        number = value.item() if is_tensor else value
+        if not isinstance(number, int | float) or not abs(number) < 2**63:
+            raise StateError(f"{key!r} must be one finite number, not {value!r}")
+        dtype = self._layout.tensors[key].dtype
+        if key == "step" and number >= EXACT_COUNT:
+            dtype = torch.float64
+        if not (is_tensor and value.shape == () and self._fits(value, Spec((), dtype, host=True))):
+            self.state[key] = torch.tensor(number, dtype=dtype, device="cpu")
+        return number
+
+    def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
+        """Fill a slot, unless it is there in the right form."""
+        state, shape = self.state, self._layout.slot_shape(slot)
+        names, forms = list(codec.buffers(key, shape)), [key, *code_keys(key)]
+        present = [name for name in forms if name in state]
+        if not present:
+            self.new.add(key)
+        values: Tensor | None
+        # A copy of the weights is taken again at the first real step, as they may have changed.
+        if slot.holds == "weights" and not (started and present):
+            values = as_real(self._param.detach())
+            values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
+        elif present == names and _is_like(state[names[0]], self._layout.tensors[names[0]]):
+            return
+        else:
+            values = slot_values(state, key, slot, self._layout)
+        if values is None and slot.initial:
+            values = torch.full(
+                shape, slot.initial, dtype=self._layout.format.compute, device=self._param.device
+            )
+        for name in present:
+            del state[name]
+        state.update({name: self._allocate(self._layout.tensors[name]) for name in names})
+        self._done.update(names)
+        if values is None:
+            for name in names:
+                state[name].zero_()
+        elif codec.blocked:
+            encode(codec, key, state, values)
+        else:
+            as_real(state[key]).copy_(values.detach())
+
+    def _follows_param(self, spec: Spec) -> bool:
+        like = spec.shape == self._param.shape and not spec.host
+        return like and not self._layout.ordered and is_dense(self._param)
+
+    def _is_home(self, tensor: Tensor, spec: Spec) -> bool:
+        if spec.host:
+            return tensor.is_cpu
+        if folder := self._layout.page_folder:
+            return paging.is_paged(tensor, folder, self._param.device)
+        return tensor.device == self._param.device and not paging.is_in_a_file(tensor)
+
+    def _fits(self, tensor: Tensor, spec: Spec) -> bool:
+        follows = self._follows_param(spec)
+        return (
+            not self._copy
+            and tensor.dtype == spec.dtype
+            and self._is_home(tensor, spec)
+            and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
+            and not is_lazy(tensor)
+        )
+
+    def _allocate(self, spec: Spec) -> Tensor:
+        folder = None if spec.host else self._layout.page_folder
+        device = "cpu" if spec.host else "meta" if folder else self._param.device
+        if self._follows_param(spec):
+            new = torch.empty_strided(
+                spec.shape, self._param.stride(), dtype=spec.dtype, device=device
+            )
+        else:
+            new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
+        return paging.allocate(new, folder, self._param.device) if folder else new
+
+    def _adopt(self, key: str, spec: Spec) -> None:
+        tensor = checked(key, self.state[key], spec)
+        fits = self._fits(tensor, spec)
+        self.state[key] = tensor if fits else self._allocate(spec).copy_(tensor.detach())

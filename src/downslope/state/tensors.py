@@ -1,0 +1,79 @@
+"""Questions about one tensor's memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.backends.fingerprints import UNUSABLE, describe
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers; any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A value of the state, with any tensors in it on `device`."""
+    if isinstance(value, list):
+        return [moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    return sorted(
+        (stride, size)
+        for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+        if size > 1
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    if tensor.is_contiguous():
+        return True
+    filled = 1
+    for stride, size in _steps(tensor):
+        if stride != filled:
+            return False
+        filled *= size
+    return True
+
+
+def reach(tensor: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum(stride * (size - 1) for stride, size in _steps(tensor))) * tensor.itemsize
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether several elements share an address, as in an expanded tensor."""
+    if tensor.is_contiguous():
+        return False
+    return reach(tensor) < tensor.nbytes or any(stride == 0 for stride, _ in _steps(tensor))
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape are laid out alike."""
+    if a.is_contiguous() and b.is_contiguous():
+        return True
+    return all(n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether torch has yet to negate or conjugate what the memory holds."""
+    return tensor.is_neg() or tensor.is_conj()
+
+
+def check_dense(tensor: Tensor) -> str | None:
+    """Why a tensor's values cannot be read from memory, or None if they can."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which is not supported here; use plain tensors"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is not an ordinary dense tensor; convert it to one"
+    if tensor.is_meta:
+        return "is on the meta device; give it real memory first"
+    if describe(tensor)[0] == UNUSABLE:
+        return "has had its storage freed or shrunk; restore it first"
+    return None

@@ -1,0 +1,227 @@
+"""The commands. Each exits with 1 for a bad recipe, and with 2 for a bad command line."""
+
+import inspect
+import json
+import math
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from downslope.algorithms.registry import ALGORITHMS, optimizer_types
+from downslope.config import files, presets
+from downslope.config.blocks import find_type
+from downslope.config.recipe import Recipe
+from downslope.config.schema import json_schema
+from downslope.errors import ConfigError, choices
+from downslope.schedules.lengths import Span
+from downslope.schedules.registry import find_schedule, schedule_types
+from downslope.tables import table
+from downslope.tools import reference
+from downslope.tools.cli import comparing, plots
+from downslope.tools.cli.output import json_option, print_json
+from downslope.tools.cli.rates import rates, sample_steps
+
+
+def _source(name: str) -> Path:
+    return presets.path_of(name) if name.startswith(presets.PREFIX) else Path(name)
+
+
+_file = click.argument("file", type=click.Path(), callback=lambda _, __, name: _source(name))
+
+
+def _lengths(command: Callable[..., None]) -> Callable[..., None]:
+    count = click.IntRange(min=1)
+    command = click.option("--steps-per-epoch", type=count, help="Optimizer steps in an epoch.")(
+        command
+    )
+    return click.option("--total-steps", type=count, help="Optimizer steps in the run.")(command)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ConfigError, OSError) as error:
+            if isinstance(error, ConfigError) and ctx.meta.get("json"):
+                print_json({"ok": False, "problems": [p._asdict() for p in error.problems]})
+                ctx.exit(1)
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="downslope")
+def main() -> None:
+    """Look up, check, convert, plot and compare optimizer recipes.
+
+    A FILE is a recipe in YAML, JSON or TOML, a whole Ludwig or ModelScope config, or a preset such
+    as preset:pretrain.
+    """
+
+
+main.add_command(comparing.command)
+
+
+def _summary(documented: type) -> str:
+    return " ".join((inspect.getdoc(documented) or "").partition("\n\n")[0].split())
+
+
+@main.command("list")
+@json_option
+def list_types(as_json: bool) -> None:
+    """List the types of optimizers and schedules, and the presets."""
+    sections = {
+        "optimizers": {name: _summary(type(ALGORITHMS[name])) for name in optimizer_types()},
+        "schedules": {name: _summary(find_schedule(name)) for name in schedule_types()},
+        "presets": presets.summaries(),
+    }
+    if as_json:
+        print_json(sections)
+        return
+    for title, types in sections.items():
+        rows = [(f"  {name}", text.partition(". ")[0].rstrip(".")) for name, text in types.items()]
+        click.echo(f"{title}:\n{table(rows)}\n")
+    click.echo("Optimizers also come as TYPE_8bit, paged_TYPE and paged_TYPE_8bit.")
+
+
+@main.command()
+@click.argument("name", metavar="TYPE")
+@json_option
+def describe(name: str, as_json: bool) -> None:
+    """Show what a type does, and its options."""
+    try:
+        kind, proper = "optimizer", find_type(name, ())[0]
+    except ConfigError:
+        try:
+            kind, proper = "schedule", find_schedule(name).name
+        except ConfigError:
+            hint = choices(name, optimizer_types() + schedule_types())
+            raise ConfigError.at((), f"unknown type {name!r}. {hint}") from None
+    schema = json_schema()["$defs"][f"{kind}.{proper}"]
+    del schema["properties"]["type"]
+    if as_json:
+        print_json({"type": proper, "kind": kind, **schema})
+        return
+    model = ALGORITHMS[proper].options if kind == "optimizer" else find_schedule(proper)
+    click.echo(f"{proper} ({kind})\n\n{schema['description']}\n")
+    for option, default, allowed, meaning in reference.options(model):
+        click.echo(f"{option} = {default}")
+        click.echo(click.wrap_text(f"{meaning} Allowed: {allowed}.", 90, "    ", "    "))
+
+
+@main.command()
+@_file
+@_lengths
+@json_option
+def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_json: bool) -> None:
+    """Report every mistake in FILE, with its line.
+
+    Whether the rules under `groups` match anything is only known with the model.
+    """
+    recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
+    # Lengths may still come from the training script, so stand-ins serve to try the schedules.
+    known = recipe.settings
+    rates(recipe.with_length(known.total_steps or 1000, known.steps_per_epoch or 100), [0, 1])
+    notes = list(recipe.notes)
+    try:
+        rates(recipe, [0])
+    except ConfigError as error:
+        notes.append(str(error))
+    if as_json:
+        print_json({"ok": True, "problems": [], "notes": notes})
+    else:
+        click.echo("\n".join([f"{file} is valid.", *(f"Note: {note}" for note in notes)]))
+
+
+@main.command()
+@_file
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here.")
+@click.option("--to", type=click.Choice(files.FORMATS), help="By default the output's, or yaml.")
+@json_option
+def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> None:
+    """Turn FILE into a native recipe.
+
+    The notes become comments in it. JSON has none, so there they go to standard error.
+    """
+    if as_json and (output or to):
+        raise click.UsageError(
+            "--json prints the recipe and the notes; leave out --output and --to"
+        )
+    if output and output.exists() and output.samefile(file):
+        raise click.UsageError("the output would replace FILE; choose another name")
+    recipe = Recipe.load(file)
+    if as_json:
+        print_json({"recipe": json.loads(recipe.dumps("json")), "notes": recipe.notes})
+        return
+    kind = to or (files.format_of(output) if output else "yaml")
+    notes = ["".join(c if c.isprintable() else " " for c in note) for note in recipe.notes]
+    comments = "" if kind == "json" else "".join(f"# {note}\n" for note in notes)
+    text = comments + files.dumps(recipe.to_dict(), kind)
+    for note in notes if output or kind == "json" else ():
+        click.echo(f"Note: {note}", err=True)
+    if output:
+        files.write_file(output, text)
+    else:
+        click.echo(text, nl=False)
+
+
+@main.command()
+def schema() -> None:
+    """Print the JSON Schema of a recipe, for an editor."""
+    print_json(json_schema())
+
+
+@main.command()
+@_file
+@_lengths
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="An image: .png, .svg or .pdf.",
+)
+@click.option("--log", is_flag=True, help="Give the image a logarithmic axis.")
+@json_option
+def plot(
+    file: Path,
+    total_steps: int | None,
+    steps_per_epoch: int | None,
+    output: Path | None,
+    log: bool,
+    as_json: bool,
+) -> None:
+    """Plot each group's rate over the run, in the terminal or as an image.
+
+    It shows `lr`: before any plateau, and before an algorithm's own warmup or estimate.
+    """
+    if (log and not output) or (output and as_json):
+        raise click.UsageError("--log needs --output, and --json cannot go with it")
+    recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
+    try:
+        total = max(1, math.ceil(Span(recipe.settings, "step", ()).total))
+    except ConfigError:
+        raise click.UsageError(
+            "give the run's length: --total-steps, or --steps-per-epoch for a recipe with epochs"
+        ) from None
+    columns = max(20, shutil.get_terminal_size().columns - 13)
+    steps = sample_steps(total, total if as_json else 2000 if output else columns)
+    found = rates(recipe, steps)
+    if not found:
+        raise ConfigError.at((), "no group has an lr to plot; the algorithm sets its own rate")
+    if as_json:
+        print_json(found)
+    elif output:
+        try:
+            plots.save_image(steps, found, output, log=log)
+        except ImportError:
+            raise click.ClickException("images need matplotlib: pip install matplotlib") from None
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--output") from None
+    else:
+        unicode = "utf" in (sys.stdout.encoding or "utf").lower()
+        click.echo(plots.as_text(steps, found, ascii_only=not unicode))

@@ -1,0 +1,1 @@
+"""Helps to choose a recipe: fair comparisons, and a learning-rate range test."""

@@ -1,0 +1,132 @@
+"""One training run of one recipe, and its record."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from downslope.config.recipe import Recipe
+from downslope.errors import NonFiniteError
+from downslope.optimizer import Optimizer, build
+from downslope.schedules.lengths import steps_in
+from downslope.tools.compare import task as tasks
+from downslope.tools.compare.task import Task
+
+
+@dataclass
+class Run:
+    """One recipe at one rate, from one seed. The three lists have an entry for each evaluation."""
+
+    name: str
+    factor: float
+    """What the recipe's rates were multiplied by."""
+    seed: int
+    recipe: dict[str, Any]
+    """With those rates."""
+    steps: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """In forward passes, backward passes and steps, but not in loading data or evaluating."""
+    losses: list[float] = field(default_factory=list)
+    step_ms: float = 0.0
+    """The median time of the optimizer's step alone."""
+    state_bytes: int = 0
+    batches: int = 0
+    """A checksum of the first two batches and the last."""
+    failure: str | None = None
+    """Why it stopped early."""
+
+    @property
+    def rate(self) -> str:
+        """The factor, as tables show it."""
+        return f"x{float(f'{self.factor:.3g}'):g}"
+
+
+class Trainee:
+    """A model and its optimizer, stepped by the clock."""
+
+    def __init__(self, task: Task, recipe: Recipe, steps: int) -> None:
+        self._task, self._accumulated = task, recipe.accumulation_steps
+        self.model: nn.Module = tasks.fresh_model(task)
+        per_epoch = (
+            recipe.settings.steps_per_epoch or steps_in(task.data, self._accumulated) or None
+        )
+        self.optimizer: Optimizer = build(
+            self.model, recipe, total_steps=steps, steps_per_epoch=per_epoch
+        )
+        self._devices = {param.device for param in self.model.parameters() if not param.is_cpu}
+        self.seconds = 0.0
+        self.step_seconds: list[float] = []
+
+    def _now(self) -> float:
+        for device in self._devices:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    def take(self, batches: Iterator[Any]) -> list[Any]:
+        """The batches of one step."""
+        return list(islice(batches, self._accumulated))
+
+    def step(self, batches: list[Any]) -> float:
+        """Returns the training loss from before the step."""
+        losses, passes = list[Tensor](), list[float]()
+
+        def closure() -> Tensor:
+            start, total = self._now(), torch.zeros(())
+            self.optimizer.zero_grad()
+            for batch in batches:
+                loss = tasks.loss_of(self._task, self.model, batch) / len(batches)
+                loss.backward()
+                total = total + loss.detach()
+            losses.append(total)
+            passes.append(self._now() - start)
+            return total
+
+        start = self._now()
+        self.optimizer.step(closure)
+        seconds = self._now() - start
+        self.seconds += seconds
+        self.step_seconds.append(seconds - sum(passes))
+        return losses[0].item()
+
+    def held_out_loss(self) -> float:
+        """At the evaluation weights."""
+        with self.optimizer.eval_weights():
+            return tasks.held_out_loss(self._task, self.model)
+
+
+def train(task: Task, run: Run, steps: int, evaluations: int, tick: Callable[[], object]) -> None:
+    """Fill in the record. An error while training ends this run only."""
+    marks = {round(steps * at / evaluations) for at in range(evaluations + 1)}
+    with tasks.seeded(run.seed, task.data):
+        trainee = Trainee(task, Recipe.load(run.recipe), steps)
+        batches = tasks.batches(task, run.seed)
+        for step in range(steps + 1):
+            taken = trainee.take(batches) if step else []
+            if step in (1, 2, steps):
+                run.batches = tasks.checksum(taken, run.batches)
+            try:
+                loss = trainee.step(taken) if step else 0.0
+                if step in marks and math.isfinite(loss):
+                    loss = trainee.held_out_loss()
+                if not math.isfinite(loss):
+                    raise NonFiniteError(f"the loss is {loss}")
+            except Exception as error:
+                what = "diverged" if isinstance(error, NonFiniteError) else "failed"
+                run.failure = f"{what} at step {step}: {error}"
+                break
+            if step in marks:
+                run.steps.append(step)
+                run.seconds.append(trainee.seconds)
+                run.losses.append(loss)
+                if step:
+                    trainee.optimizer.observe(loss)
+            if step:
+                tick()
+    run.step_ms = 1e3 * statistics.median(trainee.step_seconds or [0])
+    run.state_bytes = trainee.optimizer.memory().total_bytes

@@ -1,0 +1,149 @@
+"""Weights and state against independent references, over 100 steps."""
+
+import pytest
+import torch
+
+import downslope as ds
+from downslope.algorithms.bases import average_gram
+
+from support.helpers import KERNEL_TYPES, clones, give_gradients, make_params, train
+from support.references import REFERENCES, reference
+from support.variants import shapes_for, variants
+
+NAMES = KERNEL_TYPES
+RECIPES = [
+    *(pytest.param({"type": name}, id=name) for name in NAMES),
+    *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
+    pytest.param({"type": "prodigy", "betas": (0.0, 0.99)}, id="prodigy-no-momentum"),
+    pytest.param({"type": "lars", "max_unorm": 0.1, "nesterov": True}, id="lars-capped-nesterov"),
+    pytest.param(
+        {"type": "lamb", "max_unorm": 0.1, "adam_w_mode": False, "weight_decay": 0.1},
+        id="lamb-capped-l2",
+    ),
+    pytest.param({"type": "rmsprop", "centered": True, "momentum": 0.5}, id="rmsprop-both"),
+    pytest.param({"type": "muon", "stacked": True, "split": 2}, id="muon-stacked-split"),
+]
+
+
+@pytest.fixture
+def _float64():
+    """torch's optimizers keep their scalars in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+def assert_same_state(ours, theirs, tolerance):
+    """Every tensor that the reference keeps, relative to its largest value."""
+    groups = zip(ours.param_groups, theirs.param_groups, strict=True)
+    for a, b in (pair for x, y in groups for pair in zip(x["params"], y["params"], strict=True)):
+        expected = {"weights": b, **theirs.state[b]}
+        expected.pop("RMS", None)  # transformers keeps it, but never reads it again.
+        found = {"weights": a, **ours.state[a]}
+        assert found.keys() - {"step"} == expected.keys() - {"step"}
+        for key, value in expected.items():
+            value = torch.as_tensor(value).detach().double().flatten()
+            error = (found[key].detach().double().flatten() - value).abs().max()
+            assert error <= tolerance * value.abs().max(), key
+
+
+def test_every_algorithm_has_a_reference():
+    assert set(REFERENCES) == set(KERNEL_TYPES)
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_float64(recipe, backend):
+    ours, theirs = (make_params(shapes_for(recipe["type"]), torch.float64) for _ in "ab")
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    train(optimizer, ours, 100)
+    train(other, theirs, 100)
+    assert_same_state(optimizer, other, 1e-8)
+    for key in {"d", "d_max", "d_numerator", "k", "weight_sum", "lr_max"} & set(
+        other.param_groups[0]
+    ):
+        assert optimizer.param_groups[0][key] == pytest.approx(other.param_groups[0][key], 1e-8)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_float32_against_the_float64_reference(name, backend):
+    # Prodigy's first steps, at the default d0, are a few float32 roundings long.
+    recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-2} if name == "prodigy" else {})
+    ours, theirs = make_params(shapes_for(name)), make_params(shapes_for(name))
+    theirs = clones(param.double() for param in theirs)
+    recipe |= {"precision": "full"} if name == "muon" else {}
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    train(optimizer, ours, 100)
+    train(other, theirs, 100)
+    assert_same_state(optimizer, other, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "nadam", "radam", "adafactor"])
+def test_gradients_that_come_and_go(name, backend):
+    recipe = {"type": name} | ({"momentum": 0.9, "dampening": 0.5} if name == "sgd" else {})
+    ours, theirs = make_params(), make_params()
+    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    for step in range(30):
+        for params, each in ((ours, optimizer), (theirs, other)):
+            give_gradients(params, step)
+            for at, param in enumerate(params):
+                if (step // 3) % (at + 2) == 0:
+                    param.grad = None
+            each.step()
+    assert_same_state(optimizer, other, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["lamb", "lars"])
+@pytest.mark.parametrize("max_unorm", [None, 1.0])
+def test_a_trust_ratio_lets_an_all_zero_tensor_move(name, max_unorm):
+    recipe = {"type": name, "max_unorm": max_unorm}
+    ours, theirs = ([torch.zeros(9, requires_grad=True)] for _ in "ab")
+    train(ds.build(ours, recipe), ours, 3)
+    torch.testing.assert_close(ours, train(reference(theirs, recipe), theirs, 3))
+    assert ours[0].all()
+
+
+def test_a_large_gram_matrix_built_from_halves():
+    x = torch.randn(1, 1031, 5, dtype=torch.float64)
+    grams = torch.ones(1, 1031, 1031, dtype=torch.float64)
+    average_gram(grams, x, 0, 0.75)
+    torch.testing.assert_close(grams, 0.75 + 0.25 * x @ x.mT)
+
+
+def test_soaps_first_moment_moves_into_each_new_basis():
+    """Rotated back, it is the plain average of the gradients, whatever the bases have been."""
+    (param,), mean, bases = make_params([(6, 6)], torch.float64), 0, []
+    optimizer = ds.SOAP([param], precondition_frequency=2)
+    for step in range(9):
+        train(optimizer, [param], 1, step)
+        mean = 0.95 * mean + 0.05 * param.grad * (step > 0)
+        state = optimizer.state[param]
+        torch.testing.assert_close(state["basis_0"] @ state["exp_avg"] @ state["basis_1"].T, mean)
+        bases.append(state["basis_0"].abs())
+    assert (bases[-1] - bases[0]).norm() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rates"),
+    [
+        ({"type": "sgd", "lr": 1, "schedule": {"type": "exponential", "gamma": 0.5}}, [1, 0.5]),
+        ({"type": "prodigy", "d0": 0.25, "lr": 2, "warmup_steps": 4}, [0.125, 0.25]),
+        ({"type": "adafactor", "warmup_init": True}, [1e-6, 2e-6]),
+    ],
+)
+def test_the_last_rates_are_those_that_were_applied(recipe, rates):
+    params = make_params()
+    optimizer = ds.build(params, recipe)
+    assert optimizer.last_rates == ()
+    for rate in rates:
+        train(optimizer, params, 1)
+        assert optimizer.last_rates == (rate,)
+
+
+def test_adafactor_with_a_zero_row_beside_large_ones():
+    runs = [make_params([(4, 4)]) for _ in "ab"]
+    for (param,), make in zip(runs, (ds.build, reference), strict=True):
+        param.grad = torch.full((4, 4), 3e4)
+        param.grad[0] = 0
+        make([param], {"type": "adafactor"}).step()
+    torch.testing.assert_close(*runs)

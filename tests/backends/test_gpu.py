@@ -1,0 +1,95 @@
+"""What only a real GPU can show. `make gpu` runs it, and it is skipped where there is none."""
+
+import pytest
+import torch
+
+import downslope as ds
+from downslope.backends.triton import offload
+
+from support import helpers
+from support.contract import Contract
+from support.helpers import KERNEL_TYPES, assert_equal, make_params, params_of, train
+from support.matrix import COVER, Case
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_gpu(monkeypatch):
+    monkeypatch.setattr(helpers, "device", "cuda")
+
+
+@pytest.fixture
+def fused():
+    return "triton"
+
+
+@pytest.fixture(params=KERNEL_TYPES)
+def name(request):
+    return request.param
+
+
+class TestContract(Contract):
+    pass
+
+
+def test_auto_takes_triton():
+    optimizer = ds.AdamW(make_params())
+    train(optimizer, params_of(optimizer), 1)
+    assert {row.backend for row in optimizer.explain().rows} == {"triton"}
+
+
+@pytest.mark.parametrize("case", COVER, ids=str)
+def test_streamed_state_equals_resident_state(case, monkeypatch):
+    monkeypatch.setattr(offload, "PAGE_CHUNKS", 2)
+    shapes = [(300, 520), (33, 35), (70_001,)]
+    resident, paged = (case.run(shapes, "triton", paged=paged) for paged in (False, True))
+    assert_equal(params_of(paged), params_of(resident))
+    assert_equal(paged.state_dict()["state"], resident.to("cpu").state_dict()["state"])
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_step_does_not_wait(name, paged):
+    if name == "prodigy":
+        pytest.skip("its estimate is made on the host")
+    clip = {"global_norm": 1.0, "value": 0.1}
+    optimizer = ds.build(
+        make_params(), {"type": name, "paged": paged, "clip": clip, "nonfinite": "propagate"}
+    )
+    train(optimizer, params_of(optimizer), 3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert optimizer.last_step.clipped
+
+
+@pytest.mark.parametrize("nonfinite", ["skip", "propagate"])
+def test_parameters_on_several_devices(nonfinite):
+    places = ["cuda:0", f"cuda:{torch.cuda.device_count() - 1}", "cpu"]
+    for devices in (places, [*places[:2], "cuda:0"]):
+        runs = []
+        for where in (devices, ["cpu"] * 3):
+            pairs = zip(make_params(dtype=torch.float64), where, strict=True)
+            params = [torch.nn.Parameter(param.detach().to(device)) for param, device in pairs]
+            optimizer = ds.Prodigy(params, clip={"global_norm": 1.0}, nonfinite=nonfinite)
+            runs.append([param.cpu() for param in train(optimizer, params, 5)])
+        torch.testing.assert_close(*runs)
+
+
+def test_a_tensor_of_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("it needs 16 GB")
+    param = torch.ones(2**23 + 1, 256, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = ds.Lion([param], lr=0.5, state_bits=8, clip={"global_norm": 1e9})
+    optimizer.step()
+    assert param.detach().aminmax() == (0.5, 0.5)
+    assert optimizer.last_step.grad_norm == pytest.approx(param.numel() ** 0.5)
+
+
+def test_a_cuda_graph_is_refused():
+    optimizer = Case("adamw", 32, torch.float32, None).run([(8, 8)], "triton")
+    with pytest.raises(ds.StepError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()

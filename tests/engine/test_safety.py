@@ -1,0 +1,176 @@
+"""A step is whole or does not happen, and touches only memory that is there."""
+
+import copy
+import itertools
+import os
+import signal
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import downslope as ds
+from downslope.backends import fingerprints
+from downslope.engine.job import Job
+
+from support.helpers import (
+    assert_equal,
+    assert_same_optimizer,
+    clones,
+    give_gradients,
+    make_params,
+    params_of,
+    train,
+)
+
+DAMAGE = {
+    "shrunk state": lambda p, s: s["exp_avg"].resize_(3),
+    "smaller state": lambda p, s: s.update(exp_avg=torch.zeros(3)),
+    "integer state": lambda p, s: s.update(exp_avg=torch.zeros(37, dtype=torch.int32)),
+    "state that is no tensor": lambda p, s: s.update(exp_avg=[0.0]),
+    "freed state": lambda p, s: s["exp_avg"].untyped_storage().resize_(0),
+    "state on no device": lambda p, s: s.update(exp_avg=torch.zeros(37, device="meta")),
+    "one tensor in two slots": lambda p, s: s.update(exp_avg=s["exp_avg_sq"]),
+    "state that is the weight": lambda p, s: s.update(exp_avg=p.detach()),
+    "negative count": lambda p, s: s["step"].fill_(-1),
+    "no count": lambda p, s: s.pop("step"),
+    "resized weight": lambda p, s: setattr(p, "data", torch.zeros(900)),
+    "expanded weight": lambda p, s: setattr(p, "data", torch.zeros(1).expand(37)),
+    "freed weight": lambda p, s: p.untyped_storage().resize_(0),
+    "smaller gradient": lambda p, s: setattr(p.grad, "data", torch.zeros(3)),
+    "integer gradient": lambda p, s: setattr(p.grad, "data", torch.zeros(37, dtype=torch.int8)),
+    "shrunk gradient storage": lambda p, s: p.grad.untyped_storage().resize_(8),
+}
+
+
+@pytest.fixture(params=["native", "python"])
+def _either_watcher(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(fingerprints, "_reader", lambda: fingerprints._in_python)
+        monkeypatch.setattr(fingerprints, "_lister", lambda: None)
+
+
+@pytest.mark.usefixtures("_either_watcher")
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_tensor_is_refused_before_any_write(damage):
+    params = make_params()
+    optimizer = ds.AdamW(zip("abc", params, strict=True))
+    train(optimizer, params, 3)
+    before = clones(params[:2]), copy.deepcopy(optimizer.state[params[0]])
+    DAMAGE[damage](params[2], optimizer.state[params[2]])
+    with pytest.raises(ds.StepError, match=r"\bc\b"):
+        optimizer.step()
+    assert_equal((params[:2], optimizer.state[params[0]]), before)
+
+
+def test_a_lazily_negated_gradient():
+    params = make_params([(5,)])
+    optimizer = ds.SGD(params, lr=1.0)
+    train(optimizer, params, 3)
+    expected = params[0].detach() + 1
+    params[0].grad = torch._neg_view(torch.ones(5))
+    optimizer.step()
+    assert_equal(params[0].detach(), expected)
+
+
+def test_the_native_watchers_are_in_use():
+    assert fingerprints._reader() is not fingerprints._in_python
+    assert fingerprints._lister() is not None
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=7), st.data())
+def test_native_addresses_equal_pythons(dims, data):
+    sizes, strides = [size for size, _ in dims], [stride for _, stride in dims]
+    dtype = data.draw(st.sampled_from([torch.uint8, torch.float32, torch.complex128]))
+    view = torch.zeros(300, dtype=dtype).as_strided(sizes, strides, data.draw(st.integers(0, 9)))
+    view.untyped_storage().resize_(data.draw(st.integers(0, 300)))
+    rows = fingerprints.fingerprints(fingerprints.pack(40 * [view]))
+    assert set(rows[:, 0].tolist()) == {fingerprints.describe(view)[0]}
+
+
+def two_groups():
+    params = make_params()
+    optimizer = ds.AdamW([{"params": params[:1]}, {"params": params[1:]}])
+    train(optimizer, params, 2)
+    return optimizer
+
+
+def test_ctrl_c_waits_for_the_whole_step(monkeypatch):
+    optimizer, calm, run = two_groups(), two_groups(), Job.run
+    train(calm, params_of(calm), 1)
+    signal.signal(signal.SIGINT, handler := signal.default_int_handler)  # A shell may ignore it.
+    monkeypatch.setattr(Job, "run", lambda job: os.kill(os.getpid(), signal.SIGINT) or run(job))
+    with pytest.raises(KeyboardInterrupt):
+        train(optimizer, params_of(optimizer), 1)
+    assert_same_optimizer(optimizer, calm)
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("name", ["prodigy_8bit", "muon"])
+def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    recipe = {"type": name, "min_quantized_size": 0, "schedule": "cosine", "clip": {"value": 1}}
+    before = ds.build(make_params([(3, 40), (5,)]), recipe, total_steps=9)
+    train(before, params_of(before), 1)
+    after = copy.deepcopy(before)
+    train(after, params_of(after), 1)
+    outcomes = set()
+    for moment in itertools.count(0, 29):
+        optimizer, lines = copy.deepcopy(before), itertools.count()
+
+        def trace(frame, event, _, moment=moment, lines=lines):
+            if event == "line" and next(lines) == moment:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        give_gradients(params_of(optimizer), 0)
+        sys.settrace(
+            lambda frame, *_, trace=trace: (
+                trace if "downslope" in frame.f_globals.get("__name__", "") else None
+            )
+        )
+        try:
+            optimizer.step()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        outcomes.add(done := optimizer.scheduler.last_epoch == 2)
+        assert_same_optimizer(optimizer, after if done else before)
+        assert torch.is_grad_enabled()
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("remedy", ["load", "reset"])
+def test_a_step_that_failed_midway_blocks_steps_and_saves(monkeypatch, remedy):
+    optimizer, run = two_groups(), Job.run
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "run", lambda job: 1 / 0 if job.batch.group else run(job))
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step()
+    for call in (optimizer.step, optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
+        with pytest.raises(ds.StepError, match="midway"):
+            call()
+    optimizer.load_state_dict(checkpoint) if remedy == "load" else optimizer.reset_state()
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"] == (3 if remedy == "load" else 1)
+
+
+def test_gradients_and_old_state_are_not_kept_alive():
+    import weakref
+
+    params = make_params()
+    optimizer = ds.AdamW(params)
+    train(optimizer, params, 3)
+    give_gradients(params, 0)
+    params[1].grad = params[1].grad.t().contiguous().t()
+    optimizer.step()
+    watched = [weakref.ref(param.grad) for param in params]
+    watched.append(weakref.ref(optimizer.state[params[0]]["exp_avg"]))
+    optimizer.zero_grad()
+    optimizer.reset_state()
+    assert not any(reference() is not None for reference in watched)

@@ -1,0 +1,68 @@
+"""An independent implementation of each algorithm, made from the same options as ours."""
+
+import lion_pytorch
+import prodigyopt
+import schedulefree
+import torch
+
+from support import formulas
+
+
+def _prodigy(params, warmup_steps=0, **options):
+    optimizer = prodigyopt.Prodigy(params, **options)
+    rate = optimizer.param_groups[0]["lr"]
+
+    def ramp(*_):
+        group = optimizer.param_groups[0]
+        group["lr"] = rate * min(1, (group["k"] + 1) / max(1, warmup_steps))
+
+    optimizer.register_step_pre_hook(ramp)
+    return optimizer
+
+
+def _adafactor(params, **options):
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params, **options)
+
+
+def _schedule_free(params, **options):
+    optimizer = schedulefree.AdamWScheduleFree(params, **options)
+    optimizer.train()
+    return optimizer
+
+
+REFERENCES = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "lion": lion_pytorch.Lion,
+    "prodigy": _prodigy,
+    "adadelta": torch.optim.Adadelta,
+    "adagrad": torch.optim.Adagrad,
+    "adamax": torch.optim.Adamax,
+    "nadam": torch.optim.NAdam,
+    "radam": torch.optim.RAdam,
+    "rmsprop": torch.optim.RMSprop,
+    "adafactor": _adafactor,
+    "schedule_free_adamw": _schedule_free,
+    "lamb": formulas.LAMB,
+    "lars": formulas.LARS,
+    "muon": formulas.Muon,
+    "soap": formulas.SOAP,
+}
+
+
+def reference(params, recipe):
+    options = dict(recipe)
+    make = REFERENCES[options.pop("type")]
+    if make.__module__.startswith("torch.optim") or not options.pop("maximize", False):
+        return make(params, **options)
+    optimizer = make(params, **options)
+
+    def negate(*_):
+        for param in params:
+            param.grad.neg_()
+
+    optimizer.register_step_pre_hook(negate)
+    return optimizer
