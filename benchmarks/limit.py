@@ -5,7 +5,7 @@ import operator
 
 import torch
 
-from downslope.backends.cpu.kernel import NumbaKernel
+from downslope.backends.cpu.kernel import CpuKernel
 from downslope.backends.launch import Column, Extent
 from downslope.ir.graph import Graph
 
@@ -27,7 +27,7 @@ class Limit:
             for name, (_, dtype) in kinds.items()
             if name != "g"
         }
-        self._kernels = [NumbaKernel(_program(buffers, kinds)) for buffers in passes]
+        self._kernels = [CpuKernel(_program(buffers, kinds)) for buffers in passes]
 
     def prepare(self):
         self._columns["g"] = Column.of([param.grad for param in self._params])

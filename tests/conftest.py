@@ -42,7 +42,7 @@ def trainers_leave_no_trace(monkeypatch):
 @pytest.fixture
 def fused():
     """The back end whose kernels are under test."""
-    return "numba"
+    return "cpu"
 
 
 @pytest.fixture(params=["fused", "torch"])

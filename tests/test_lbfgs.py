@@ -78,7 +78,7 @@ def test_hooks_run_once_and_a_closure_is_needed():
         {"weight_decay": 0.1},
         {"maximize": True},
         {"nonfinite": "skip"},
-        {"backend": "numba"},
+        {"backend": "cpu"},
         {"percentile_clipping": 5},
         {"groups": [{"match": {"ndim": 1}, "optimizer": "sgd"}]},
     ],

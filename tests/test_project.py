@@ -24,7 +24,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     code = (
         "import torch, downslope as ds; p = torch.ones(1, requires_grad=True); p.grad = p + 0; "
-        "ds.SGD([p], lr=0.25, backend='numba').step(); print(p.item(), ds.__file__)"
+        "ds.SGD([p], lr=0.25, backend='cpu').step(); print(p.item(), ds.__file__)"
     )
     output = output_of(start_python(code, cwd=tmp_path, PYTHONPATH=tmp_path / "site"))
     assert output == f"0.75 {tmp_path / 'site/downslope/__init__.py'}"

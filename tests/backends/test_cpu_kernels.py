@@ -17,8 +17,8 @@ STEP = """
 import sys, torch, downslope as ds
 p = torch.ones(100, requires_grad=True)
 p.grad = torch.ones(100)
-ds.SGD([p], lr=0.25, backend="numba").step()
-print(p.sum().item(), "compiled" if "numba" in sys.modules else "loaded")
+ds.SGD([p], lr=0.25, backend="cpu").step()
+print(p.sum().item(), "compiled" if "downslope.backends.cpu.body" in sys.modules else "loaded")
 """
 
 
@@ -47,7 +47,7 @@ def test_a_home_that_cannot_be_written_on_the_plainest_cpu(tmp_path):
     """A file stands for the home, since root can write to any folder."""
     (home := tmp_path / "home").touch()
     unset = dict.fromkeys(["DOWNSLOPE_CACHE_DIR", "XDG_CACHE_HOME"], "")
-    process = start_python(STEP, HOME=home, NUMBA_CPU_NAME="generic", **unset)
+    process = start_python(STEP, HOME=home, DOWNSLOPE_CPU_NAME="generic", **unset)
     assert output_of(process) == "75.0 compiled"
 
 
@@ -59,13 +59,13 @@ def test_code_that_others_could_have_written_is_not_loaded(tmp_path, monkeypatch
     assert disk_cache.read("key") is None
 
 
-def test_when_numba_fails_auto_warns_once_and_numba_refuses(monkeypatch):
+def test_when_a_kernel_fails_auto_warns_once_and_cpu_refuses(monkeypatch):
     expected = make_params()
     train(ds.AdamW(expected, backend="torch"), expected, 3)
-    monkeypatch.setattr(selection, "_numba_kernel", lambda program: 1 / 0)
+    monkeypatch.setattr(selection, "_cpu_kernel", lambda program: 1 / 0)
     params = make_params()
     with pytest.raises(ds.ConfigError, match=r"backend.*ZeroDivisionError"):
-        train(ds.AdamW(params, backend="numba"), params, 1)
+        train(ds.AdamW(params, backend="cpu"), params, 1)
     with pytest.warns(UserWarning, match="slower torch back end") as caught:
         train(ds.AdamW([{"params": params[:1]}, {"params": params[1:]}]), params, 3)
     assert len(caught) == 1
@@ -140,3 +140,22 @@ def test_an_elementwise_step_runs_no_torch_operation_and_so_allocates_nothing(na
     with Refuse():
         optimizer.step()
     assert optimizer.state[params[0]]["step"] == 4
+
+
+def test_numba_is_another_name_for_the_cpu_back_end():
+    expected, params = make_params(), make_params()
+    train(ds.AdamW(expected, backend="cpu"), expected, 2)
+    optimizer = ds.build(params, {"type": "adamw", "backend": "numba"})
+    train(optimizer, params, 2)
+    assert_equal(params, expected)
+    assert "cpu" in str(optimizer.explain())
+    assert "numba" not in str(optimizer.explain())
+
+
+@pytest.mark.parametrize("prefix", ["DOWNSLOPE", "NUMBA"])
+def test_the_environment_narrows_the_cpu(prefix, monkeypatch):
+    from downslope.backends.cpu import machine
+
+    monkeypatch.setenv(f"{prefix}_CPU_NAME", "haswell")
+    monkeypatch.setenv(f"{prefix}_CPU_FEATURES", "")
+    assert machine._cpu.__wrapped__() == ("haswell", "")

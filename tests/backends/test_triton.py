@@ -68,10 +68,10 @@ def test_everything_compiles_to_wide_exact_code_that_does_not_spill(name):
     [pytest.param(case, marks=[pytest.mark.full] * (case not in COVER)) for case in ALL],
     ids=str,
 )
-def test_it_gives_what_numba_gives(case):
+def test_it_gives_what_the_cpu_kernel_gives(case):
     """Only float64 can show that sums are added in another order."""
     shapes = [(2, 264), (3, 35), (), (0, 4), (104,)]
-    ours, theirs = (case.run(shapes, backend) for backend in ("triton", "numba"))
+    ours, theirs = (case.run(shapes, backend) for backend in ("triton", "cpu"))
     exact = case.dtype != torch.float64
     for optimizer in (ours, theirs):
         optimizer.eval()
@@ -86,7 +86,7 @@ def test_it_gives_what_numba_gives(case):
 @interpreted
 @pytest.mark.full
 class TestContract(Contract):
-    """The storage forms are left to the test above, which shows them equal to Numba's."""
+    """The storage forms are left to the test above, which shows them equal to the CPU kernel's."""
 
     test_narrow_storage_follows_full_width = test_memory_is_predicted_and_true = None
     test_a_paged_resume_equals_an_unpaged_run = test_any_thread_count_gives_the_same_bits = None
@@ -102,9 +102,9 @@ class TestContract(Contract):
 
 @interpreted
 @pytest.mark.parametrize("bad", [math.inf, math.nan, 1e-42, 3e38])
-def test_extreme_values_go_as_in_numba(bad):
+def test_extreme_values_go_as_on_the_cpu(bad):
     runs = []
-    for backend in ("triton", "numba"):
+    for backend in ("triton", "cpu"):
         params = make_params([(1, 256)])
         give_gradients(params, 0)
         params[0].grad[0, 7] = bad
@@ -178,7 +178,7 @@ def test_streamed_state_equals_resident_state(bits, monkeypatch, tmp_path):
 
     case = Case("lars", bits, torch.float16, "master")
     shapes = [(33, 250), (0,), (7,), (4500,)]
-    expected = case.run(shapes, "numba")
+    expected = case.run(shapes, "cpu")
     monkeypatch.setattr(offload, "PAGE_CHUNKS", 1)
     monkeypatch.setattr(transfers, "is_remote", lambda tensor, _: is_in_a_file(tensor))
     rooms, allocate = [], offload.OffloadPipeline.allocate
@@ -265,7 +265,7 @@ def test_which_back_end_serves_which_device(monkeypatch):
     monkeypatch.setattr(functions, "is_interpreted", lambda: False)
     devices = [torch.device(name) for name in ("cpu", "cuda:0", "cuda:1", "mps")]
     auto = selection.Backends("auto")
-    assert list(map(auto.name, devices)) == ["numba", "triton", "triton", "torch"]
+    assert list(map(auto.name, devices)) == ["cpu", "triton", "triton", "torch"]
     with pytest.raises(ds.ConfigError, match="TRITON_INTERPRET=1"):
         ds.AdamW(make_params(), backend="triton")
 

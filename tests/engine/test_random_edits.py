@@ -115,7 +115,7 @@ class RandomEdits(RuleBasedStateMachine):
         shared = {"clip": clip, "nonfinite": "skip"}
         if schedule and group[0] != "adafactor":
             shared |= {"schedule": schedule, "total_steps": 99}
-        self.worlds = [World(group, shared | {"backend": it}) for it in ("numba", "torch")]
+        self.worlds = [World(group, shared | {"backend": it}) for it in ("cpu", "torch")]
         self.steps(0, 3, set(), "plain", False)
 
     def both(self, action):

@@ -50,7 +50,7 @@ def test_a_zero_update_changes_no_value(dtype, rounding, backend):
 def test_stochastic_rounding_picks_a_neighbour_with_the_right_odds(dtype, target):
     count = 200_000
     values = stepped(
-        torch.zeros(count, dtype=dtype), torch.full((count,), -target), "stochastic", "numba"
+        torch.zeros(count, dtype=dtype), torch.full((count,), -target), "stochastic", "cpu"
     )
     low, high = values.unique()
     assert abs(int(low.view(torch.int16)) - int(high.view(torch.int16))) == 1

@@ -155,7 +155,7 @@ def test_the_bits_depend_on_nothing_but_the_run(name, dtype, monkeypatch):
         {"momentum": 0.9} if name == "sgd" else {}
     )
     runs = []
-    for threads, backend in [(1, "numba"), (3, "numba"), (1, "torch")]:
+    for threads, backend in [(1, "cpu"), (3, "cpu"), (1, "torch")]:
         torch.set_num_threads(threads)
         generator = torch.manual_seed(len(runs)).get_state()
         params = make_params([(301, 333), (2, 4500), (4, 9, 2, 2), (777,)], dtype)

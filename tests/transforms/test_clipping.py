@@ -10,7 +10,7 @@ import downslope as ds
 from support.helpers import clones, give_gradients, make_params, train, unchanged
 
 
-def applied(grads, clip, backend="numba", **options):
+def applied(grads, clip, backend="cpu", **options):
     """The gradients that a step used, and its record."""
     params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in grads]
     for param, grad in zip(params, grads, strict=True):

@@ -74,6 +74,6 @@ Kernel = Callable[
 ]
 """Runs a program on columns and arguments, both by name, and returns its reductions.
 
-An argument is a number, or has one for each tensor, or is a tensor of one for all. Only the Numba
+An argument is a number, or has one for each tensor, or is a tensor of one for all. Only the CPU
 kernel has finished when it returns, and gives arrays. The others give tensors on their device.
 """

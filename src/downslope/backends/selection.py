@@ -12,7 +12,8 @@ from downslope.backends.torch_backend import TorchKernel
 from downslope.errors import ConfigError
 from downslope.ir.graph import Program
 
-BackendName = Literal["auto", "numba", "triton", "torch"]
+BackendName = Literal["auto", "cpu", "triton", "torch", "numba"]
+_ALIASES = {"numba": "cpu"}
 
 
 @cache
@@ -22,8 +23,8 @@ def _has_triton() -> bool:
 
 def _objection(backend: str, device: torch.device) -> str | None:
     """Why a back end cannot serve a device. ROCm's devices are called cuda too."""
-    if backend == "numba" and device.type not in ("cpu", "meta"):
-        return f"'numba' runs on the CPU only, but a parameter is on {device}"
+    if backend == "cpu" and device.type not in ("cpu", "meta"):
+        return f"'cpu' runs on the CPU only, but a parameter is on {device}"
     if backend != "triton":
         return None
     if device.type not in ("cuda", "cpu", "meta"):
@@ -41,7 +42,7 @@ def _objection(backend: str, device: torch.device) -> str | None:
 
 def check_backend(choice: BackendName, device: torch.device) -> None:
     """Refuse a back end that cannot serve the device."""
-    if objection := _objection(choice, device):
+    if objection := _objection(_ALIASES.get(choice, choice), device):
         raise ConfigError.at("backend", f"{objection}; use 'auto' or 'torch'")
 
 
@@ -54,8 +55,8 @@ class Backends:
         self._warned = False
 
     def _wanted(self, device: torch.device) -> str:
-        fused = "numba" if device.type in ("cpu", "meta") else "triton"
-        return fused if self.choice == "auto" else self.choice
+        fused = "cpu" if device.type in ("cpu", "meta") else "triton"
+        return fused if self.choice == "auto" else _ALIASES.get(self.choice, self.choice)
 
     def name(self, device: torch.device) -> str:
         """The back end that serves a device."""
@@ -70,11 +71,10 @@ class Backends:
         try:
             reason = _objection(wanted, device)
             if reason is None:
-                return (
-                    _numba_kernel(program) if wanted == "numba" else _triton_kernel(program, device)
-                )
+                return _cpu_kernel(program) if wanted == "cpu" else _triton_kernel(program, device)
         except Exception as error:
-            reason = f"the {wanted.title()} kernel failed ({type(error).__name__}: {error})"
+            name = "CPU" if wanted == "cpu" else "Triton"
+            reason = f"the {name} kernel failed ({type(error).__name__}: {error})"
         if self.choice != "auto":
             raise ConfigError.at("backend", f"{reason}; use 'auto' or 'torch'")
         if not self._warned:
@@ -89,10 +89,10 @@ class Backends:
 
 
 @lru_cache(1024)
-def _numba_kernel(program: Program) -> Kernel:
-    from downslope.backends.cpu.kernel import NumbaKernel
+def _cpu_kernel(program: Program) -> Kernel:
+    from downslope.backends.cpu.kernel import CpuKernel
 
-    return NumbaKernel(program)
+    return CpuKernel(program)
 
 
 @lru_cache(1024)

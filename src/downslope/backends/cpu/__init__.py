@@ -1,1 +1,1 @@
-"""The Numba back end: one threaded, vectorised launch for all tensors."""
+"""The CPU back end: one threaded, vectorised launch for all tensors."""

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from downslope.backends.cpu import control
 from downslope.backends.cpu.instructions import TYPES, Lanes, emit_prefetch
-from downslope.backends.cpu.machine import ENTRY
 from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
 
 WIDTH = 16
@@ -28,20 +27,20 @@ def body_module(program: Program, span: int) -> str:
     A chunk is a run of spans, and a span is up to `span` elements of one row.
     """
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(TYPES["i32"], 4 * [_I64]), ENTRY)
+    function = ir.Function(module, ir.FunctionType(TYPES["i32"], 4 * [_I64]), control.ENTRY)
     builder = ir.IRBuilder(function.append_basic_block())
     chunk, *rows = (
         builder.inttoptr(address, TYPES[dtype].as_pointer())
         for address, dtype in zip(function.args, ("i64", "i64", "f64", "f64"), strict=True)
     )
     first, end, *place, columns = (_item(builder, chunk, at) for at in range(1, 6))
-    cells = [cgutils.alloca_once_value(builder, value) for value in place]
+    cells = [control.variable(builder, value) for value in place]
     body = _Body(builder, program, *rows)
-    with cgutils.for_range(builder, end, first) as loop:
+    with control.counted(builder, first, end) as block:
         start, left = map(builder.load, cells)
         goes_on = builder.icmp_signed(">", left, _I64(span))
         length = builder.select(goes_on, _I64(span), left)
-        body.emit(start, length, loop.index)
+        body.emit(start, length, block)
         builder.store(builder.add(start, length), cells[0])
         builder.store(builder.select(goes_on, builder.sub(left, length), columns), cells[1])
     builder.ret(TYPES["i32"](0))
@@ -84,7 +83,7 @@ class _Body:
         first = self._needs([*early_stores.values(), *(index for _, index in folds)], set())
         second = self._needs(late_stores.values(), first)
         carried = {
-            index: cgutils.alloca_once(self._builder, TYPES[nodes[index].dtype], BLOCK)
+            index: control.stack_array(self._builder, TYPES[nodes[index].dtype], BLOCK)
             for index in sorted(first & second)
             if nodes[index].dtype != "bool"
         }
@@ -151,7 +150,7 @@ class _Body:
         builder, nodes, lanes = self._builder, self._nodes, self._many
         kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
         starts = (TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds)
-        cells = [cgutils.alloca_once_value(builder, lanes.spread(start)) for start in starts]
+        cells = [control.variable(builder, lanes.spread(start)) for start in starts]
         used = {arg for index in indices for arg in nodes[index].args}
         used |= {*stores.values(), *(index for _, index in folds)}
         values = {i: lanes.spread(scalar) for i, scalar in self._scalars.items() if i in used}
@@ -176,7 +175,7 @@ class _Body:
                 builder.store(new if mask is None else builder.select(mask, new, old), cell)
 
         whole = builder.and_(self._length, _I64(-lanes.width))
-        with cgutils.for_range_slice(builder, _I64(0), whole, _I64(lanes.width)) as (at, _):
+        with control.counted(builder, 0, whole, lanes.width) as at:
             one_vector(at, None)
         with builder.if_then(builder.icmp_signed("<", whole, self._length)):
             one_vector(whole, lanes.below(builder.sub(self._length, whole)))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from downslope.backends.cpu.control import declare
 from downslope.ir.graph import Node
 
 TYPES = {
@@ -25,8 +25,7 @@ _COMPARE = {"lt": "<", "le": "<=", "eq": "=="}
 def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
     """Start the cache line at `address + offset` on its way. Returns `address`."""
     byte, word = TYPES["i8"].as_pointer(), TYPES["i32"]
-    signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-    hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    hint = declare(builder.module, "llvm.prefetch.p0", ir.VoidType(), [byte, word, word, word])
     target = builder.inttoptr(builder.add(address, offset), byte)
     builder.call(hint, [target, word(0), word(3), word(1)])
     return address
@@ -155,6 +154,5 @@ class Lanes:
     def _call(self, name: str, dtype: str, result: Any, *args: Any) -> Any:
         suffix = f"v{self.width}" * (self.width > 1) + dtype.replace("u", "i")
         name = f"llvm.{name}.{suffix}" + ".p0" * name.startswith("masked")
-        signature = ir.FunctionType(result, [arg.type for arg in args])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = declare(self.builder.module, name, result, [arg.type for arg in args])
         return self.builder.call(function, args)

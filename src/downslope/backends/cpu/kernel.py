@@ -67,7 +67,7 @@ def _compile_skeleton() -> str:
     return compile_skeleton()
 
 
-class NumbaKernel:
+class CpuKernel:
     """A program as machine code."""
 
     def __init__(self, program: Program) -> None:

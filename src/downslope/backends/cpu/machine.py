@@ -1,7 +1,6 @@
 """Turns an LLVM module into machine code in this process, through the disk cache.
 
-Numba's own cache cannot tell a damaged file from a good one, and needs Numba imported. This one
-keeps plain object code, which llvmlite loads in a few milliseconds.
+The cache keeps plain object code, which llvmlite loads in a few milliseconds.
 """
 
 import hashlib
@@ -9,7 +8,6 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +15,8 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from downslope.backends import disk_cache
+from downslope.backends.cpu.control import ENTRY
 
-ENTRY = "downslope_kernel"
-"""The name of the function that a module is made for."""
 _lock = threading.Lock()
 _loaded: dict[str, tuple[int, Any]] = {}
 """Each kernel's address, and the engine that keeps its code mapped."""
@@ -36,17 +33,20 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def _cpu() -> tuple[str, str]:
-    """The CPU's name and features, which Numba's environment variables can narrow."""
+    """The CPU's name and features, which the environment can narrow."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    name, features = (
+        os.environ.get(f"DOWNSLOPE_{key}", os.environ.get(f"NUMBA_{key}"))
+        for key in ("CPU_NAME", "CPU_FEATURES")
+    )
     if features is None:
         features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     return name or llvm.get_host_cpu_name(), features
 
 
 def _target_machine() -> Any:
-    """A code generator for this CPU, set up as Numba sets up its own."""
+    """A code generator for this CPU."""
     name, features = _cpu()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     reloc = {"x86": "static", "ppc": "pic"}.get(target.name[:3], "default")
@@ -59,7 +59,7 @@ def _target_machine() -> Any:
 def _toolchain() -> bytes:
     """Everything beside the description that decides the code."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    facts = (version("numba"), llvmlite.__version__, llvm.get_process_triple(), _cpu())
+    facts = (llvmlite.__version__, llvm.get_process_triple(), _cpu())
     return hashlib.sha256(repr(facts).encode() + sources).digest()
 
 

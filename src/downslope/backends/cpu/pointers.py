@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from downslope.backends.cpu.control import ENTRY
 from downslope.backends.cpu.instructions import emit_prefetch
-from downslope.backends.cpu.machine import ENTRY
 
 INTEGERS = types.CPointer(types.int64)
 _WORD = ir.IntType(64)

@@ -1,24 +1,26 @@
-"""The Numba loop around every program's body. It is imported only when it must compile."""
+"""The loop around every program's body. It is imported only when it must compile."""
 
-from typing import Any
+from llvmlite import ir
 
-from downslope.backends.cpu.pointers import call_four, claim, integers, native
+from downslope.backends.cpu import control
+from downslope.backends.cpu.control import I64, item
 
 
 def compile_skeleton() -> str:
     """All threads of a launch call it with one header, and take chunks until none is left."""
+    builder, header = control.entry_function()
+    count, body, *tables, backward = (item(builder, header, at) for at in range(1, 12))
 
-    def skeleton(header: Any) -> None:
-        # The header: next chunk; chunk count; the body; the address and row size of the tables
-        # of chunks, addresses, arguments and results; and whether to go backward.
-        while True:
-            which = claim(header, 1)
-            if which >= header[1]:
-                return
-            which = header[1] - 1 - which if header[11] else which
-            chunk = header[3] + which * header[4]
-            tensor = integers(chunk, 0)[0]
-            addresses, arguments = header[5] + tensor * header[6], header[7] + tensor * header[8]
-            call_four(header[2], chunk, addresses, arguments, header[9] + which * header[10])
+    def row(table: int, at: ir.Value) -> ir.Value:
+        return builder.add(tables[2 * table], builder.mul(at, tables[2 * table + 1]))
 
-    return native(skeleton)
+    with control.loop(builder) as only_while:
+        which = builder.atomic_rmw("add", header, I64(1), "monotonic")
+        only_while(builder.icmp_signed("<", which, count))
+        from_end = builder.sub(builder.sub(count, I64(1)), which)
+        which = builder.select(builder.trunc(backward, ir.IntType(1)), from_end, which)
+        tensor = builder.load(control.pointer(builder, row(0, which)))
+        rows = row(0, which), row(1, tensor), row(2, tensor), row(3, which)
+        control.call_address(builder, body, ir.IntType(32), *rows)
+    builder.ret_void()
+    return str(builder.module)

@@ -1,7 +1,7 @@
 """Calls a kernel on several threads at once.
 
-Where torch uses OpenMP, these are torch's own threads. A second pool, such as Numba's, would
-fight them for the cores, because they keep spinning for a while after the backward pass.
+Where torch uses OpenMP, these are torch's own threads. A second pool would fight
+them for the cores, because they keep spinning for a while after the backward pass.
 """
 
 import ctypes
