@@ -16,6 +16,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 
+_NUMBERS_AND_NULL = frozenset([float, int, type(None)])
+
 
 def plain(value: Any) -> Any:
     """Tensors and NumPy values as Python's numbers and tuples."""
@@ -56,19 +58,22 @@ class Block(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
-        value = plain(value)
-        items = value if isinstance(value, tuple) else (value,)
-        if not any(isinstance(item, bool | str) for item in items):
+        kind = type(value)
+        if kind in _NUMBERS_AND_NULL:  # This runs at every step in which an option changed.
             return value
-        kind = cls.model_fields[info.field_name or ""].annotation
-        leaves = list(_leaves(kind))
-        takes_flags = any(leaf is bool or leaf is Any or isinstance(leaf, bool) for leaf in leaves)
-        if not takes_flags and any(isinstance(item, bool) for item in items):
+        if kind is tuple and _NUMBERS_AND_NULL.issuperset(map(type, value)):
+            return value
+        takes_bool, takes_null, words = _spellings(cls, info.field_name)
+        if kind is bool and takes_bool:
+            return value
+        value = value if kind is str else plain(value)
+        if isinstance(value, str):
+            if takes_null and is_null(value):
+                return None
+            return words.get(value.strip().lower(), value)
+        if not takes_bool and bool in map(type, value if isinstance(value, tuple) else [value]):
             raise TypeMismatch
-        if isinstance(value, str) and str not in leaves:
-            spelled = {str(leaf).lower(): leaf for leaf in leaves if isinstance(leaf, str | int)}
-            value = spelled.get(value.strip().lower(), value)
-        return None if type(None) in leaves and is_null(value) else value
+        return value
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
@@ -83,6 +88,15 @@ class Block(BaseModel):
     def as_data(self) -> dict[str, Any]:
         """The keys that were given, as plain data."""
         return {key: as_data(value) for key, value in self if key in self.model_fields_set}
+
+
+@cache
+def _spellings(model: Any, name: str) -> tuple[bool, bool, dict[str, Any]]:
+    """Whether a field takes booleans, whether it takes null, and its literals in lower case."""
+    leaves = list(_leaves(model.model_fields[name].annotation))
+    takes_bool = any(leaf is bool or leaf is Any or isinstance(leaf, bool) for leaf in leaves)
+    literals = [] if str in leaves else [leaf for leaf in leaves if isinstance(leaf, str | int)]
+    return takes_bool, type(None) in leaves, {str(leaf).lower(): leaf for leaf in literals}
 
 
 @cache
@@ -136,11 +150,12 @@ def validate(model: type[B], data: Any, path: Path = (), spelling: Mapping[str, 
 
     `spelling` has the keys that the user wrote under another name.
     """
-    if isinstance(data, model):
-        return data
-    if not isinstance(data, Mapping):
-        keys = ", ".join(model.model_fields)
-        raise ConfigError.at(path, f"got {brief(data)}; expected a mapping with keys among {keys}")
+    if type(data) is not dict:
+        if isinstance(data, model):
+            return data
+        if not isinstance(data, Mapping):
+            expected = f"a mapping with keys among {', '.join(model.model_fields)}"
+            raise ConfigError.at(path, f"got {brief(data)}; expected {expected}")
     try:
         return model.model_validate(dict(data))
     except ValidationError as error:
