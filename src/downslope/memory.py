@@ -10,12 +10,13 @@ from downslope.distributed.sharding import local
 from downslope.engine.binding import checked_layout
 from downslope.engine.groups import Group, GroupConfig, label, members
 from downslope.engine.plan import State
-from downslope.state.codecs.quantized import code_keys
+from downslope.state.choice import quantized_slots
+from downslope.state.layout import Spec
 from downslope.tables import table
 
 
 class Memory(dict[str, int]):
-    """Bytes of state by slot. An 8-bit slot's scales count with its codes."""
+    """Bytes of state by slot. A quantized slot's scales count with its codes."""
 
     def __init__(self, sizes: Mapping[str, int], *, predicted: bool) -> None:
         super().__init__(sizes)
@@ -37,6 +38,8 @@ class Memory(dict[str, int]):
 
 
 def _nbytes(value: Any) -> int:
+    if isinstance(value, Spec):
+        return value.nbytes
     if isinstance(value, list):
         return sum(map(_nbytes, value))
     return local(value).nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
@@ -44,15 +47,14 @@ def _nbytes(value: Any) -> int:
 
 def _predicted(
     groups: Sequence[Group], configs: Sequence[GroupConfig], others: Collection[Tensor]
-) -> Iterator[dict[str, int]]:
+) -> Iterator[Mapping[str, Spec]]:
     for at, position, param in members(groups):
         if configs[at].algorithm.wraps:
-            history = groups[at]["history_size"] * param.nbytes
-            yield dict.fromkeys(["d", "prev_flat_grad"], param.nbytes)
-            yield dict.fromkeys(["old_dirs", "old_stps"], history)
+            history = (groups[at]["history_size"], *param.shape)
+            yield dict.fromkeys(["d", "prev_flat_grad"], Spec(param.shape, param.dtype))
+            yield dict.fromkeys(["old_dirs", "old_stps"], Spec(history, param.dtype))
         elif param.requires_grad and param not in others:
-            layout = checked_layout(configs[at], param, label(groups, at, position))
-            yield {key: spec.nbytes for key, spec in layout.tensors.items()}
+            yield checked_layout(configs[at], param, label(groups, at, position)).tensors
 
 
 def memory(
@@ -62,11 +64,11 @@ def memory(
     others: Collection[Tensor],
 ) -> Memory:
     """What the state holds; or, if it is empty, what a step of all trainable weights needs."""
-    entries = [{key: _nbytes(x) for key, x in entry.items()} for entry in state.values() if entry]
+    entries = [entry for entry in state.values() if entry]
     sizes = Counter[str]()
     for entry in entries or _predicted(groups, configs, others):
-        coded = [key.removesuffix("_codes") for key in entry if key.endswith("_codes")]
-        slots = {name: slot for slot in coded for name in code_keys(slot)}
-        for key, size in entry.items():
-            sizes[slots.get(key, key)] += size
+        quantized = quantized_slots(entry).items()
+        slots = {key: slot for slot, codec in quantized for key in codec.keys(slot)}
+        for key, value in entry.items():
+            sizes[slots.get(key, key)] += _nbytes(value)
     return Memory(sizes, predicted=not entries)

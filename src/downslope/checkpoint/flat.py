@@ -1,11 +1,12 @@
 """Cuts a state dict into equal flat shards, one for each rank, and joins them again.
 
 Each parameter is flattened on its own, padded with zeros to a multiple of the world size, and
-cut. Counters and the scales of 8-bit blocks are small, and every shard has them whole.
+cut. Counters and the scales of blocks are small, and every shard has them whole. Where a cut falls
+inside an element that packs several weights, both neighbours have that element.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -19,18 +20,41 @@ from downslope.engine.binding import check_flat
 from downslope.engine.groups import GroupConfig
 from downslope.errors import CheckpointError
 from downslope.state.access import decode
-from downslope.state.codecs.half import COMPENSATION, MASTER
-from downslope.state.codecs.quantized import PositiveQuantizer, SignedQuantizer, code_keys
+from downslope.state.choice import WEIGHT_STATE_KEYS, quantized_slots, stored_keys
+from downslope.state.codecs.base import Buffer, Shape
 from downslope.state.conform import ASIDE
 
 FLAT = "flat_shard"
-"""In each group of a shard: its rank, the world size, and the whole shape of each tensor."""
+"""In each group of a shard: its rank, the world size, and the weights' shape by each cut key."""
 
 
-def _cut(tensor: Tensor, rank: int, world_size: int) -> Tensor:
-    length = -(-tensor.numel() // world_size)
-    own = tensor.detach().reshape(-1)[rank * length :][:length]
-    return torch.cat([own, own.new_zeros(length - len(own))])
+def _span(buffer: Buffer, shape: Shape, rank: int, world_size: int) -> slice:
+    """The elements that cover a rank's share of the weights. All ranks have equally many."""
+    share, packed = -(-math.prod(shape) // world_size), buffer.weights
+    start = rank * share // packed
+    return slice(start, start + (share + 2 * (packed - 1)) // packed)
+
+
+def _cut(tensor: Tensor, buffer: Buffer, rank: int, world_size: int) -> Tensor:
+    span = _span(buffer, buffer.weights_shape(tensor.shape), rank, world_size)
+    own = tensor.detach().reshape(-1)[span]
+    return torch.cat([own, own.new_zeros(span.stop - span.start - len(own))])
+
+
+def _join(pieces: Mapping[int, Tensor], buffer: Buffer, shape: Shape, world_size: int) -> Tensor:
+    """The reverse of `_cut`, for pieces by their ranks. Zeros stand in for the other ranks'."""
+    length = _span(buffer, shape, world_size - 1, world_size).stop
+    joined = next(iter(pieces.values())).new_zeros(length)
+    for rank, piece in pieces.items():
+        joined[_span(buffer, shape, rank, world_size)] = piece
+    return joined[: math.prod(buffer.shape(shape))].view(buffer.shape(shape))
+
+
+def _per_weight(entry: Mapping[str, Any], unpacked: Iterable[str]) -> dict[str, Buffer]:
+    """The tensors to cut: the codes of quantized slots, and those of the keys `unpacked`."""
+    buffers = [Buffer(name, entry[name].dtype) for name in unpacked if name in entry]
+    buffers += [it for key, codec in quantized_slots(entry).items() for it in codec.buffers(key)]
+    return {buffer.key: buffer for buffer in buffers if not buffer.per_block}
 
 
 def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> dict[str, Any]:
@@ -52,15 +76,15 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
             for k, slot in config.algorithm.slots(config.options, (1,)).items()
             if isinstance(slot, Slot)
         ]
-        per_weight = {MASTER, COMPENSATION, ASIDE, *slots, *(code_keys(key)[0] for key in slots)}
         group[FLAT] = {"rank": rank, "world_size": world_size, "shapes": {}}
         for key in filter(state.__contains__, group["params"]):
             entry = {name: whole(value) for name, value in state[key].items()}
-            shapes = group[FLAT]["shapes"][key] = {
-                n: list(entry[n].shape) for n in entry if n in per_weight
+            cut = _per_weight(entry, [*slots, *sorted(WEIGHT_STATE_KEYS), ASIDE])
+            group[FLAT]["shapes"][key] = {
+                name: list(buffer.weights_shape(entry[name].shape)) for name, buffer in cut.items()
             }
             shard["state"][key] = {
-                name: _cut(value, rank, world_size) if name in shapes else deepcopy(value)
+                name: _cut(value, cut[name], rank, world_size) if name in cut else deepcopy(value)
                 for name, value in entry.items()
             }
     return shard
@@ -86,16 +110,21 @@ def join_state(shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for group in joined["param_groups"]:
         for key, shapes in group.pop(FLAT)["shapes"].items():
             entry = joined["state"][key] = {}
-            for name, first in parts[0][1][key].items():
+            model = parts[0][1][key]
+            # An optimizer over the shards has turned any codes into floats, under the slot's key.
+            shape_of = {
+                name: shapes[it] for name in model for it in stored_keys(name) & set(shapes)
+            }
+            cut = _per_weight(model, shape_of)
+            for name, first in model.items():
                 values = [state.get(key, {}).get(name) for _, state in parts]
-                # An optimizer over the shards has turned any codes into floats.
-                shape = shapes.get(name, shapes.get(code_keys(name)[0]))
-                fits = _same if shape is None else _same_shape
+                fits = _same_shape if name in cut else _same
                 if not all(value is not None and fits(value, first) for value in values):
                     message = f"the shards differ in {name!r} of parameter {key}"
                     raise CheckpointError(f"{message}; take them all from the same step")
-                if shape is not None:
-                    entry[name] = torch.cat(values)[: math.prod(shape)].view(shape)
+                if name in cut:
+                    shape = tuple(shape_of[name])
+                    entry[name] = _join(dict(enumerate(values)), cut[name], shape, len(parts))
                 else:
                     entry[name] = deepcopy(first)
     if lost := parts[0][1].keys() - joined["state"].keys():
@@ -110,7 +139,7 @@ def _same_shape(a: Tensor, b: Tensor) -> bool:
 
 
 def as_floats(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
-    """A shard's entry with its 8-bit codes decoded, since their blocks follow the whole rows."""
+    """A shard's entry with its codes decoded, since their blocks follow the whole rows."""
     try:
         return _decoded(entry, flat, key)
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
@@ -120,13 +149,13 @@ def as_floats(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> di
 
 def _decoded(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
     entry, rank, world_size = dict(entry), flat["rank"], flat["world_size"]
-    for name in [name for name in entry if name.endswith("_codes")]:
-        slot, shape = name.removesuffix("_codes"), tuple(flat["shapes"][key][name])
-        buffers = {part: entry.pop(part) for part in code_keys(slot)}
-        own = buffers[name]
-        codes = own.new_zeros(world_size, len(own))
-        codes[rank] = own
-        buffers[name] = codes.view(-1)[: math.prod(shape)].view(shape)
-        code = SignedQuantizer() if own.dtype == torch.int8 else PositiveQuantizer()
-        entry[slot] = _cut(decode(code, slot, buffers, shape, own.device), rank, world_size)
+    for slot, codec in quantized_slots(entry).items():
+        declared = codec.buffers(slot)
+        shape = tuple(flat["shapes"][key][declared[0].key])
+        buffers = {it.key: entry.pop(it.key) for it in declared}
+        for it in declared:
+            if not it.per_block:
+                buffers[it.key] = _join({rank: buffers[it.key]}, it, shape, world_size)
+        values = decode(codec, slot, buffers, shape, buffers[declared[0].key].device)
+        entry[slot] = _cut(values, Buffer(slot, values.dtype), rank, world_size)
     return entry

@@ -20,18 +20,14 @@ from downslope.engine.plan import State
 from downslope.engine.wrapped import restore_wrapped
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import is_progress
-from downslope.state.codecs.half import COMPENSATION, MASTER
-from downslope.state.codecs.quantized import code_keys
+from downslope.state.choice import stored_keys
 from downslope.state.conform import StateError
-from downslope.state.layout import HISTORY, ROUNDING_SEED
 from downslope.state.paging import PagingError
 from downslope.state.tensors import as_real
 from downslope.validation import brief, is_number, plain
 
 FORMAT_VERSION = 1
 _OURS_TO_KEEP = ("params", "param_names", PENDING, SAVED_BITS, *TORCH_FLAGS, *WIDTHS, *PLACES)
-_CAN_BE_MADE = {HISTORY, ROUNDING_SEED, MASTER, COMPENSATION}
-"""State that another library, or weights of another dtype, had no use for."""
 
 
 class Restored(NamedTuple):
@@ -160,9 +156,10 @@ def _restore_entry(
             return restore_wrapped(group, entry)
         layout = checked_layout(config, param, name)
         conformed = Placed(config.algorithm, layout, param, entry, position=position, copy=True)
-        new = {key for slot in conformed.new for key in (slot, *code_keys(slot))}
+        new = {key for slot in conformed.new for key in stored_keys(slot)}
         waiting = {key for key in new if key in pending}
-        if missing := {key for key in new if key in layout.tensors} - waiting - _CAN_BE_MADE:
+        needed = {key for key, spec in layout.tensors.items() if not spec.optional}
+        if missing := (new & needed) - waiting:
             raise StateError(f"{min(missing)!r} is missing")
         for key, slot, _ in layout.format.slots:
             values = conformed.parts.get(key) if slot.holds == "positive" else None

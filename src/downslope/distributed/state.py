@@ -9,8 +9,8 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.distributed.sharding import Sharding, local, whole
+from downslope.state.choice import stored_quantizer
 from downslope.state.codecs.base import Shape
-from downslope.state.codecs.quantized import code_keys
 from downslope.state.conform import ASIDE, Conformed, StateError, slot_values
 from downslope.state.layout import Layout, layout_of
 
@@ -87,8 +87,9 @@ class Placed:
         """Codes that the layout has no use for become floats, before shards cut their blocks."""
         state = dict(given)
         for key, slot, codec in self._whole.format.slots:
-            if not codec.blocked and key not in state and code_keys(key)[0] in state:
-                codes = {name: whole(state.pop(name, None)) for name in code_keys(key)}
+            stored = stored_quantizer(state, key, slot)
+            if stored is not None and stored != codec and key not in state:
+                codes = {name: whole(state.pop(name, None)) for name in stored.keys(key)}
                 state[key] = slot_values(codes, key, slot, self._whole)
             every, value = self._whole.sampled.get(key, 1), state.get(key)
             count = math.prod(self._whole.shape)

@@ -14,7 +14,7 @@ from downslope.engine.plan import State
 from downslope.errors import ConfigError, choices
 from downslope.state.access import decode
 from downslope.state.conform import ASIDE, slot_values
-from downslope.state.layout import HISTORY, ROUNDING_SEED, Layout
+from downslope.state.layout import Layout, host_keys
 from downslope.state.tensors import as_real, moved
 
 
@@ -103,7 +103,7 @@ def move_state(
     changes = []
     for at, _, param in members(groups):
         if (entry := state.get(param)) and not configs[at].options.paged:
-            on_host = {"step", ROUNDING_SEED, HISTORY, *configs[at].algorithm.scalars}
+            on_host = host_keys(configs[at].algorithm)
             changes.append(
                 (entry, {key: moved(entry[key], device) for key in entry.keys() - on_host})
             )

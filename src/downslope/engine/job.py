@@ -159,7 +159,7 @@ class Job:
     def _sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
         """Copies of every so-many-th weight and gradient, beside the slots of that size."""
         columns, device = dict(self._columns), self.batch.device
-        keys = {"g", *self.batch.layout.format.weight.buffers("p", ())}
+        keys = {"g", *self.batch.layout.format.weight.keys("p")}
 
         def here(key: str) -> Iterator[Tensor]:
             return (as_real(transfers.stack([x], device)[0]) for x in columns[key].tensors)

@@ -139,7 +139,7 @@ def trace(rule: Rule, flags: tuple[tuple[str, Any], ...], context: Context) -> P
         raise TypeError("a Sample cannot assign the weights")
     noise = draws(graph)
     for key, value in elements._assigned.items():
-        (codecs[key].shown() if context.for_show else codecs[key]).store(
+        (codecs[key].param_only() if context.for_show else codecs[key]).store(
             graph, key, value, noise.__next__
         )
     if context.gated:

@@ -39,11 +39,8 @@ def decode(
 ) -> Tensor:
     """The float32 values that a codec keeps in `buffers`."""
     floats = torch.empty(shape, dtype=torch.float32, device=device)
-    _run(
-        _program(codec, key, False),
-        {k: buffers[k].contiguous() for k in codec.buffers(key, shape)},
-        floats,
-    )
+    stored = {it.key: buffers[it.key].contiguous() for it in codec.buffers(key)}
+    _run(_program(codec, key, False), stored, floats)
     return floats
 
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm, Slot
 from downslope.state import paging
 from downslope.state.access import decode, encode
+from downslope.state.choice import WEIGHT_STATE_KEYS, stored_keys, stored_quantizer
 from downslope.state.codecs.base import Codec
-from downslope.state.codecs.half import COMPENSATION, MASTER
-from downslope.state.codecs.quantized import code_keys
-from downslope.state.layout import ROUNDING_SEED, Layout, Spec, code_for
+from downslope.state.layout import ROUNDING_SEED, Layout, Spec
 from downslope.state.tensors import as_real, check_dense, is_dense, is_lazy, same_order
 
 ASIDE = "train_weights"
@@ -44,17 +43,17 @@ def checked(key: str, value: object, spec: Spec) -> Tensor:
 
 def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) -> Tensor | None:
     """A slot's values as real floats, in whichever form the state has them. Floats win."""
-    shape, code = layout.slot_shape(slot), code_for(slot)
+    shape = layout.slot_shape(slot)
     if (value := state.get(key)) is not None:
         real = as_real(value) if isinstance(value, Tensor) else value
         if slot.every > 1 and isinstance(real, Tensor) and real.shape == layout.shape:
             real = real.reshape(-1)[:: slot.every]  # Shards keep a value for every weight.
         return checked(key, real, Spec(shape, torch.float32))
-    if not any(name in state for name in code_keys(key)):
+    if (codec := stored_quantizer(state, key, slot)) is None:
         return None
-    specs = code.buffers(key, shape)
-    buffers = {name: checked(name, state.get(name), Spec(*specs[name])) for name in specs}
-    return decode(code, key, buffers, shape, buffers[code_keys(key)[0]].device)
+    declared = codec.buffers(key)
+    buffers = {it.key: checked(it.key, state.get(it.key), Spec.of(it, shape)) for it in declared}
+    return decode(codec, key, buffers, shape, buffers[declared[0].key].device)
 
 
 def _is_like(value: object, spec: Spec) -> bool:
@@ -81,7 +80,7 @@ class Conformed:
     ) -> None:
         self._layout, self._param, self._copy = layout, param, copy
         self._done: set[str] = set()
-        unused = {MASTER, COMPENSATION, ROUNDING_SEED} - layout.tensors.keys()
+        unused = {*WEIGHT_STATE_KEYS, ROUNDING_SEED} - layout.tensors.keys()
         self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
         self.new: set[str] = set()
         """The slots and other keys that were missing."""
@@ -135,8 +134,8 @@ class Conformed:
     def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
         """Fill a slot, unless it is there in the right form."""
         state, shape = self.state, self._layout.slot_shape(slot)
-        names, forms = list(codec.buffers(key, shape)), [key, *code_keys(key)]
-        present = [name for name in forms if name in state]
+        names = codec.keys(key)
+        present = stored_keys(key) & state.keys()
         if not present:
             self.new.add(key)
         values: Tensor | None
@@ -144,7 +143,7 @@ class Conformed:
         if slot.holds == "weights" and not (started and present):
             values = as_real(self._param.detach())
             values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
-        elif present == names and _is_like(state[names[0]], self._layout.tensors[names[0]]):
+        elif present == set(names) and _is_like(state[names[0]], self._layout.tensors[names[0]]):
             return
         else:
             values = slot_values(state, key, slot, self._layout)

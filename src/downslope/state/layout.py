@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ import torch
 
 from downslope.algorithms.base import Algorithm, Array, Slot
 from downslope.algorithms.options import Options
-from downslope.state.codecs.base import Codec, Plain, Shape, rows_and_columns
-from downslope.state.codecs.half import Half, Kahan, Master, Stochastic
-from downslope.state.codecs.quantized import BlockQuantizer, PositiveQuantizer, SignedQuantizer
+from downslope.state.choice import Precision
+from downslope.state.codecs.base import Buffer, Codec, Plain, Shape, rows_and_columns
+from downslope.state.codecs.half import Half
 from downslope.state.paging import page_folder
 
 HISTORY, HISTORY_LENGTH = "grad_norm_history", 100
@@ -27,15 +27,6 @@ WEIGHT_DTYPES = (
     torch.complex64,
     torch.complex128,
 )
-NARROWEST_CODED_ROW = 32
-"""Below this, the two scales of each row would eat most of what 8 bits save."""
-
-_ROUNDINGS: dict[str, type[Half]] = {
-    "stochastic": Stochastic,
-    "kahan": Kahan,
-    "master": Master,
-    "nearest": Half,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +53,13 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     host: bool = False
     initial: float = 0.0
+    optional: bool = False
+    """Whether it can be made afresh, when a checkpoint does not have it."""
+
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Shape) -> "Spec":
+        """A codec's buffer, for weights of this shape."""
+        return cls(buffer.shape(shape), buffer.dtype, optional=buffer.optional)
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +68,7 @@ class Spec(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The state of one parameter."""
+    """The state of one parameter. Layouts are shared, so their dicts must not be changed."""
 
     format: Format
     shape: Shape
@@ -114,49 +112,50 @@ def _slot_shape(shape: Shape, slot: Slot) -> Shape:
     return shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),)
 
 
-def code_for(slot: Slot) -> BlockQuantizer:
-    """The 8-bit code that suits a slot."""
-    return PositiveQuantizer() if slot.holds == "positive" else SignedQuantizer()
-
-
-def _weight_codec(o: Options, dtype: torch.dtype) -> Codec:
-    if dtype.itemsize > 2:
-        return Plain(dtype)
-    return _ROUNDINGS[o.rounding or ("stochastic" if dtype == torch.bfloat16 else "master")](dtype)
-
-
-def _slot_codec(
-    o: Options, slot: Slot, shape: Shape, weight: Codec, full: Codec, cut: Sequence[int]
-) -> Codec:
-    if o.state_bits == 32 or math.prod(shape) < max(1, o.min_quantized_size):
-        return full
-    if slot.holds == "weights":
-        # Its difference from the weights is what counts, so it needs their precision.
-        if isinstance(weight, Half) and not isinstance(weight, Master | Kahan):
-            return Stochastic(weight.dtype)
-        return full
-    is_matrix = len(shape) > 1 and slot.every == 1 and not any(cut)  # A cut row would cut blocks.
-    if o.state_bits == 8 and is_matrix and rows_and_columns(shape)[1] >= NARROWEST_CODED_ROW:
-        return code_for(slot)
-    return Stochastic(torch.bfloat16, positive=slot.holds == "positive")
+def host_keys(algorithm: Algorithm[Any]) -> set[str]:
+    """The keys that stay on the host, in any layout of this algorithm."""
+    return {"step", ROUNDING_SEED, HISTORY, *algorithm.scalars}
 
 
 def layout_of(
     algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.dtype, cut: Sequence[int] = ()
 ) -> Layout:
     """The layout for a parameter of this shape and dtype, which shards `cut` in some dimensions."""
-    shape, weight = tuple(shape), _weight_codec(o, dtype.to_real())
-    compute = torch.promote_types(dtype.to_real(), torch.float32)
-    real_shape = (*shape, 2) if dtype.is_complex else shape
+    shape = tuple(shape)
+    layout = _layout(
+        tuple(algorithm.slots(o, shape).items()),
+        tuple(algorithm.scalars.items()),
+        Precision(o.state_bits, o.min_quantized_size, o.rounding),
+        shape,
+        dtype,
+        tuple(cut),
+        has_history=o.percentile_clipping < 100,
+        has_scratch=bool(algorithm.scratch),
+    )
+    return layout._replace(page_folder=page_folder(o.page_dir)) if o.paged else layout
+
+
+@lru_cache(1024)
+def _layout(
+    declared: tuple[tuple[str, Slot | Array], ...],
+    scalars: tuple[tuple[str, float], ...],
+    precision: Precision,
+    shape: Shape,
+    dtype: torch.dtype,
+    cut: tuple[int, ...],
+    *,
+    has_history: bool,
+    has_scratch: bool,
+) -> Layout:
+    real_shape, real = (*shape, 2) if dtype.is_complex else shape, dtype.to_real()
+    weight, compute = precision.weight_codec(real), torch.promote_types(real, torch.float32)
     tensors = {"step": Spec((), torch.float32, host=True)}
-    tensors |= {
-        key: Spec((), torch.float64, True, start) for key, start in algorithm.scalars.items()
-    }
-    if o.percentile_clipping < 100:
-        tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, host=True, initial=-1)
-    tensors |= {key: Spec(*it) for key, it in weight.buffers("p", shape).items() if key != "p"}
+    tensors |= {key: Spec((), torch.float64, host=True, initial=start) for key, start in scalars}
+    if has_history:
+        tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, True, initial=-1, optional=True)
+    tensors |= {it.key: Spec.of(it, shape) for it in weight.buffers("p")[1:]}
     slots, arrays, sampled = [], [], {}
-    for key, slot in algorithm.slots(o, shape).items():
+    for key, slot in declared:
         if isinstance(slot, Array):
             tensors[key] = Spec(slot.shape, compute)
             arrays.append(key)
@@ -165,22 +164,13 @@ def layout_of(
             sampled[key] = slot.every
         if cut:  # Shards of a sample would be uneven, so they keep a value for every weight.
             slot = replace(slot, every=1)
-        codec = _slot_codec(o, slot, real_shape, weight, Plain(compute), cut)
+        codec = precision.slot_codec(slot, real_shape, real, cuts_rows=any(cut))
         slots.append((key, slot, codec))
-        for name, buffer in codec.buffers(key, _slot_shape(real_shape, slot)).items():
-            tensors[name] = Spec(*buffer)
+        tensors |= {it.key: Spec.of(it, _slot_shape(real_shape, slot)) for it in codec.buffers(key)}
         if dtype.is_complex and slot.every == 1 and isinstance(codec, Plain):
             tensors[key] = Spec(shape, dtype)
     kind = _format(compute, weight, tuple(slots))
     if kind.stochastic:
-        tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True)
-    ordered = kind.stochastic or bool(algorithm.scratch) or bool(sampled)
-    return Layout(
-        kind,
-        real_shape,
-        tensors,
-        ordered,
-        page_folder(o.page_dir) if o.paged else None,
-        tuple(arrays),
-        sampled,
-    )
+        tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
+    ordered = kind.stochastic or has_scratch or bool(sampled)
+    return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled)

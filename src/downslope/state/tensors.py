@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.backends.fingerprints import UNUSABLE, describe
-
 
 def as_real(tensor: Tensor) -> Tensor:
     """A complex tensor as pairs of real numbers; any other as it is."""
@@ -66,6 +64,11 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor.is_conj()
 
 
+def _has_its_memory(tensor: Tensor) -> bool:
+    end = int(tensor.storage_offset()) * tensor.itemsize + reach(tensor)
+    return end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+
+
 def check_dense(tensor: Tensor) -> str | None:
     """Why a tensor's values cannot be read from memory, or None if they can."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -74,6 +77,6 @@ def check_dense(tensor: Tensor) -> str | None:
         return "is not an ordinary dense tensor; convert it to one"
     if tensor.is_meta:
         return "is on the meta device; give it real memory first"
-    if describe(tensor)[0] == UNUSABLE:
+    if tensor.numel() and not _has_its_memory(tensor):
         return "has had its storage freed or shrunk; restore it first"
     return None

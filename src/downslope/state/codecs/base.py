@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from downslope.ir.graph import Graph, Value
 
 Shape = tuple[int, ...]
-Buffers = dict[str, tuple[Shape, torch.dtype]]
 Noise = Callable[[], Value]
 """Gives 16 new random bits for each element at each call."""
 
@@ -20,6 +19,31 @@ FLOAT_NAMES = {torch.float32: "f32", torch.float64: "f64"}
 def rows_and_columns(shape: Shape) -> tuple[int, int]:
     """A shape as a matrix, whose rows are along the first dimension."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+class Buffer(NamedTuple):
+    """One of the tensors in which a codec keeps its values."""
+
+    key: str
+    """Its key in the state."""
+    dtype: torch.dtype
+    weights: int = 1
+    """How many weights one element stands for: those packed into it, or those of a block."""
+    per_block: bool = False
+    """Whether it holds a scale for each block of a row, rather than the values themselves."""
+    optional: bool = False
+    """Whether zeros can stand in for it, when a checkpoint does not have it."""
+
+    def shape(self, shape: Shape) -> Shape:
+        """Its shape, for weights of this shape. Values are packed along the last dimension."""
+        if self.per_block:
+            rows, columns = rows_and_columns(shape)
+            return rows, -(-columns // self.weights)
+        return shape if self.weights == 1 else (*shape[:-1], shape[-1] // self.weights)
+
+    def weights_shape(self, shape: Shape) -> Shape:
+        """The reverse of `shape`, for a buffer that is not per block."""
+        return shape if self.weights == 1 else (*shape[:-1], shape[-1] * self.weights)
 
 
 class Codec:
@@ -35,13 +59,26 @@ class Codec:
         """About how far writing may move a value, as a share of it."""
         raise NotImplementedError
 
-    def shown(self) -> "Codec":
+    def param_only(self) -> "Codec":
         """For weights: the codec that writes the parameter itself, and nothing beside it."""
         return self
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        """The tensors that hold the values called `key`, by their keys in the state."""
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        """The tensors that hold the values called `key`.
+
+        The first is never per block. Its key and dtype tell which codec wrote a stored slot.
+        """
         raise NotImplementedError
+
+    def keys(self, key: str) -> list[str]:
+        """The keys of those tensors."""
+        return [buffer.key for buffer in self.buffers(key)]
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether weights of this shape fill every packed element."""
+        return all(
+            it.per_block or not math.prod(shape[-1:]) % it.weights for it in self.buffers("")
+        )
 
     def load(self, graph: Graph, key: str) -> Value:
         """The stored value, as float32 or float64."""
@@ -65,8 +102,8 @@ class Plain(Codec):
     def resolution(self) -> float:
         return torch.finfo(self.dtype).eps
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        return {key: (shape, self.dtype)}
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        return (Buffer(key, self.dtype),)
 
     def load(self, graph: Graph, key: str) -> Value:
         return graph.load(key, FLOAT_NAMES[self.dtype])

@@ -7,9 +7,9 @@ import torch
 
 from downslope.ir.graph import Graph, Value, apply
 from downslope.ir.ops import equal, maximum, where
-from downslope.state.codecs.base import Buffers, Codec, Noise, Plain, Shape
+from downslope.state.codecs.base import Buffer, Codec, Noise, Plain
 
-MASTER, COMPENSATION = "master_weights", "compensation"
+_MASTER, _COMPENSATION = "master_weights", "compensation"
 _SMALLEST_NORMAL_F16 = 2.0**-14
 
 
@@ -36,11 +36,11 @@ class Half(Codec):
     def resolution(self) -> float:
         return torch.finfo(self.dtype).eps
 
-    def shown(self) -> Codec:
+    def param_only(self) -> Codec:
         return Half(self.dtype)
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        return {key: (shape, self.dtype)}
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        return (Buffer(key, self.dtype),)
 
     def load(self, graph: Graph, key: str) -> Value:
         if self.dtype == torch.float16:
@@ -87,17 +87,17 @@ class Master(Half):
 
     rounding = "master"
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        return super().buffers(key, shape) | {MASTER: (shape, torch.float32)}
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        return *super().buffers(key), Buffer(_MASTER, torch.float32, optional=True)
 
     def load(self, graph: Graph, key: str) -> Value:
         # Where the two disagree, the copy is new or someone has changed the weight, which wins.
-        weight, master = super().load(graph, key), graph.load(MASTER, "f32")
+        weight, master = super().load(graph, key), graph.load(_MASTER, "f32")
         return where(equal(self._rounded(master), weight), master, weight)
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
         super().store(graph, key, value, noise)
-        graph.store(MASTER, "f32", value)
+        graph.store(_MASTER, "f32", value)
 
 
 _REMAINDER = Stochastic(torch.bfloat16)
@@ -113,18 +113,18 @@ class Kahan(Half):
     stochastic = True
     rounding = "kahan"
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        return super().buffers(key, shape) | _REMAINDER.buffers(COMPENSATION, shape)
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        return *super().buffers(key), Buffer(_COMPENSATION, _REMAINDER.dtype, optional=True)
 
     def load(self, graph: Graph, key: str) -> Value:
         # A remainder above the weight's spacing was left by a weight that someone has replaced.
-        weight, rest = super().load(graph, key), _REMAINDER.load(graph, COMPENSATION)
+        weight, rest = super().load(graph, key), _REMAINDER.load(graph, _COMPENSATION)
         subnormal = torch.finfo(self.dtype).tiny * self.resolution
         return where(abs(rest) <= abs(weight) * self.resolution + subnormal, weight + rest, weight)
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
         super().store(graph, key, value, noise)
-        _REMAINDER.store(graph, COMPENSATION, value - self._rounded(value), noise)
+        _REMAINDER.store(graph, _COMPENSATION, value - self._rounded(value), noise)
 
 
 def float_codec(dtype: torch.dtype) -> Codec:

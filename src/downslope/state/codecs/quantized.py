@@ -13,16 +13,11 @@ import torch
 
 from downslope.ir.graph import BLOCK, Graph, Level, Value
 from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, where
-from downslope.state.codecs.base import Buffers, Codec, Noise, Shape, rows_and_columns
+from downslope.state.codecs.base import Buffer, Codec, Noise
 
 _MAGNITUDE, _INFINITY, _BINADE = 0x7FFFFFFF, 0x7F800000, 1 << 23
 _TOO_LARGE = _INFINITY - 2 * _BINADE
 """From 8.5e37 up, a value counts as infinite, which leaves the codes room above the largest."""
-
-
-def code_keys(key: str) -> tuple[str, str, str]:
-    """The keys of a coded slot's tensors in the state."""
-    return f"{key}_codes", f"{key}_base", f"{key}_spacing"
 
 
 def _range(bits: Value) -> tuple[Value, Value]:
@@ -62,22 +57,23 @@ class BlockQuantizer(Codec):
     def resolution(self) -> float:
         return 2.0**-5
 
-    def buffers(self, key: str, shape: Shape) -> Buffers:
-        rows, columns = rows_and_columns(shape)
-        per_block = (rows, -(-columns // BLOCK)), torch.int32
-        codes, base, spacing = code_keys(key)
-        return {codes: (shape, self.storage[1]), base: per_block, spacing: per_block}
+    def buffers(self, key: str) -> tuple[Buffer, ...]:
+        return (
+            Buffer(f"{key}_codes", self.storage[1]),
+            Buffer(f"{key}_base", torch.int32, BLOCK, per_block=True),
+            Buffer(f"{key}_spacing", torch.int32, BLOCK, per_block=True),
+        )
 
     def _load(self, graph: Graph, key: str) -> tuple[Value, Value, Value]:
-        codes, *scales = code_keys(key)
-        base, spacing = (graph.load(name, "i32", Level.BLOCK) for name in scales)
-        return graph.load(codes, self.storage[0]), base, spacing
+        codes, *scales = self.buffers(key)
+        base, spacing = (graph.load(scale.key, "i32", Level.BLOCK) for scale in scales)
+        return graph.load(codes.key, self.storage[0]), base, spacing
 
     def _store(self, graph: Graph, key: str, code: Value, *scales: Value) -> None:
-        codes, *names = code_keys(key)
-        graph.store(codes, self.storage[0], code)
-        for name, scale in zip(names, scales, strict=True):
-            graph.store(name, "i32", scale, Level.BLOCK)
+        codes, *buffers = self.buffers(key)
+        graph.store(codes.key, self.storage[0], code)
+        for buffer, scale in zip(buffers, scales, strict=True):
+            graph.store(buffer.key, "i32", scale, Level.BLOCK)
 
 
 class PositiveQuantizer(BlockQuantizer):

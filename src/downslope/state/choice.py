@@ -1,0 +1,96 @@
+"""Which codec stores the weights and each slot, and which one wrote a slot that is stored."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from downslope.algorithms.base import Slot
+from downslope.state.codecs.base import Codec, Plain, Shape, rows_and_columns
+from downslope.state.codecs.half import Half, Kahan, Master, Stochastic
+from downslope.state.codecs.quantized import PositiveQuantizer, SignedQuantizer
+
+QUANTIZERS: dict[int, dict[str, Codec]] = {
+    8: {"signed": SignedQuantizer(), "positive": PositiveQuantizer()},
+}
+"""By `state_bits`, then by what a slot holds. A slot with no entry takes the next wider one."""
+NARROWEST_QUANTIZED_ROW = 32
+"""Below this, the scales of each row would eat most of what quantizing saves."""
+
+_ROUNDINGS: dict[str, type[Half]] = {
+    "stochastic": Stochastic,
+    "kahan": Kahan,
+    "master": Master,
+    "nearest": Half,
+}
+WEIGHT_STATE_KEYS = frozenset(
+    key for kind in _ROUNDINGS.values() for key in kind(torch.bfloat16).keys("p")[1:]
+)
+"""What any rounding of the weights may keep in the state."""
+
+
+class Precision(NamedTuple):
+    """The options that choose among codecs."""
+
+    state_bits: int
+    min_quantized_size: int
+    rounding: str | None
+
+    def weight_codec(self, dtype: torch.dtype) -> Codec:
+        """The codec for real weights of this dtype."""
+        if dtype.itemsize > 2:
+            return Plain(dtype)
+        default = "stochastic" if dtype == torch.bfloat16 else "master"
+        return _ROUNDINGS[self.rounding or default](dtype)
+
+    def slot_codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, *, cuts_rows: bool) -> Codec:
+        """The codec for a slot of such weights. Shards that cut rows would cut blocks too."""
+        full = Plain(torch.promote_types(dtype, torch.float32))
+        if self.state_bits == 32 or math.prod(shape) < max(1, self.min_quantized_size):
+            return full
+        if slot.holds == "weights":
+            # Its difference from the weights is what counts, so it needs their precision.
+            weight = self.weight_codec(dtype)
+            is_half = isinstance(weight, Half) and not isinstance(weight, Master | Kahan)
+            return Stochastic(dtype) if is_half else full
+        is_matrix = len(shape) > 1 and slot.every == 1 and not cuts_rows
+        if is_matrix and rows_and_columns(shape)[1] >= NARROWEST_QUANTIZED_ROW:
+            for codec in _quantizers_for(slot, self.state_bits):
+                if codec.fits(shape):
+                    return codec
+        return Stochastic(torch.bfloat16, positive=slot.holds == "positive")
+
+
+def _quantizers_for(slot: Slot, least_bits: int = 0) -> Iterator[Codec]:
+    for bits, codecs in sorted(QUANTIZERS.items()):
+        if bits >= least_bits and slot.holds in codecs:
+            yield codecs[slot.holds]
+
+
+def _quantizers() -> Iterator[Codec]:
+    return (codec for codecs in QUANTIZERS.values() for codec in codecs.values())
+
+
+def stored_keys(key: str) -> set[str]:
+    """Every key that a slot may have in a state, whatever its width."""
+    return {key, *(name for codec in _quantizers() for name in codec.keys(key))}
+
+
+def stored_quantizer(state: Mapping[str, Any], key: str, slot: Slot) -> Codec | None:
+    """The quantizer of which `state` has tensors for this slot, even if they are damaged."""
+    present = {
+        codec: [name in state for name in codec.keys(key)] for codec in _quantizers_for(slot)
+    }
+    return max((it for it in present if any(present[it])), key=present.__getitem__, default=None)
+
+
+def quantized_slots(state: Mapping[Any, Any]) -> dict[str, Codec]:
+    """The quantized slots among tensors or their specs, for when the algorithm is not at hand."""
+    slots = {}
+    for codec in _quantizers():
+        codes = codec.buffers("")[0]
+        for name, value in state.items():
+            if str(name).endswith(codes.key) and getattr(value, "dtype", None) == codes.dtype:
+                slots[name.removesuffix(codes.key)] = codec
+    return slots
