@@ -1,23 +1,23 @@
-"""Runs a program with torch operations, on any device, in pages of bounded size.
-
-A large tensor is cut into pages. Small ones of one size are stacked into a page, so that each
-operation serves them all, and `foreach` copies write them back.
-"""
+"""Runs a program with torch operations, on any device, in pages of bounded size."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from downslope.backends import transfers
-from downslope.backends.launch import DTYPES, Column, Extent, PerTensor, flat
+from downslope.backends.launch import DTYPES, Column, Extent, PerTensor
+from downslope.backends.torch_matrices import MatrixSums, spread
+from downslope.backends.torch_pages import AXES, Box, Page, Pages, has_matrices
 from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Node, Program
 
 PAGE = 2**20
-"""Elements worked on at a time. This bounds the temporaries, and the state in transit."""
+"""Elements worked on at a time on the CPU. This bounds the temporaries."""
+DEVICE_PAGE = 2**24
+"""The same elsewhere, where launching an operation takes longer than running it on a `PAGE`.
+It also bounds the paged state in transit."""
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
@@ -41,64 +41,17 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class _Page(NamedTuple):
-    """The same rectangle of some tensors of `shape`: whole rows, or whole blocks of one row."""
-
-    places: slice
-    """Of the tensors, once they are sorted by shape."""
-    shape: tuple[int, int]
-    rows: slice
-    columns: slice
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
-
-    def of(self, tensor: Tensor, level: Level) -> Tensor:
-        table = flat(tensor).view(self.shape[0], -1)
-        if level is Level.BLOCK:
-            return table[self.rows, self.columns.start // BLOCK : -(-self.columns.stop // BLOCK)]
-        return table[self.rows, self.columns]
-
-    def positions(self, device: torch.device) -> Tensor:
-        rows = torch.arange(self.rows.start, self.rows.stop, device=device)
-        columns = torch.arange(self.columns.start, self.columns.stop, device=device)
-        return (rows[:, None] * self.shape[1] + columns).to(torch.int32)[None]
-
-
-class _Pages:
-    """The pages of an extent, and the order of its tensors in them."""
-
-    def __init__(self, extent: Extent, blocked: bool, device: torch.device) -> None:
-        alike: dict[tuple[int, int], list[int]] = {}
-        for at, (rows, columns) in enumerate(extent.sizes.tolist()):
-            alike.setdefault((rows, columns) if blocked else (1, rows * columns), []).append(at)
-        self._counts = {shape: len(members) for shape, members in alike.items()}
-        self.order = [at for members in alike.values() for at in members]
-        self.sort = transfers.upload(np.array(self.order), device)
-        self.unsort = transfers.upload(np.argsort(self.order), device)
-
-    def __iter__(self) -> Iterator[_Page]:
-        end = 0
-        for (rows, columns), count in self._counts.items():
-            start, end = end, end + count
-            if not rows * columns:
-                continue
-            depth, height = max(1, PAGE // (rows * columns)), max(1, PAGE // columns)
-            for first in range(start, end, depth):
-                for top in range(0, rows, height):
-                    for left in range(0, columns, PAGE):
-                        yield _Page(
-                            slice(first, min(end, first + depth)),
-                            (rows, columns),
-                            slice(top, min(rows, top + height)),
-                            slice(left, min(columns, left + PAGE)),
-                        )
+def check_not_indexed(program: Program) -> None:
+    """Refuse what only the CPU kernels can run."""
+    if program.indexed:
+        names = ", ".join(map(repr, sorted(program.indexed)))
+        raise NotImplementedError(f"only the 'cpu' back end can index the rows of {names}")
 
 
 def _reduce_blocks(op: str, x: Tensor) -> Tensor:
-    padding = x[..., -1:].expand(-1, -1, -x.shape[2] % BLOCK)
-    blocks = torch.cat([x, padding], 2).view(*x.shape[:2], -1, BLOCK)
+    if missing := -x.shape[2] % BLOCK:
+        x = torch.cat([x, x[..., -1:].expand(-1, -1, missing)], 2)
+    blocks = x.unflatten(2, (-1, BLOCK))
     return blocks.amax(3) if op == "block_max" else blocks.amin(3)
 
 
@@ -106,12 +59,14 @@ class TorchKernel:
     """A program as a sequence of torch operations, on values of shape (tensors, rows, columns)."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
+        check_not_indexed(program)
         self._program = program
         self._device = device
-        self._blocked = program.blocked
+        self._has_matrices = has_matrices(program)
         self._dtypes = {**DTYPES, "bool": torch.bool, "f64": transfers.widest_float(device)}
         self._varying = {i: n for i, n in program.nodes.items() if n.level is not Level.TENSOR}
         results = {*program.stores.values(), *(index for _, index in program.reductions.values())}
+        results.update(program.sums.values())
         last_use = {arg: i for i, node in self._varying.items() for arg in node.args}
         self._handed_over = [i for i in {*last_use, *results} if i not in self._varying]
         self._dead_after = {
@@ -127,36 +82,61 @@ class TorchKernel:
     ) -> dict[str, PerTensor]:
         program, count = self._program, len(extent.sizes)
         if self not in extent.memo:
-            extent.memo[self] = _Pages(extent, self._blocked, self._device)
-        pages: _Pages = extent.memo[self]
-        uniform = self._uniform(arguments, count, pages.sort)
+            limit = PAGE if self._device.type == "cpu" else DEVICE_PAGE
+            extent.memo[self] = Pages(extent, program, limit, self._device)
+        pages: Pages = extent.memo[self]
+        uniform = self._uniform(arguments, pages)
         totals = {
             name: torch.zeros(count, dtype=self._dtypes["f64"], device=self._device)
             for name in program.reductions
         }
+        sums = {
+            name: MatrixSums(program.buffers[name].level, self._device) for name in program.sums
+        }
+        for name, each in sums.items():
+            for at in np.flatnonzero(extent.counts == 0).tolist():
+                each.clear(columns[name].tensors[at])
         for page in pages:
             members = pages.order[page.places]
+            boxes = list(page.boxes(pages.limit)) if self._has_matrices else []
             views = {
-                name: [page.of(columns[name].tensors[at], buffer.level) for at in members]
+                name: [
+                    tensor if buffer.level in AXES else page.of(tensor, buffer.level)
+                    for tensor in map(columns[name].tensors.__getitem__, members)
+                ]
                 for name, buffer in program.buffers.items()
             }
-            values = self._evaluate(page, views, {i: x[page.places] for i, x in uniform.items()})
+            values = {index: x[page.places] for index, x in uniform.items()}
+            self._evaluate(page, boxes, views, values)
             for name, (kind, index) in program.reductions.items():
-                total = totals[name][page.places]
-                x = values[index].expand(len(members), *page.size).flatten(1)
+                total, x = totals[name][page.places], self._terms(page, values, index)
                 total.copy_(total + x.sum(1) if kind == "sum" else total.maximum(x.amax(1)))
+            for name, index in program.sums.items():
+                for box in boxes:
+                    sums[name].add(views[name], box, page.matrix, self._terms(page, values, index))
             for name, index in program.stores.items():
-                targets = views[name]
-                stored = values[index].to(DTYPES[program.buffers[name].dtype])
-                stored = stored.view(targets[0].dtype).expand(len(targets), *targets[0].shape)
-                transfers.copy_all(targets, stored.unbind(), self._device)
-        return {name: total[pages.unsort] for name, total in totals.items()}
+                self._store(views[name], values[index].to(DTYPES[program.buffers[name].dtype]))
+        return {name: pages.unsort(total) for name, total in totals.items()}
+
+    def _store(self, targets: list[Tensor], stacked: Tensor) -> None:
+        stacked = stacked.view(targets[0].dtype).expand(len(targets), *targets[0].shape)
+        transfers.copy_all(targets, stacked.unbind(), self._device)
+
+    def _by_element(self, page: Page, values: Mapping[int, Tensor], index: int) -> Tensor:
+        if self._program.nodes[index].level is Level.BLOCK:
+            return values[index].repeat_interleave(BLOCK, 2)[..., : page.size[1]]
+        return values[index]
+
+    def _terms(self, page: Page, values: Mapping[int, Tensor], index: int) -> Tensor:
+        """A value for each element, in one row for each tensor."""
+        depth = page.places.stop - page.places.start
+        return self._by_element(page, values, index).expand(depth, *page.size).flatten(1)
 
     def _uniform(
-        self, arguments: Mapping[str, float | PerTensor], count: int, order: Tensor
+        self, arguments: Mapping[str, float | PerTensor], pages: Pages
     ) -> dict[int, Tensor]:
         """The per-tensor values that elements meet, worked out on the host where they can be."""
-        nodes = self._program.nodes
+        nodes, count = self._program.nodes, len(pages.order)
         values: dict[int, Tensor] = {}
         late: list[int] = []
         for index, node in nodes.items():
@@ -165,7 +145,7 @@ class TorchKernel:
                 late += [index] * (node.level is Level.TENSOR)
             elif node.op in ("argument", "constant"):
                 numbers = np.full(count, float(node.attr) if number is None else number, float)
-                values[index] = torch.from_numpy(numbers).to(DTYPES[node.dtype])
+                values[index] = torch.from_numpy(numbers[pages.order]).to(DTYPES[node.dtype])
             elif node.level is Level.TENSOR:
                 values[index] = _compute(node, [values[arg] for arg in node.args], DTYPES)
         needed = {*self._handed_over, *(arg for index in late for arg in nodes[index].args)}
@@ -174,31 +154,36 @@ class TorchKernel:
             by_dtype.setdefault(nodes[index].dtype, []).append(index)
         for dtype, indices in by_dtype.items():
             table = torch.stack([values[index] for index in indices]).to(self._dtypes[dtype])
-            values.update(
-                zip(indices, transfers.upload(table, self._device)[:, order], strict=True)
-            )
+            values.update(zip(indices, transfers.upload(table, self._device), strict=True))
         for index in late:
             node = nodes[index]
             if isinstance(given := arguments.get(node.attr), Tensor):
                 given = transfers.upload(given.to(self._dtypes["f64"]), self._device)
-                values[index] = given.expand(count)[order]
+                values[index] = pages.sort(given.expand(count))
             else:
                 values[index] = _compute(node, [values[arg] for arg in node.args], self._dtypes)
         return {index: values[index].view(-1, 1, 1) for index in self._handed_over}
 
     def _evaluate(
-        self, page: _Page, views: Mapping[str, list[Tensor]], values: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
+        self,
+        page: Page,
+        boxes: list[Box],
+        views: Mapping[str, list[Tensor]],
+        values: dict[int, Tensor],
+    ) -> None:
+        """Add the page's results to `values`."""
         program = self._program
         for index, node in self._varying.items():
             args = [
-                values[arg].repeat_interleave(BLOCK, 2)[..., : page.size[1]]
-                if program.nodes[arg].level is Level.BLOCK and node.level is Level.ELEMENT
-                else values[arg]
+                self._by_element(page, values, arg) if node.level is Level.ELEMENT else values[arg]
                 for arg in node.args
             ]
             if node.op == "load":
-                stacked = transfers.stack(views[node.attr], self._device)
+                if (level := program.buffers[node.attr].level) in AXES:
+                    stacked = spread(views[node.attr], level, boxes, self._device)
+                    stacked = stacked.unflatten(1, page.size)
+                else:
+                    stacked = transfers.stack(views[node.attr], self._device)
                 # A buffer that is also written is copied: another store may need its old values.
                 copy = node.attr in program.stores and len(stacked) == 1
                 stacked = stacked.view(DTYPES[program.buffers[node.attr].dtype])
@@ -209,7 +194,6 @@ class TorchKernel:
                 values[index] = _compute(node, args, self._dtypes)
             for dead in self._dead_after[index]:
                 del values[dead]
-        return values
 
 
 def _compute(node: Node, args: list[Tensor], dtypes: Mapping[str, torch.dtype]) -> Tensor:

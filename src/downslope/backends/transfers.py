@@ -33,6 +33,17 @@ def is_remote(tensor: Tensor, device: torch.device) -> bool:
     return tensor.device != device
 
 
+def memory_range(tensor: Tensor) -> tuple[tuple[str, int, int], int, int]:
+    """A dense tensor's address space, and its first and end byte there. Spaces can be sorted.
+
+    Only ranges in one space can overlap. On MPS, `data_ptr()` is the address of a buffer object
+    plus an offset into that buffer, so each buffer is a space of its own.
+    """
+    device, start = tensor.device, tensor.data_ptr()
+    buffer = start - int(tensor.storage_offset()) * tensor.itemsize if device.type == "mps" else 0
+    return (device.type, device.index or 0, buffer), start, start + tensor.nbytes
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, where the device has it."""
     return torch.float32 if device.type == "mps" else torch.float64
