@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
         routed, new = self._router.route(given, path), list[dict[str, Any]]()
         for block, routes, schedule, schedule_path in routed:
             group = {"params": [route.param for route in routes], **block.values(), **given.extras}
-            group |= block.algorithm.running(block.options)
+            group |= block.algorithm.init_group_state(block.options)
             group |= {"type": block.type, "format_version": FORMAT_VERSION}
             if given.names is not None:
                 group["param_names"] = [route.name for route in routes]

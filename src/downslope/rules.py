@@ -3,20 +3,31 @@
 from downslope.algorithms.base import (
     Algorithm,
     Array,
-    Call,
-    Coefficients,
-    Elements,
-    Joint,
+    ColumnPass,
+    Factor,
+    GlobalReduce,
     Pass,
+    RowPass,
     Shape,
     Slot,
     Slots,
     Stage,
     Step,
+    TorchStage,
+    Update,
 )
 from downslope.algorithms.options import Beta, Count, NonNegative, Options, Positive
 from downslope.ir.graph import Value
-from downslope.ir.ops import average, equal, maximum, minimum, sign, sqrt, where, wide
+from downslope.ir.ops import ema, equal, maximum, minimum, sign, sqrt, to_float64, where
+from downslope.ir.tracing import Hyperparameters, Scaled, State
+
+# Other names of the same things.
+Call = TorchStage
+Coefficients = Hyperparameters
+Elements = State
+Joint = GlobalReduce
+average = ema
+wide = to_float64
 
 __all__ = [
     "Algorithm",
@@ -24,25 +35,36 @@ __all__ = [
     "Beta",
     "Call",
     "Coefficients",
+    "ColumnPass",
     "Count",
     "Elements",
+    "Factor",
+    "GlobalReduce",
+    "Hyperparameters",
     "Joint",
     "NonNegative",
     "Options",
     "Pass",
     "Positive",
+    "RowPass",
+    "Scaled",
     "Shape",
     "Slot",
     "Slots",
     "Stage",
+    "State",
     "Step",
+    "TorchStage",
+    "Update",
     "Value",
     "average",
+    "ema",
     "equal",
     "maximum",
     "minimum",
     "sign",
     "sqrt",
+    "to_float64",
     "where",
     "wide",
 ]

@@ -53,7 +53,7 @@ def test_a_name_that_cannot_be_used(page, name):
         (lambda x, k: setattr(x, "p", x.p if k.lr else x.g), "cannot branch"),
         (lambda x, k: setattr(x, "p", x.exp_avgg), "not 'exp_avgg'"),
         (lambda x, k: setattr(x, "g", x.p), "not 'g'"),
-        (lambda x, k: setattr(x, "p", x.p * k.rate), "k.rate, which nothing supplies"),
+        (lambda x, k: setattr(x, "p", x.p * k.rate), "rate, which nothing supplies"),
     ],
 )
 def test_a_mistake_in_a_rule_is_named_before_any_write(page, monkeypatch, rule, words):

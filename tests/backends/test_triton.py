@@ -16,9 +16,9 @@ from downslope.backends.launch import Extent
 from downslope.backends.torch_backend import TorchKernel
 from downslope.backends.triton import offload, source
 from downslope.backends.triton.pieces import Pieces
-from downslope.engine.program import GATE, LIMIT
 from downslope.ir.graph import Graph, Level
 from downslope.state.codecs.noise import SEED, TICK
+from downslope.transforms.clipping import LIMIT
 
 from support.contract import Contract
 from support.helpers import (
@@ -239,11 +239,11 @@ def test_a_wrong_kernel_never_touches_the_weights(right, wrong, monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize(("name", "value"), [(GATE, 1.0), (LIMIT, 1e9), (SEED, 0.0), (TICK, 0.0)])
+@pytest.mark.parametrize(("name", "value"), [(LIMIT, 1e9), (SEED, 0.0), (TICK, 0.0)])
 def test_the_trial_notices_a_kernel_that_ignores_an_argument(name, value):
     case = Case("prodigy", 8, torch.float32, None)
     programs = case.programs(clip={"global_norm": 1, "value": 1})
-    (program,) = (program for program in programs if GATE in program.arguments)
+    (program,) = (program for program in programs if "p" in program.stores)
     kernel = TorchKernel(program, CPU)
     self_check.check(kernel, program, CPU)
     with pytest.raises(self_check.Disagreement):

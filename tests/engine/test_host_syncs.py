@@ -52,15 +52,15 @@ def waits(recipe, backend="torch"):
 
 
 @pytest.mark.parametrize("name", KERNEL_TYPES)
-def test_a_step_waits_only_to_decide_or_to_estimate_and_then_once(name):
+def test_a_step_waits_only_to_decide_or_to_estimate(name):
     clip = {"global_norm": 1.0, "tensor_norm": 0.5, "value": 0.1, "norm_type": 3}
     estimates = name == "prodigy"
     assert waits({"type": name}) == estimates
     assert waits({"type": name, "clip": clip, "nonfinite": "propagate"}) == estimates
-    assert waits({"type": name, "clip": clip}) == 1
+    assert waits({"type": name, "clip": clip}) == 1 + estimates
 
 
-@pytest.mark.parametrize(("name", "expected"), [("lamb", 0), ("prodigy", 1)])
+@pytest.mark.parametrize(("name", "expected"), [("lamb", 0), ("prodigy", 2)])
 def test_triton_kernels_wait_for_nothing(name, expected):
     functions = pytest.importorskip("downslope.backends.triton.functions")
     if not functions.is_interpreted():
@@ -72,7 +72,7 @@ def test_triton_kernels_wait_for_nothing(name, expected):
 
 @pytest.mark.parametrize("steps_before", [0, 3])
 @pytest.mark.parametrize("options", [{}, {"state_bits": 8}, {"slice_p": 3}])
-def test_what_ran_ahead_of_a_refusal_wrote_nothing(steps_before, options):
+def test_a_refused_step_of_a_mixture_writes_nothing(steps_before, options):
     params = make_params([(64, 64), (8, 8)])
     groups = [{"params": params[:1], **options}, {"params": params[1:], "type": "soap"}]
     optimizer = ds.Prodigy(groups, clip={"global_norm": 1}, nonfinite="raise", backend="torch")

@@ -6,17 +6,19 @@ from pydantic import Field
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sqrt
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class AdadeltaOptions(Options):
@@ -28,12 +30,11 @@ class AdadeltaOptions(Options):
     weight_decay: CoupledDecay = 0.0
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    g = x.g + x.p * k.weight_decay
-    x.square_avg = ema(x.square_avg, g * g, k.rho)
-    delta = sqrt((x.acc_delta + k.eps) / (x.square_avg + k.eps)) * g
-    x.acc_delta = ema(x.acc_delta, delta * delta, k.rho)
-    x.p = x.p - delta * k.lr
+def update(state: State, hp: Hyperparameters) -> Value:
+    state.square_avg = ema(state.square_avg, state.g**2, hp.rho)
+    delta = sqrt((state.acc_delta + hp.eps) / (state.square_avg + hp.eps)) * state.g
+    state.acc_delta = ema(state.acc_delta, delta**2, hp.rho)
+    return delta
 
 
 @register_optimizer
@@ -50,8 +51,11 @@ class Adadelta(Algorithm[AdadeltaOptions]):
     name = "adadelta"
     options = AdadeltaOptions
 
-    def slots(self, o: AdadeltaOptions, shape: Shape) -> Slots:
+    def decay_mode(self, options: AdadeltaOptions) -> DecayMode:
+        return "coupled"
+
+    def slots(self, options: AdadeltaOptions, shape: Shape) -> Slots:
         return {"square_avg": Slot("positive"), "acc_delta": Slot("positive")}
 
-    def stages(self, o: AdadeltaOptions, step: Step) -> list[Pass]:
-        return [Pass(update)]
+    def stages(self, options: AdadeltaOptions, step: Step) -> list[Pass]:
+        return [Update(update)]

@@ -14,15 +14,14 @@ from pydantic import Field, model_validator
 from downslope.algorithms.base import (
     Algorithm,
     Array,
-    Call,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Stage,
     Step,
+    TorchStage,
+    Update,
 )
 from downslope.algorithms.options import (
     Beta,
@@ -34,7 +33,8 @@ from downslope.algorithms.options import (
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 from downslope.ir.graph import Value
-from downslope.ir.ops import ema, maximum, sqrt, to_float64
+from downslope.ir.ops import ema, finite_square, maximum, sqrt
+from downslope.ir.tracing import Hyperparameters, Scaled, State
 
 
 class AdafactorOptions(Options):
@@ -68,17 +68,17 @@ class AdafactorOptions(Options):
         return self
 
 
-def _second_moment(x: Elements, k: Coefficients) -> Value:
-    return ema(x.exp_avg_sq, x.g * x.g + k.eps[0], k.beta2)
+def _second_moment(state: State, hp: Hyperparameters) -> Value:
+    return ema(state.exp_avg_sq, state.g * state.g + hp.eps[0], hp.beta2)
 
 
-def measure(x: Elements, k: Coefficients) -> None:
-    if k.scale_parameter:
-        x.total("p_squares", to_float64(x.p) ** 2)
-    if k.factored:
-        x.work = x.g * x.g
+def measure(state: State, hp: Hyperparameters) -> None:
+    if hp.scale_parameter:
+        state.total("p_squares", finite_square(state.p))
+    if hp.factored:
+        state.work = state.g * state.g
     else:
-        x.total("u_squares", x.g * x.g / _second_moment(x, k))
+        state.total("u_squares", state.g * state.g / _second_moment(state, hp))
 
 
 def factor(step: Step) -> None:
@@ -97,15 +97,20 @@ def factor(step: Step) -> None:
     torch.mul(rows.unsqueeze(-1), inverse.sqrt_(), out=squares)
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    if not k.factored:
-        x.exp_avg_sq = _second_moment(x, k)
-    u = x.g * x.work if k.factored else x.g / sqrt(x.exp_avg_sq)
-    rate = k.rate * maximum(k.eps[1], sqrt(k.p_squares / k.count)) if k.scale_parameter else k.rate
-    u = u * (rate / maximum(1.0, sqrt(k.u_squares / k.count) / k.clip_threshold))
-    if k.beta1 is not None:
-        u = x.exp_avg = ema(x.exp_avg, u, k.beta1)
-    x.p = x.p * (1 - rate * k.weight_decay) - u
+def update(state: State, hp: Hyperparameters) -> Scaled:
+    if not hp.factored:
+        state.exp_avg_sq = _second_moment(state, hp)
+    u = state.g * state.work if hp.factored else state.g / sqrt(state.exp_avg_sq)
+    rate = (
+        hp.rate * maximum(hp.eps[1], sqrt(hp.p_squares / hp.count))
+        if hp.scale_parameter
+        else hp.rate
+    )
+    u = u * (1 / maximum(1.0, sqrt(hp.u_squares / hp.count) / hp.clip_threshold))
+    if hp.beta1 is None:
+        return Scaled(u, rate)
+    state.exp_avg = ema(state.exp_avg, u * rate, hp.beta1)
+    return Scaled(state.exp_avg, 1.0, decay_lr=rate)
 
 
 def _is_factored(shape: Shape) -> bool:
@@ -130,23 +135,27 @@ class Adafactor(Algorithm[AdafactorOptions]):
     elementwise = False
     scratch = ("work",)
 
-    def slots(self, o: AdafactorOptions, shape: Shape) -> Slots:
-        slots: Slots = {} if o.beta1 is None else {"exp_avg": Slot()}
+    def slots(self, options: AdafactorOptions, shape: Shape) -> Slots:
+        slots: Slots = {} if options.beta1 is None else {"exp_avg": Slot()}
         if not _is_factored(shape):
             return slots | {"exp_avg_sq": Slot("positive")}
         rows, columns = Array(shape[:-1]), Array(shape[:-2] + shape[-1:])
         return slots | {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
 
-    def rate(self, o: AdafactorOptions, t: int, group: Mapping[str, Any]) -> float:
-        return min(1e-6 * t if o.warmup_init else 1e-2, t**-0.5) if o.lr is None else o.lr
+    def rate(self, options: AdafactorOptions, t: int, group: Mapping[str, Any]) -> float:
+        return (
+            min(1e-6 * t if options.warmup_init else 1e-2, t**-0.5)
+            if options.lr is None
+            else options.lr
+        )
 
-    def stages(self, o: AdafactorOptions, step: Step) -> list[Stage]:
+    def stages(self, options: AdafactorOptions, step: Step) -> list[Stage]:
         t, factored = step.t, _is_factored(step.shape)
         values = {
-            "rate": self.rate(o, t, step.group),
-            "beta2": 1 - t**o.decay_rate,
+            "rate": self.rate(options, t, step.group),
+            "beta2": 1 - t**options.decay_rate,
             "count": math.prod(step.shape),
             "factored": factored,
         }
-        calls = [Call(factor, gives=("u_squares",))] * factored
-        return [Pass(measure, **values), *calls, Pass(update, **values)]
+        calls = [TorchStage(factor, gives=("u_squares",))] * factored
+        return [Pass(measure, **values), *calls, Update(update, **values)]

@@ -4,17 +4,19 @@ from typing import Literal
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import equal, sqrt, where
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class AdagradOptions(Options):
@@ -27,11 +29,10 @@ class AdagradOptions(Options):
     eps: Eps = 1e-10
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    g = x.g + x.p * k.weight_decay
-    x.sum = x.sum + g * g
+def update(state: State, hp: Hyperparameters) -> Value:
+    state.sum = state.sum + state.g**2
     # Weights that a sparse gradient leaves out must rest, even at an eps of 0.
-    x.p = x.p - where(equal(g, 0), 0.0, g * k.rate / (sqrt(x.sum) + k.eps))
+    return where(equal(state.g, 0), 0.0, state.g / (sqrt(state.sum) + hp.eps))
 
 
 @register_optimizer
@@ -49,11 +50,14 @@ class Adagrad(Algorithm[AdagradOptions]):
     name = "adagrad"
     options = AdagradOptions
 
-    def slots(self, o: AdagradOptions, shape: Shape) -> Slots:
-        return {"sum": Slot("positive", initial=o.initial_accumulator_value)}
+    def decay_mode(self, options: AdagradOptions) -> DecayMode:
+        return "coupled"
 
-    def stages(self, o: AdagradOptions, step: Step) -> list[Pass]:
-        return [Pass(update, rate=o.lr / (1 + (step.t - 1) * o.lr_decay))]
+    def slots(self, options: AdagradOptions, shape: Shape) -> Slots:
+        return {"sum": Slot("positive", initial=options.initial_accumulator_value)}
 
-    def sparse(self, o: AdagradOptions) -> Literal["rows", "dense"]:
-        return "dense" if o.weight_decay else "rows"
+    def stages(self, options: AdagradOptions, step: Step) -> list[Pass]:
+        return [Update(update, lr=options.lr / (1 + (step.t - 1) * options.lr_decay))]
+
+    def sparse(self, options: AdagradOptions) -> Literal["rows", "dense"]:
+        return "dense" if options.weight_decay else "rows"

@@ -6,18 +6,19 @@ from pydantic import Field
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, maximum, sqrt
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 EitherDecay = Annotated[
     float, Field(ge=0, description="An L2 penalty, or decoupled decay with the option for that.")
@@ -49,39 +50,41 @@ def moment_slots(amsgrad: bool = False) -> Slots:
     return slots | {"max_exp_avg_sq": Slot("positive")} if amsgrad else slots
 
 
-def corrections(betas: tuple[float, float], t: int) -> dict[str, float]:
-    """The factors that remove the start-up bias from the first moment and the second's root."""
-    return {"unbias1": 1 / (1 - betas[0] ** t), "unbias2": (1 - betas[1] ** t) ** -0.5}
-
-
-def decayed(x: Elements, k: Coefficients) -> tuple[Value, Value]:
-    """The weight and the gradient, with decay applied to one of them."""
-    if k.decoupled_weight_decay:
-        return x.p * (1 - k.lr * k.weight_decay), x.g
-    return x.p, x.g + x.p * k.weight_decay
+def bias_corrections(betas: tuple[float, float], t: int) -> dict[str, float]:
+    """What the first moment is divided by, and what the second's root is multiplied by."""
+    return {
+        "bias_correction1": 1 - betas[0] ** t,
+        "bias_correction2_rsqrt": (1 - betas[1] ** t) ** -0.5,
+    }
 
 
 def next_moments(
-    x: Elements, k: Coefficients, g: Value, amsgrad: bool
+    state: State, hp: Hyperparameters, g: Value, amsgrad: bool
 ) -> tuple[Value, Value, Value]:
     """Both moments as they will be, and the second moment to divide by."""
-    square = x.exp_avg_sq * k.betas[1] + g * (1 - k.betas[1]) * g
-    divisor = maximum(x.max_exp_avg_sq, square) if amsgrad else square
-    return ema(x.exp_avg, g, k.betas[0]), square, divisor
+    square = state.exp_avg_sq * hp.betas[1] + g * (1 - hp.betas[1]) * g
+    divisor = maximum(state.max_exp_avg_sq, square) if amsgrad else square
+    return ema(state.exp_avg, g, hp.betas[0]), square, divisor
 
 
-def moments(x: Elements, k: Coefficients, g: Value, amsgrad: bool = False) -> tuple[Value, Value]:
+def moments(
+    state: State, hp: Hyperparameters, g: Value, amsgrad: bool = False
+) -> tuple[Value, Value]:
     """Update the moments. Returns the first, and the root to divide it by."""
-    x.exp_avg, x.exp_avg_sq, divisor = next_moments(x, k, g, amsgrad)
+    state.exp_avg, state.exp_avg_sq, divisor = next_moments(state, hp, g, amsgrad)
     if amsgrad:
-        x.max_exp_avg_sq = divisor
-    return x.exp_avg, sqrt(divisor)
+        state.max_exp_avg_sq = divisor
+    return state.exp_avg, sqrt(divisor)
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    p, g = decayed(x, k)
-    mean, root = moments(x, k, g, k.amsgrad)
-    x.p = p - mean * (k.lr * k.unbias1) / (root * k.unbias2 + k.eps)
+def corrected(hp: Hyperparameters, mean: Value, root: Value) -> Value:
+    """`mean` over `root`, with both biases corrected in the denominator."""
+    first = hp.bias_correction1
+    return mean / (root * (hp.bias_correction2_rsqrt * first) + hp.eps * first)
+
+
+def update(state: State, hp: Hyperparameters) -> Value:
+    return corrected(hp, *moments(state, hp, state.g, hp.amsgrad))
 
 
 @register_optimizer
@@ -99,11 +102,14 @@ class Adam(Algorithm[AdamOptions]):
     name = "adam"
     options: ClassVar[type[Options]] = AdamOptions
 
-    def slots(self, o: AdamOptions, shape: Shape) -> Slots:
-        return moment_slots(o.amsgrad)
+    def decay_mode(self, options: AdamOptions) -> DecayMode:
+        return "decoupled" if options.decoupled_weight_decay else "coupled"
 
-    def stages(self, o: AdamOptions, step: Step) -> list[Pass]:
-        return [Pass(update, **corrections(o.betas, step.t))]
+    def slots(self, options: AdamOptions, shape: Shape) -> Slots:
+        return moment_slots(options.amsgrad)
+
+    def stages(self, options: AdamOptions, step: Step) -> list[Pass]:
+        return [Update(update, **bias_corrections(options.betas, step.t))]
 
 
 @register_optimizer

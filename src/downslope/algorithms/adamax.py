@@ -1,19 +1,21 @@
 """Adamax: Adam with a decaying maximum as its denominator."""
 
-from downslope.algorithms.adam import corrections
+from downslope.algorithms.adam import bias_corrections
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import Beta, CoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema, maximum
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class AdamaxOptions(Options):
@@ -24,11 +26,10 @@ class AdamaxOptions(Options):
     weight_decay: CoupledDecay = 0.0
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    g = x.g + x.p * k.weight_decay
-    x.exp_avg = ema(x.exp_avg, g, k.betas[0])
-    x.exp_inf = maximum(x.exp_inf * k.betas[1], abs(g) + k.eps)
-    x.p = x.p - x.exp_avg * (k.lr * k.unbias1) / x.exp_inf
+def update(state: State, hp: Hyperparameters) -> Value:
+    state.exp_avg = ema(state.exp_avg, state.g, hp.betas[0])
+    state.exp_inf = maximum(state.exp_inf * hp.betas[1], abs(state.g) + hp.eps)
+    return state.exp_avg / (state.exp_inf * hp.bias_correction1)
 
 
 @register_optimizer
@@ -45,8 +46,11 @@ class Adamax(Algorithm[AdamaxOptions]):
     name = "adamax"
     options = AdamaxOptions
 
-    def slots(self, o: AdamaxOptions, shape: Shape) -> Slots:
+    def decay_mode(self, options: AdamaxOptions) -> DecayMode:
+        return "coupled"
+
+    def slots(self, options: AdamaxOptions, shape: Shape) -> Slots:
         return {"exp_avg": Slot(), "exp_inf": Slot("positive")}
 
-    def stages(self, o: AdamaxOptions, step: Step) -> list[Pass]:
-        return [Pass(update, **corrections(o.betas, step.t))]
+    def stages(self, options: AdamaxOptions, step: Step) -> list[Pass]:
+        return [Update(update, **bias_corrections(options.betas, step.t))]

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from torch import Tensor
 
 from downslope.algorithms.options import Options
-from downslope.ir.graph import Value
+from downslope.ir.tracing import Rule, Transform
+from downslope.transforms.decay import DecayMode
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 Shape = tuple[int, ...]
@@ -31,66 +32,50 @@ class Slot:
 
 @dataclass(frozen=True)
 class Array:
-    """State of a shape of its own, which starts at zero. Only a `Call` can use it."""
+    """State of a shape of its own, which starts at zero. Only a `TorchStage` can use it."""
 
     shape: Shape
+
+
+@dataclass(frozen=True)
+class Factor(Array):
+    """State with one value for each row, or each column, of a parameter's last two dimensions."""
+
+    per: Literal["row", "column"]
+
+    @classmethod
+    def of(cls, shape: Shape, per: Literal["row", "column"]) -> Factor:
+        """The factor for a parameter of this shape."""
+        return cls(shape[:-1] if per == "row" else shape[:-2] + shape[-1:], per)
 
 
 Slots = dict[str, Slot | Array]
 
 
-class Elements(Protocol):
-    """What a rule reads and assigns: `p`, `g`, and each slot and scratch buffer by its name."""
-
-    p: Value
-    g: Value
-    resolution: float
-    """About how far rounding may move a stored slot's value, as a share of it."""
-
-    def __getattr__(self, name: str) -> Value: ...
-
-    def __setattr__(self, name: str, value: Value) -> None: ...
-
-    def total(self, name: str, value: Value) -> None:
-        """Add `value` up over each tensor. Later passes find the sum among their coefficients."""
-
-
-class Coefficients(Protocol):
-    """A rule's view of the options, the pass's values and the sums so far, by name.
-
-    Numbers arrive as `Value`s, and tuples of numbers as tuples of them. Anything else (a bool,
-    a string, None) arrives as it is, and selects a kernel.
-    """
-
-    def __getattr__(self, name: str) -> Any: ...
-
-
-Rule = Callable[[Elements, Coefficients], None]
-
-
 class Step(Protocol):
-    """One step of a batch of parameters that share a group and a step count."""
+    """One step of the parameters that share a group, a step count and their slots' names."""
 
     t: int
     """The number of this step for these parameters, from 1."""
     shape: Shape
-    """The parameters' shape, if the algorithm has scratch buffers."""
+    """The shape of one of them, and of all if the algorithm has scratch buffers."""
     options: Any
     group: dict[str, Any]
-    """The group's running values. Changes take effect when the step is whole."""
+    """The group's state. Changes take effect when the step is whole."""
     scalars: dict[str, float]
     """The parameters' scalar state. Changes take effect when the step is whole."""
     values: dict[str, Any]
-    """Each sum so far, over the batch: an array in a `Joint`, and else an array or a tensor."""
+    """Each sum so far, for each parameter: an array in a `GlobalReduce`, and else an array or a
+    tensor."""
 
     def is_new(self, slot: str) -> bool:
         """Whether the slot has never been updated."""
 
     def scratch(self, name: str) -> Tensor:
-        """A scratch buffer for the whole batch, of shape (parameters, *shape)."""
+        """A scratch buffer for all the parameters, of shape (parameters, *shape)."""
 
     def read(self, slot: str) -> Tensor:
-        """An `Array` slot for the whole batch, stacked. If you change it, `write` it back."""
+        """An `Array` slot for all the parameters, stacked. If you change it, `write` it back."""
 
     def write(self, slot: str, stacked: Tensor) -> None:
         """The reverse of `read`."""
@@ -104,6 +89,18 @@ class Pass:
         self.values = values
 
 
+class Update(Pass):
+    """A pass whose rule returns the update. Weight decay and the rate `lr` then apply it."""
+
+
+class RowPass(Pass):
+    """A pass over the values that each matrix has for its rows: factors and row sums."""
+
+
+class ColumnPass(Pass):
+    """A pass over the values that each matrix has for its columns."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """A stage that runs a pass over every so-many-th weight, as it was before the step."""
@@ -113,26 +110,29 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchStage:
     """A stage of plain torch code, such as matrix products on scratch buffers."""
 
     function: Callable[[Step], None]
     gives: tuple[str, ...] = ()
-    """The keys that it adds to `values` for later passes, each a tensor over the batch."""
+    """The keys that it adds to `values` for later passes, each a tensor over the parameters."""
 
 
 @dataclass(frozen=True)
-class Joint:
-    """A stage that waits for all batches of the algorithm, and is called once with them all.
+class GlobalReduce:
+    """A stage that waits for all parameters of the algorithm, and is called once with them all.
 
     The steps that it gets have `options`, `group` and `values`. It runs on the host, so on a GPU
     the step waits here.
     """
 
     function: Callable[[Sequence[Step]], None]
+    gives: tuple[str, ...] | None = None
+    """The keys that it adds to `values`. With these, a later pass that reads a wrong name is
+    refused before anything is written."""
 
 
-Stage = Pass | Sample | Call | Joint
+Stage = Pass | Sample | TorchStage | GlobalReduce
 
 
 class Algorithm(Generic[O]):
@@ -146,23 +146,32 @@ class Algorithm(Generic[O]):
     elementwise: ClassVar[bool] = True
     """Whether the result would be the same if the tensors were cut up or joined."""
     joint: ClassVar[bool] = False
-    """Whether it has a `Joint` stage, in which a rank without such parameters must take part."""
+    """Whether it has a `GlobalReduce`, in which a rank without such parameters must take part."""
+    row_and_column_sums: ClassVar[bool] = False
+    """Whether its rules sum over the rows and columns of matrices, or it has a `Factor`."""
     scalars: ClassVar[Mapping[str, float]] = {}
     """State of one number per parameter, beside `step`, with its starting value."""
     scratch: ClassVar[tuple[str, ...]] = ()
     """Buffers of the parameter's shape that live for one step. Batches then share a shape."""
+    update_transforms: ClassVar[tuple[Transform, ...]] = ()
+    """Transforms that are part of the algorithm. They come after weight decay."""
     uses_step_count: ClassVar[bool] = True
     """False if state without a `step` is enough to go on from."""
     modes: ClassVar[tuple[Rule, Rule] | None] = None
-    """Rules from training to evaluation weights and back, with `train_mode` a running value."""
+    """Rules from training to evaluation weights and back, with `train_mode` in the group."""
     fallback: ClassVar[str | None] = None
     """For an algorithm of hidden matrices: the type that takes all other parameters."""
     wraps: ClassVar[Any] = None
     """A torch optimizer that does the whole step, in place of slots and stages."""
 
-    def objection(self, o: O, shape: Shape) -> str | None:
+    @property
+    def works_on_matrices(self) -> bool:
+        """Whether it needs real weights, in their logical order."""
+        return bool(self.scratch) or self.row_and_column_sums
+
+    def check_shape(self, options: O, shape: Shape) -> str | None:
         """Why the algorithm cannot take a parameter of this shape, and the remedy."""
-        return None
+        return self.objection(options, shape)
 
     def slots(self, o: O, shape: Shape) -> Slots:
         """The state of one parameter, under the keys that `optimizer.state[p]` shows."""
@@ -172,20 +181,40 @@ class Algorithm(Generic[O]):
         """What this step does, in order. All of it is compiled before any of it runs."""
         raise NotImplementedError
 
-    def running(self, o: O) -> dict[str, Any]:
+    def decay_mode(self, options: O) -> DecayMode:
+        """How the option `weight_decay` acts: on an `Update`, or if `coupled` on the gradient."""
+        return "decoupled"
+
+    def init_group_state(self, options: O) -> dict[str, Any]:
         """Plain values that the algorithm keeps in the parameter group, as they start."""
+        return self.running(options)
+
+    def update_group_state(self, groups: Sequence[tuple[O, dict[str, Any]]]) -> None:
+        """Update those values in all the algorithm's groups, before the stages of a step.
+
+        Keys that `init_group_state` does not declare last for this step only.
+        """
+        self.advance(groups)
+
+    def rate(self, o: O, t: int, group: Mapping[str, Any]) -> float:
+        """The rate of step `t`, for logs, given the group's state in that step."""
+        return float(getattr(o, "lr"))  # noqa: B009
+
+    def sparse(self, o: O) -> Literal["entries", "rows", "dense"] | None:
+        """How sparse gradients are taken, if at all.
+
+        `rows` if a zero gradient changes nothing, and `entries` if the update is also linear in
+        the gradient, so that repeated rows need not be added up first.
+        """
+        return None
+
+    def objection(self, o: O, shape: Shape) -> str | None:
+        """Another name under which to define `check_shape`."""
+        return None
+
+    def running(self, o: O) -> dict[str, Any]:
+        """Another name under which to define `init_group_state`."""
         return {}
 
     def advance(self, groups: Sequence[tuple[O, dict[str, Any]]]) -> None:
-        """Update the running values of all the algorithm's groups, before the stages of a step.
-
-        Keys that `running` does not declare last for this step only.
-        """
-
-    def rate(self, o: O, t: int, group: Mapping[str, Any]) -> float:
-        """The rate of step `t`, for logs, given the running values as `advance` left them."""
-        return float(getattr(o, "lr"))  # noqa: B009
-
-    def sparse(self, o: O) -> Literal["rows", "dense"] | None:
-        """How sparse gradients are taken, if at all: `rows` if a zero gradient changes nothing."""
-        return None
+        """Another name under which to define `update_group_state`."""

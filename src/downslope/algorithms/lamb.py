@@ -1,12 +1,20 @@
 """LAMB: Adam's direction, at a length set by the weight's norm."""
 
-from downslope.algorithms.adam import Amsgrad, corrections, moment_slots, moments, next_moments
-from downslope.algorithms.base import Algorithm, Coefficients, Elements, Pass, Shape, Slots, Step
+from downslope.algorithms.adam import (
+    Amsgrad,
+    bias_corrections,
+    corrected,
+    moment_slots,
+    moments,
+    next_moments,
+)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
 from downslope.algorithms.options import Betas, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.algorithms.trust import MaxUnorm, measure_norms, norms, trusted
-from downslope.ir.graph import Value
 from downslope.ir.ops import sqrt
+from downslope.ir.tracing import Hyperparameters, Scaled, State
+from downslope.transforms.decay import DecayMode, with_penalty
 
 
 class LAMBOptions(Options):
@@ -23,25 +31,16 @@ class LAMBOptions(Options):
     max_unorm: MaxUnorm = None
 
 
-def _gradient(x: Elements, k: Coefficients) -> Value:
-    return x.g if k.adam_w_mode else x.g + x.p * k.weight_decay
+def measure(state: State, hp: Hyperparameters) -> None:
+    mean, _, divisor = next_moments(state, hp, state.g, hp.amsgrad)
+    direction = corrected(hp, mean, sqrt(divisor))
+    measure_norms(state, with_penalty(state, hp, direction) if hp.penalized else direction)
 
 
-def _direction(x: Elements, k: Coefficients, mean: Value, root: Value) -> Value:
-    u: Value = mean * k.unbias1 / (root * k.unbias2 + k.eps)
-    return u + x.p * k.weight_decay if k.adam_w_mode and not k.capped else u
-
-
-def measure(x: Elements, k: Coefficients) -> None:
-    mean, _, divisor = next_moments(x, k, _gradient(x, k), k.amsgrad)
-    measure_norms(x, _direction(x, k, mean, sqrt(divisor)))
-
-
-def update(x: Elements, k: Coefficients) -> None:
-    u = _direction(x, k, *moments(x, k, _gradient(x, k), k.amsgrad))
-    p = x.p * (1 - k.lr * k.weight_decay) if k.adam_w_mode and k.capped else x.p
-    p_norm, u_norm = norms(k)
-    x.p = p - u * (k.lr * trusted(k, p_norm / u_norm))
+def update(state: State, hp: Hyperparameters) -> Scaled:
+    direction = corrected(hp, *moments(state, hp, state.g, hp.amsgrad))
+    p_norm, u_norm = norms(hp)
+    return Scaled(direction, hp.lr * trusted(hp, p_norm / u_norm), decay_lr=hp.lr)
 
 
 @register_optimizer
@@ -61,9 +60,18 @@ class LAMB(Algorithm[LAMBOptions]):
     options = LAMBOptions
     elementwise = False
 
-    def slots(self, o: LAMBOptions, shape: Shape) -> Slots:
-        return moment_slots(o.amsgrad)
+    def decay_mode(self, options: LAMBOptions) -> DecayMode:
+        if not options.adam_w_mode:
+            return "coupled"
+        return "decoupled" if options.max_unorm else "in_update"
 
-    def stages(self, o: LAMBOptions, step: Step) -> list[Pass]:
-        unbias = corrections(o.betas if o.bias_correction else (0, 0), step.t)
-        return [Pass(rule, capped=bool(o.max_unorm), **unbias) for rule in (measure, update)]
+    def slots(self, options: LAMBOptions, shape: Shape) -> Slots:
+        return moment_slots(options.amsgrad)
+
+    def stages(self, options: LAMBOptions, step: Step) -> list[Pass]:
+        values = bias_corrections(options.betas if options.bias_correction else (0, 0), step.t)
+        penalized = options.weight_decay > 0 and self.decay_mode(options) == "in_update"
+        return [
+            Pass(measure, penalized=penalized, **values),
+            Update(update, capped=bool(options.max_unorm), **values),
+        ]

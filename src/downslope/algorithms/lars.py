@@ -2,18 +2,20 @@
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import Eps, NonNegative, Positive, Rate
 from downslope.algorithms.registry import register_optimizer
-from downslope.algorithms.sgd import SGDOptions, descend, momentum_values, with_momentum
+from downslope.algorithms.sgd import SGDOptions, momentum_values, step_momentum, with_momentum
 from downslope.algorithms.trust import MaxUnorm, measure_norms, norms, trusted
+from downslope.ir.graph import Value
+from downslope.ir.tracing import Hyperparameters, Scaled, State
+from downslope.transforms.decay import DecayMode
 
 
 class LARSOptions(SGDOptions):
@@ -26,18 +28,16 @@ class LARSOptions(SGDOptions):
     max_unorm: MaxUnorm = None
 
 
-def measure(x: Elements, k: Coefficients) -> None:
-    measure_norms(x, with_momentum(x, k, x.g + x.p * k.weight_decay)[0] if k.capped else x.g)
+def measure(state: State, hp: Hyperparameters) -> None:
+    measure_norms(state, with_momentum(state, hp, state.g)[0] if hp.capped else state.g)
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    p_norm, g_norm = norms(k)
-    ratio = trusted(k, k.trust_coeff * p_norm / (g_norm + k.weight_decay * p_norm + k.eps))
-    g = x.g + x.p * k.weight_decay
-    if k.capped:
-        descend(x, k, g, k.lr * ratio)
-    else:
-        descend(x, k, g * ratio, k.lr)
+def update(state: State, hp: Hyperparameters) -> Value | Scaled:
+    p_norm, g_norm = norms(hp)
+    ratio = trusted(hp, hp.trust_coeff * p_norm / (g_norm + hp.weight_decay * p_norm + hp.eps))
+    if hp.capped:
+        return Scaled(step_momentum(state, hp, state.g), hp.lr * ratio)
+    return step_momentum(state, hp, state.g * ratio)
 
 
 @register_optimizer
@@ -58,9 +58,14 @@ class LARS(Algorithm[LARSOptions]):
     elementwise = False
     uses_step_count = False
 
-    def slots(self, o: LARSOptions, shape: Shape) -> Slots:
-        return {"momentum_buffer": Slot()} if o.momentum else {}
+    def decay_mode(self, options: LARSOptions) -> DecayMode:
+        return "coupled"
 
-    def stages(self, o: LARSOptions, step: Step) -> list[Pass]:
-        values = momentum_values(o, step)
-        return [Pass(rule, capped=bool(o.max_unorm), **values) for rule in (measure, update)]
+    def slots(self, options: LARSOptions, shape: Shape) -> Slots:
+        return {"momentum_buffer": Slot()} if options.momentum else {}
+
+    def stages(self, options: LARSOptions, step: Step) -> list[Pass]:
+        values = momentum_values(options, step) | {"capped": bool(options.max_unorm)}
+        # The trust ratio takes the norm of the gradient without the penalty.
+        decay = options.weight_decay if options.max_unorm else 0.0
+        return [Pass(measure, weight_decay=decay, **values), Update(update, **values)]

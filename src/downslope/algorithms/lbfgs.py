@@ -57,5 +57,5 @@ class LBFGS(Algorithm[LBFGSOptions]):
     elementwise = False
     wraps = torch.optim.LBFGS
 
-    def slots(self, o: LBFGSOptions, shape: Shape) -> Slots:
+    def slots(self, options: LBFGSOptions, shape: Shape) -> Slots:
         return {}

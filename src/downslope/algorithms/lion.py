@@ -2,17 +2,18 @@
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sign
+from downslope.ir.tracing import Hyperparameters, State
 
 
 class LionOptions(Options):
@@ -22,10 +23,10 @@ class LionOptions(Options):
     weight_decay: DecoupledDecay = 0.0
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    direction = sign(ema(x.exp_avg, x.g, k.betas[0]))
-    x.p = x.p * (1 - k.lr * k.weight_decay) - direction * k.lr
-    x.exp_avg = ema(x.exp_avg, x.g, k.betas[1])
+def update(state: State, hp: Hyperparameters) -> Value:
+    direction = sign(ema(state.exp_avg, state.g, hp.betas[0]))
+    state.exp_avg = ema(state.exp_avg, state.g, hp.betas[1])
+    return direction
 
 
 @register_optimizer
@@ -45,8 +46,8 @@ class Lion(Algorithm[LionOptions]):
     options = LionOptions
     uses_step_count = False
 
-    def slots(self, o: LionOptions, shape: Shape) -> Slots:
+    def slots(self, options: LionOptions, shape: Shape) -> Slots:
         return {"exp_avg": Slot()}
 
-    def stages(self, o: LionOptions, step: Step) -> list[Pass]:
-        return [Pass(update)]
+    def stages(self, options: LionOptions, step: Step) -> list[Pass]:
+        return [Update(update)]

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from downslope.algorithms.base import (
     Algorithm,
-    Call,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Stage,
     Step,
+    TorchStage,
+    Update,
 )
 from downslope.algorithms.options import (
     Beta,
@@ -29,7 +28,9 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema
+from downslope.ir.tracing import Hyperparameters, State
 
 
 class MuonOptions(Options):
@@ -60,9 +61,9 @@ class MuonOptions(Options):
     float64 weights."""
 
 
-def _matrix(o: MuonOptions, shape: Shape) -> tuple[int, int]:
+def _matrix(options: MuonOptions, shape: Shape) -> tuple[int, int]:
     """Rows and columns before the split."""
-    return (shape[-2], shape[-1]) if o.stacked else (shape[0], math.prod(shape[1:]))
+    return (shape[-2], shape[-1]) if options.stacked else (shape[0], math.prod(shape[1:]))
 
 
 @cache
@@ -74,9 +75,9 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def _factor(gram: Tensor, o: MuonOptions, steps: int) -> Tensor:
+def _factor(gram: Tensor, options: MuonOptions, steps: int) -> Tensor:
     """What so many steps multiply a matrix by, worked out from its Gram matrix alone."""
-    a, b, c = o.ns_coefficients
+    a, b, c = options.ns_coefficients
     for step in range(steps):
         rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # The step multiplies by a + rest.
         if step == 0:
@@ -90,48 +91,50 @@ def _factor(gram: Tensor, o: MuonOptions, steps: int) -> Tensor:
     return factor
 
 
-def newton_schulz(x: Tensor, o: MuonOptions) -> Tensor:
+def newton_schulz(x: Tensor, options: MuonOptions) -> Tensor:
     """Push each matrix's singular values towards 1, working on its short side.
 
     An oblong matrix takes several steps at once on its Gram matrix, which is smaller. Each of
     those magnifies that matrix's rounding errors twelvefold. So it takes three at first, while
     the errors are small beside a norm of 1, and later two.
     """
-    a, b, c = o.ns_coefficients
+    a, b, c = options.ns_coefficients
     tall, oblong, done = x.shape[1] > x.shape[2], max(x.shape[1:]) > 1.5 * min(x.shape[1:]), 0
-    while done < o.ns_steps:
-        steps = min(o.ns_steps - done, 2 if done else 3) if oblong else 1
+    while done < options.ns_steps:
+        steps = min(options.ns_steps - done, 2 if done else 3) if oblong else 1
         gram = x.mT @ x if tall else x @ x.mT
         if steps == 1:
             rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             x = torch.baddbmm(x, *((x, rest) if tall else (rest, x)), beta=a)
         else:
-            x = x @ _factor(gram, o, steps) if tall else _factor(gram, o, steps) @ x
+            x = x @ _factor(gram, options, steps) if tall else _factor(gram, options, steps) @ x
         done += steps
     return x
 
 
 def orthogonalise(step: Step) -> None:
-    o, work = step.options, step.scratch("work")
-    rows, columns = _matrix(o, step.shape)
-    if o.split_along == "rows":
-        parts = work.view(-1, 1, rows // o.split, columns)
+    options, work = step.options, step.scratch("work")
+    rows, columns = _matrix(options, step.shape)
+    if options.split_along == "rows":
+        parts = work.view(-1, 1, rows // options.split, columns)
     else:
-        parts = work.view(-1, rows, o.split, columns // o.split).transpose(1, 2)
+        parts = work.view(-1, rows, options.split, columns // options.split).transpose(1, 2)
     x = parts.flatten(0, 1)
-    automatic = o.precision == "auto" and x.dtype == torch.float32
-    narrow = o.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device))
-    x *= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=o.eps).reciprocal_()
-    parts.copy_(newton_schulz(x.bfloat16() if narrow else x, o).view(parts.shape))
+    automatic = options.precision == "auto" and x.dtype == torch.float32
+    narrow = options.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device))
+    x *= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=options.eps).reciprocal_()
+    parts.copy_(newton_schulz(x.bfloat16() if narrow else x, options).view(parts.shape))
 
 
-def blend(x: Elements, k: Coefficients) -> None:
-    x.momentum_buffer = ema(x.momentum_buffer, x.g, k.momentum)
-    x.work = ema(x.momentum_buffer, x.g, k.momentum) if k.nesterov else x.momentum_buffer
+def blend(state: State, hp: Hyperparameters) -> None:
+    state.momentum_buffer = ema(state.momentum_buffer, state.g, hp.momentum)
+    state.work = (
+        ema(state.momentum_buffer, state.g, hp.momentum) if hp.nesterov else state.momentum_buffer
+    )
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    x.p = x.p * (1 - k.lr * k.weight_decay) - x.work * (k.lr * k.factor)
+def update(state: State, hp: Hyperparameters) -> Value:
+    return state.work * hp.factor
 
 
 @register_optimizer
@@ -157,23 +160,24 @@ class Muon(Algorithm[MuonOptions]):
     scratch = ("work",)
     fallback = "adamw"
 
-    def objection(self, o: MuonOptions, shape: Shape) -> str | None:
+    def check_shape(self, options: MuonOptions, shape: Shape) -> str | None:
         if len(shape) < 2:
             return "muon takes matrices only; give it a fallback, or use another type"
-        if (length := _matrix(o, shape)[o.split_along == "columns"]) % o.split:
-            return f"its {length} {o.split_along} do not split {o.split} ways; change split"
+        if (length := _matrix(options, shape)[options.split_along == "columns"]) % options.split:
+            sides = f"{length} {options.split_along}"
+            return f"its {sides} do not split {options.split} ways; change split"
         return None
 
-    def slots(self, o: MuonOptions, shape: Shape) -> Slots:
+    def slots(self, options: MuonOptions, shape: Shape) -> Slots:
         return {"momentum_buffer": Slot()}
 
-    def stages(self, o: MuonOptions, step: Step) -> list[Stage]:
+    def stages(self, options: MuonOptions, step: Step) -> list[Stage]:
         if 0 in step.shape:
             return []
-        sides = list(_matrix(o, step.shape))
-        sides[o.split_along == "columns"] //= o.split
+        sides = list(_matrix(options, step.shape))
+        sides[options.split_along == "columns"] //= options.split
         factor = {
             "match_rms_adamw": 0.2 * math.sqrt(max(sides)),
             "sqrt_max": math.sqrt(max(sides)),
-        }.get(o.adjust_lr_fn or "", math.sqrt(max(1, sides[0] / sides[1])))
-        return [Pass(blend), Call(orthogonalise), Pass(update, factor=factor)]
+        }.get(options.adjust_lr_fn or "", math.sqrt(max(1, sides[0] / sides[1])))
+        return [Pass(blend), TorchStage(orthogonalise), Update(update, factor=factor)]

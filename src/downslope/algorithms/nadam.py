@@ -5,14 +5,16 @@ from typing import ClassVar
 from downslope.algorithms.adam import (
     Decoupled,
     EitherDecay,
-    corrections,
-    decayed,
+    bias_corrections,
     moment_slots,
     moments,
 )
-from downslope.algorithms.base import Algorithm, Coefficients, Elements, Pass, Shape, Slots, Step
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
 from downslope.algorithms.options import Betas, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class NAdamOptions(Options):
@@ -25,10 +27,9 @@ class NAdamOptions(Options):
     decoupled_weight_decay: Decoupled = False
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    p, g = decayed(x, k)
-    mean, root = moments(x, k, g)
-    x.p = p - (g * (k.lr * k.now) + mean * (k.lr * k.ahead)) / (root * k.unbias2 + k.eps)
+def update(state: State, hp: Hyperparameters) -> Value:
+    mean, root = moments(state, hp, state.g)
+    return (state.g * hp.now + mean * hp.ahead) / (root * hp.bias_correction2_rsqrt + hp.eps)
 
 
 @register_optimizer
@@ -47,13 +48,17 @@ class NAdam(Algorithm[NAdamOptions]):
     options = NAdamOptions
     scalars: ClassVar = {"mu_product": 1.0}
 
-    def slots(self, o: NAdamOptions, shape: Shape) -> Slots:
+    def decay_mode(self, options: NAdamOptions) -> DecayMode:
+        return "decoupled" if options.decoupled_weight_decay else "coupled"
+
+    def slots(self, options: NAdamOptions, shape: Shape) -> Slots:
         return moment_slots()
 
-    def stages(self, o: NAdamOptions, step: Step) -> list[Pass]:
+    def stages(self, options: NAdamOptions, step: Step) -> list[Pass]:
         mu, next_mu = (
-            o.betas[0] * (1 - 0.5 * 0.96 ** (t * o.momentum_decay)) for t in (step.t, step.t + 1)
+            options.betas[0] * (1 - 0.5 * 0.96 ** (t * options.momentum_decay))
+            for t in (step.t, step.t + 1)
         )
         product = step.scalars["mu_product"] = step.scalars["mu_product"] * mu
         now, ahead = (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)
-        return [Pass(update, now=now, ahead=ahead, **corrections(o.betas, step.t))]
+        return [Update(update, now=now, ahead=ahead, **bias_corrections(options.betas, step.t))]

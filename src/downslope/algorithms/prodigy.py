@@ -13,9 +13,7 @@ from pydantic import Field, field_validator
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
-    Joint,
+    GlobalReduce,
     Pass,
     Sample,
     Shape,
@@ -23,6 +21,7 @@ from downslope.algorithms.base import (
     Slots,
     Stage,
     Step,
+    Update,
 )
 from downslope.algorithms.options import (
     Beta,
@@ -35,8 +34,9 @@ from downslope.algorithms.options import (
 )
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
-from downslope.ir.graph import Value
-from downslope.ir.ops import ema, sqrt
+from downslope.ir.ops import difference, ema, sqrt
+from downslope.ir.tracing import Hyperparameters, Scaled, State
+from downslope.transforms.decay import DecayMode
 
 
 class ProdigyOptions(Options):
@@ -77,43 +77,35 @@ class ProdigyOptions(Options):
         return rate
 
 
-def _gradient(x: Elements, k: Coefficients) -> Value:
-    return x.g if k.decouple else x.g + x.p * k.weight_decay
+def measure(state: State, hp: Hyperparameters) -> None:
+    state.total("progress", state.g * difference(state.p0, state.p))
+    state.s = state.s * hp.keep + state.g * hp.take
+    state.total("s_norm", abs(state.s))
 
 
-def measure(x: Elements, k: Coefficients) -> None:
-    g = _gradient(x, k)
-    x.total("progress", g * (x.p0 - x.p))
-    x.s = x.s * k.keep + g * k.take
-    x.total("s_norm", abs(x.s))
+def update(state: State, hp: Hyperparameters) -> Scaled:
+    state.exp_avg_sq = ema(state.exp_avg_sq, (state.g * hp.d) ** 2, hp.betas[1])
+    if hp.has_momentum:
+        state.exp_avg = ema(state.exp_avg, state.g * hp.d, hp.betas[0])
+    mean = state.exp_avg if hp.has_momentum else state.g * hp.new_d
+    return Scaled(mean / (sqrt(state.exp_avg_sq) + hp.new_d * hp.eps), hp.rate * hp.moves)
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    g = _gradient(x, k)
-    x.exp_avg_sq = ema(x.exp_avg_sq, (g * k.d) ** 2, k.betas[1])
-    if k.has_momentum:
-        x.exp_avg = ema(x.exp_avg, g * k.d, k.betas[0])
-    mean = x.exp_avg if k.has_momentum else g * k.new_d
-    rate = k.rate * k.moves
-    p = x.p * (1 - rate * k.weight_decay) if k.decouple else x.p
-    x.p = p - mean * rate / (sqrt(x.exp_avg_sq) + k.new_d * k.eps)
-
-
-def _beta3(o: ProdigyOptions) -> float:
-    return math.sqrt(o.betas[1]) if o.beta3 is None else o.beta3
+def _beta3(options: ProdigyOptions) -> float:
+    return math.sqrt(options.betas[1]) if options.beta3 is None else options.beta3
 
 
 def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
     """Move one estimate on, from the sums of the batches that share it."""
-    o, now = steps[0].options, dict(steps[0].group)
+    options, now = steps[0].options, dict(steps[0].group)
     denominator = sum(float(step.values["s_norm"].sum()) for step in steps)
     if denominator != 0:
         progress = sum(s.group["effective_lr"] * float(s.values["progress"].sum()) for s in steps)
-        numerator = _beta3(o) * now["d_numerator"] + now["d"] / o.d0 * progress
-        d_hat = o.d_coef * numerator / denominator
-        d = max(now["d"], d_hat) if now["d"] == o.d0 else now["d"]
+        numerator = _beta3(options) * now["d_numerator"] + now["d"] / options.d0 * progress
+        d_hat = options.d_coef * numerator / denominator
+        d = max(now["d"], d_hat) if now["d"] == options.d0 else now["d"]
         d_max = max(now["d_max"], d_hat)
-        d = min(d_max, d * o.growth_rate)
+        d = min(d_max, d * options.growth_rate)
         for group in groups:
             group.update(d=d, d_max=d_max, d_numerator=numerator, k=now["k"] + 1)
     for step in steps:
@@ -148,49 +140,58 @@ class Prodigy(Algorithm[ProdigyOptions]):
     joint = True
     aliases: ClassVar = {"initial_d": "d0"}
 
-    def slots(self, o: ProdigyOptions, shape: Shape) -> Slots:
-        slots: Slots = {"exp_avg": Slot()} if o.betas[0] else {}
-        sampled = {"s": Slot(every=o.slice_p), "p0": Slot("weights", every=o.slice_p)}
+    def decay_mode(self, options: ProdigyOptions) -> DecayMode:
+        return "decoupled" if options.decouple else "coupled"
+
+    def slots(self, options: ProdigyOptions, shape: Shape) -> Slots:
+        slots: Slots = {"exp_avg": Slot()} if options.betas[0] else {}
+        sampled = {"s": Slot(every=options.slice_p), "p0": Slot("weights", every=options.slice_p)}
         return slots | {"exp_avg_sq": Slot("positive")} | sampled
 
-    def running(self, o: ProdigyOptions) -> dict[str, Any]:
-        return {"d": o.d0, "d_max": o.d0, "d_numerator": 0.0, "k": 0, "effective_lr": o.d0 * o.lr}
+    def init_group_state(self, options: ProdigyOptions) -> dict[str, Any]:
+        return {
+            "d": options.d0,
+            "d_max": options.d0,
+            "d_numerator": 0.0,
+            "k": 0,
+            "effective_lr": options.d0 * options.lr,
+        }
 
-    def advance(self, groups: Sequence[tuple[ProdigyOptions, dict[str, Any]]]) -> None:
-        for o, group in groups:
+    def update_group_state(self, groups: Sequence[tuple[ProdigyOptions, dict[str, Any]]]) -> None:
+        for options, group in groups:
             if not group["k"] and group["d"] == group["d_max"]:  # d0 may have been edited.
-                group.update(d=o.d0, d_max=o.d0)
-        sharing = [(o, group) for o, group in groups if o.shared_estimate]
+                group.update(d=options.d0, d_max=options.d0)
+        sharing = [(options, group) for options, group in groups if options.shared_estimate]
         pool = [group for _, group in sharing]
         eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
-        for o, group in groups:
-            if o.shared_estimate:
-                _check_same_estimator(o, sharing[0][0])
+        for options, group in groups:
+            if options.shared_estimate:
+                _check_same_estimator(options, sharing[0][0])
                 group.update({key: eldest[key] for key in ("d", "d_max", "d_numerator", "k")})
             t = group["k"] + 1
-            rate = group["d"] * o.lr * min(1, t / max(1, o.warmup_steps))
-            if o.use_bias_correction:
-                rate *= math.sqrt(1 - o.betas[1] ** t) / (1 - o.betas[0] ** t)
-            group.update(effective_lr=rate, pool=pool if o.shared_estimate else [group])
+            rate = group["d"] * options.lr * min(1, t / max(1, options.warmup_steps))
+            if options.use_bias_correction:
+                rate *= math.sqrt(1 - options.betas[1] ** t) / (1 - options.betas[0] ** t)
+            group.update(effective_lr=rate, pool=pool if options.shared_estimate else [group])
 
-    def rate(self, o: ProdigyOptions, t: int, group: Mapping[str, Any]) -> float:
+    def rate(self, options: ProdigyOptions, t: int, group: Mapping[str, Any]) -> float:
         return float(group["effective_lr"])
 
-    def stages(self, o: ProdigyOptions, step: Step) -> list[Stage]:
+    def stages(self, options: ProdigyOptions, step: Step) -> list[Stage]:
         d, rate = step.group["d"], step.group["effective_lr"]
         if rate == 0:  # A group at lr 0 rests, and takes no part in the estimate.
             return []
-        take = d / o.d0 * (d if o.safeguard_warmup else rate)
+        take = d / options.d0 * (d if options.safeguard_warmup else rate)
         return [
-            Sample(o.slice_p, Pass(measure, keep=_beta3(o), take=take)),
-            Joint(estimate),
-            Pass(update, d=d, rate=rate, has_momentum=o.betas[0] > 0),
+            Sample(options.slice_p, Pass(measure, keep=_beta3(options), take=take)),
+            GlobalReduce(estimate, gives=("new_d", "moves")),
+            Update(update, d=d, rate=rate, has_momentum=options.betas[0] > 0),
         ]
 
 
-def _check_same_estimator(o: ProdigyOptions, first: ProdigyOptions) -> None:
+def _check_same_estimator(options: ProdigyOptions, first: ProdigyOptions) -> None:
     for name in ("d0", "d_coef", "growth_rate", "beta3"):
-        if (own := getattr(o, name)) != (theirs := getattr(first, name)):
+        if (own := getattr(options, name)) != (theirs := getattr(first, name)):
             raise ConfigError.at(
                 name,
                 f"got {own} and {theirs} in Prodigy groups that share one estimate; "

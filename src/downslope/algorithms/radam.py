@@ -5,19 +5,17 @@ import math
 from downslope.algorithms.adam import (
     Decoupled,
     EitherDecay,
-    corrections,
-    decayed,
+    bias_corrections,
     moment_slots,
     moments,
 )
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import (
     Betas,
@@ -26,7 +24,10 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import where
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class RAdamOptions(Options):
@@ -37,11 +38,10 @@ class RAdamOptions(Options):
     decoupled_weight_decay: Decoupled = False
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    p, g = decayed(x, k)
-    mean, root = moments(x, k, g)
-    scale = where(k.rectifier > 0, (k.rectifier / k.unbias2) / (root + k.eps), 1.0)
-    x.p = p - mean * (k.lr * k.unbias1) * scale
+def update(state: State, hp: Hyperparameters) -> Value:
+    mean, root = moments(state, hp, state.g)
+    adaptive = (hp.rectifier / hp.bias_correction2_rsqrt) / (root + hp.eps)
+    return mean * (1 / hp.bias_correction1) * where(hp.rectifier > 0, adaptive, 1.0)
 
 
 def _rectifier(beta2: float, t: int) -> float:
@@ -67,9 +67,12 @@ class RAdam(Algorithm[RAdamOptions]):
     name = "radam"
     options = RAdamOptions
 
-    def slots(self, o: RAdamOptions, shape: Shape) -> Slots:
+    def decay_mode(self, options: RAdamOptions) -> DecayMode:
+        return "decoupled" if options.decoupled_weight_decay else "coupled"
+
+    def slots(self, options: RAdamOptions, shape: Shape) -> Slots:
         return moment_slots()
 
-    def stages(self, o: RAdamOptions, step: Step) -> list[Pass]:
-        rectifier = _rectifier(o.betas[1], step.t)
-        return [Pass(update, rectifier=rectifier, **corrections(o.betas, step.t))]
+    def stages(self, options: RAdamOptions, step: Step) -> list[Pass]:
+        rectifier = _rectifier(options.betas[1], step.t)
+        return [Update(update, rectifier=rectifier, **bias_corrections(options.betas, step.t))]

@@ -6,17 +6,19 @@ from pydantic import Field
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema, maximum, sqrt
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class RMSpropOptions(Options):
@@ -31,18 +33,18 @@ class RMSpropOptions(Options):
     """Divide by the standard deviation instead."""
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    g, old = x.g + x.p * k.weight_decay, x.square_avg
-    spread = x.square_avg = ema(old, g * g, k.alpha)
-    if k.centered:
+def update(state: State, hp: Hyperparameters) -> Value:
+    g, old = state.g, state.square_avg
+    spread = state.square_avg = ema(old, g * g, hp.alpha)
+    if hp.centered:
         # This equals square_avg - grad_avg ** 2, but rounding cannot take it to zero or below.
-        variance = maximum(old - x.grad_avg**2, old * x.resolution)
-        spread = (variance + (g - x.grad_avg) ** 2 * (1 - k.alpha)) * k.alpha
-        x.grad_avg = ema(x.grad_avg, g, k.alpha)
-    direction = g / (sqrt(spread) + k.eps)
-    if k.buffered:
-        direction = x.momentum_buffer = x.momentum_buffer * k.momentum + direction
-    x.p = x.p - direction * k.lr
+        variance = maximum(old - state.grad_avg**2, old * state.resolution)
+        spread = (variance + (g - state.grad_avg) ** 2 * (1 - hp.alpha)) * hp.alpha
+        state.grad_avg = ema(state.grad_avg, g, hp.alpha)
+    direction = g / (sqrt(spread) + hp.eps)
+    if hp.buffered:
+        direction = state.momentum_buffer = state.momentum_buffer * hp.momentum + direction
+    return direction
 
 
 @register_optimizer
@@ -60,11 +62,14 @@ class RMSprop(Algorithm[RMSpropOptions]):
     name = "rmsprop"
     options = RMSpropOptions
 
-    def slots(self, o: RMSpropOptions, shape: Shape) -> Slots:
-        slots: Slots = {"square_avg": Slot("positive")}
-        if o.momentum:
-            slots["momentum_buffer"] = Slot()
-        return slots | {"grad_avg": Slot()} if o.centered else slots
+    def decay_mode(self, options: RMSpropOptions) -> DecayMode:
+        return "coupled"
 
-    def stages(self, o: RMSpropOptions, step: Step) -> list[Pass]:
-        return [Pass(update, buffered=o.momentum > 0)]
+    def slots(self, options: RMSpropOptions, shape: Shape) -> Slots:
+        slots: Slots = {"square_avg": Slot("positive")}
+        if options.momentum:
+            slots["momentum_buffer"] = Slot()
+        return slots | {"grad_avg": Slot()} if options.centered else slots
+
+    def stages(self, options: RMSpropOptions, step: Step) -> list[Pass]:
+        return [Update(update, buffered=options.momentum > 0)]

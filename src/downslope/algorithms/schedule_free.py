@@ -1,24 +1,19 @@
-"""Schedule-free AdamW: averaging in place of a schedule.
-
-`z` follows the gradients. The evaluation weights are an average of `z`, and the training weights
-lie between the two, so only the training weights and `z` are stored.
-"""
+"""Schedule-free AdamW: averaging in place of a schedule."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from downslope.algorithms.adam import corrections
+from downslope.algorithms.adam import bias_corrections
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import (
     Beta,
@@ -29,7 +24,11 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sqrt
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
+from downslope.transforms.schedule_free import ScheduleFree, to_evaluation, to_training
 
 
 class ScheduleFreeOptions(Options):
@@ -46,19 +45,9 @@ class ScheduleFreeOptions(Options):
     """A step also weighs the largest rate so far to this power, which discounts the warmup."""
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    x.exp_avg_sq = ema(x.exp_avg_sq, x.g * x.g, k.betas[1])
-    u = x.g / (sqrt(x.exp_avg_sq) * k.unbias2 + k.eps) + x.p * k.weight_decay
-    x.p = x.p + ((x.z - x.p) * k.share + u * (k.rate * (k.betas[0] * (1 - k.share) - 1)))
-    x.z = x.z - u * k.rate
-
-
-def to_evaluation(x: Elements, k: Coefficients) -> None:
-    x.p = x.p + (x.z - x.p) * (1 - 1 / k.betas[0])
-
-
-def to_training(x: Elements, k: Coefficients) -> None:
-    x.p = x.p + (x.z - x.p) * (1 - k.betas[0])
+def update(state: State, hp: Hyperparameters) -> Value:
+    state.exp_avg_sq = ema(state.exp_avg_sq, state.g**2, hp.betas[1])
+    return state.g / (sqrt(state.exp_avg_sq) * hp.bias_correction2_rsqrt + hp.eps)
 
 
 @register_optimizer
@@ -77,28 +66,34 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
 
     name = "schedule_free_adamw"
     options = ScheduleFreeOptions
+    update_transforms = (ScheduleFree(),)
     modes = (to_evaluation, to_training)
 
-    def slots(self, o: ScheduleFreeOptions, shape: Shape) -> Slots:
+    def decay_mode(self, options: ScheduleFreeOptions) -> DecayMode:
+        return "in_update"
+
+    def slots(self, options: ScheduleFreeOptions, shape: Shape) -> Slots:
         return {"z": Slot("weights"), "exp_avg_sq": Slot("positive")}
 
-    def running(self, o: ScheduleFreeOptions) -> dict[str, Any]:
+    def init_group_state(self, options: ScheduleFreeOptions) -> dict[str, Any]:
         return {"k": 0, "weight_sum": 0.0, "lr_max": 0.0, "scheduled_lr": 0.0, "train_mode": True}
 
-    def advance(self, groups: Sequence[tuple[ScheduleFreeOptions, dict[str, Any]]]) -> None:
-        for o, group in groups:
+    def update_group_state(
+        self, groups: Sequence[tuple[ScheduleFreeOptions, dict[str, Any]]]
+    ) -> None:
+        for options, group in groups:
             t = group["k"] + 1
-            rate = o.lr * min(1, t / max(1, o.warmup_steps))
+            rate = options.lr * min(1, t / max(1, options.warmup_steps))
             most = max(rate, group["lr_max"])
-            weight = t**o.r * most**o.weight_lr_power
+            weight = t**options.r * most**options.weight_lr_power
             total = group["weight_sum"] + weight
             group.update(k=t, weight_sum=total, lr_max=most, scheduled_lr=rate)
             group["share"] = weight / total if total else 0.0
 
-    def rate(self, o: ScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
+    def rate(self, options: ScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
         return float(group["scheduled_lr"])
 
-    def stages(self, o: ScheduleFreeOptions, step: Step) -> list[Pass]:
+    def stages(self, options: ScheduleFreeOptions, step: Step) -> list[Pass]:
         group = step.group
-        unbias = corrections(o.betas, group["k"])
-        return [Pass(update, rate=group["scheduled_lr"], share=group["share"], **unbias)]
+        corrections = bias_corrections(options.betas, group["k"])
+        return [Update(update, lr=group["scheduled_lr"], share=group["share"], **corrections)]

@@ -6,18 +6,19 @@ from pydantic import Field, model_validator
 
 from downslope.algorithms.base import (
     Algorithm,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slot,
     Slots,
     Step,
+    Update,
 )
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 from downslope.ir.graph import Value
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class SGDOptions(Options):
@@ -37,31 +38,31 @@ class SGDOptions(Options):
         return self
 
 
-def momentum_values(o: SGDOptions, step: Step) -> dict[str, float | bool]:
+def momentum_values(options: SGDOptions, step: Step) -> dict[str, float | bool]:
     """What `with_momentum` needs. A new buffer starts as the first gradient."""
     new = step.is_new("momentum_buffer")
-    keep, take = (0.0, 1.0) if new else (o.momentum, 1 - o.dampening)
-    return {"buffered": o.momentum != 0, "keep": keep, "take": take}
+    keep, take = (0.0, 1.0) if new else (options.momentum, 1 - options.dampening)
+    return {"buffered": options.momentum != 0, "keep": keep, "take": take}
 
 
-def with_momentum(x: Elements, k: Coefficients, g: Value) -> tuple[Value, Value]:
+def with_momentum(state: State, hp: Hyperparameters, g: Value) -> tuple[Value, Value]:
     """The direction to step in, and the new buffer."""
-    if not k.buffered:
+    if not hp.buffered:
         return g, g
-    buffer = x.momentum_buffer * k.keep + g * k.take
-    return (g + buffer * k.momentum if k.nesterov else buffer), buffer
+    buffer = state.momentum_buffer * hp.keep + g * hp.take
+    return (g + buffer * hp.momentum if hp.nesterov else buffer), buffer
 
 
-def descend(x: Elements, k: Coefficients, g: Value, rate: Value) -> None:
-    """Update the buffer and the weight from `g`."""
-    direction, buffer = with_momentum(x, k, g)
-    if k.buffered:
-        x.momentum_buffer = buffer
-    x.p = x.p - direction * rate
+def step_momentum(state: State, hp: Hyperparameters, g: Value) -> Value:
+    """Update the buffer from `g`, and return the direction to step in."""
+    direction, buffer = with_momentum(state, hp, g)
+    if hp.buffered:
+        state.momentum_buffer = buffer
+    return direction
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    descend(x, k, x.g + x.p * k.weight_decay, k.lr)
+def update(state: State, hp: Hyperparameters) -> Value:
+    return step_momentum(state, hp, state.g)
 
 
 @register_optimizer
@@ -81,11 +82,14 @@ class SGD(Algorithm[SGDOptions]):
     options = SGDOptions
     uses_step_count = False
 
-    def slots(self, o: SGDOptions, shape: Shape) -> Slots:
-        return {"momentum_buffer": Slot()} if o.momentum else {}
+    def decay_mode(self, options: SGDOptions) -> DecayMode:
+        return "coupled"
 
-    def stages(self, o: SGDOptions, step: Step) -> list[Pass]:
-        return [Pass(update, **momentum_values(o, step))]
+    def slots(self, options: SGDOptions, shape: Shape) -> Slots:
+        return {"momentum_buffer": Slot()} if options.momentum else {}
 
-    def sparse(self, o: SGDOptions) -> Literal["rows", "dense"]:
-        return "dense" if o.momentum or o.weight_decay else "rows"
+    def stages(self, options: SGDOptions, step: Step) -> list[Pass]:
+        return [Update(update, **momentum_values(options, step))]
+
+    def sparse(self, options: SGDOptions) -> Literal["rows", "dense"]:
+        return "dense" if options.momentum or options.weight_decay else "rows"

@@ -9,21 +9,20 @@ from typing import Literal
 from torch import Tensor
 
 from downslope.algorithms.adam import (
-    corrections,
+    bias_corrections,
     moment_slots,
     moments,
 )
 from downslope.algorithms.base import (
     Algorithm,
     Array,
-    Call,
-    Coefficients,
-    Elements,
     Pass,
     Shape,
     Slots,
     Stage,
     Step,
+    TorchStage,
+    Update,
 )
 from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
 from downslope.algorithms.options import (
@@ -36,7 +35,10 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
 from downslope.ir.ops import sqrt, to_float64
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.decay import DecayMode
 
 
 class SOAPOptions(Options):
@@ -60,12 +62,12 @@ class SOAPOptions(Options):
     """Apply Adam's bias correction."""
 
 
-def _view(o: SOAPOptions, shape: Shape) -> tuple[Shape, list[int]]:
+def _view(options: SOAPOptions, shape: Shape) -> tuple[Shape, list[int]]:
     """The shape to work in, and its dimensions that have a basis."""
-    if 0 in shape or len(shape) < (1 if o.precondition_1d else 2):
+    if 0 in shape or len(shape) < (1 if options.precondition_1d else 2):
         return shape, []
-    shape = merged(shape, o.max_precond_dim) if o.merge_dims else shape
-    return shape, [dim for dim, size in enumerate(shape) if size <= o.max_precond_dim]
+    shape = merged(shape, options.max_precond_dim) if options.merge_dims else shape
+    return shape, [dim for dim, size in enumerate(shape) if size <= options.max_precond_dim]
 
 
 def _scratch(step: Step, name: str) -> Tensor:
@@ -78,9 +80,9 @@ def _bases(step: Step) -> dict[int, Tensor]:
 
 def observe(step: Step) -> None:
     """Add the gradient in `work` to the Gram matrices, and rotate it."""
-    o, g = step.options, _scratch(step, "work")
-    beta = o.betas[1] if o.shampoo_beta in (None, -1) else o.shampoo_beta
-    for dim in _view(o, step.shape)[1]:
+    options, g = step.options, _scratch(step, "work")
+    beta = options.betas[1] if options.shampoo_beta in (None, -1) else options.shampoo_beta
+    for dim in _view(options, step.shape)[1]:
         grams = step.read(f"gram_{dim}")
         average_gram(grams, g, dim, beta)
         step.write(f"gram_{dim}", grams)
@@ -107,30 +109,30 @@ def refresh(step: Step) -> None:
     m.copy_(rotate(plain, bases))
 
 
-def take_gradient(x: Elements, k: Coefficients) -> None:
-    x.work = x.g
+def take_gradient(state: State, hp: Hyperparameters) -> None:
+    state.work = state.g
 
 
-def adapt(x: Elements, k: Coefficients) -> None:
-    mean, root = moments(x, k, x.work)
-    x.work = mean / (root + k.eps)
-    if k.normalize_grads:  # Rotating back keeps the norm.
-        x.total("u_squares", to_float64(x.work) ** 2)
+def adapt(state: State, hp: Hyperparameters) -> None:
+    mean, root = moments(state, hp, state.work)
+    state.work = mean / (root + hp.eps)
+    if hp.normalize_grads:  # Rotating back keeps the norm.
+        state.total("u_squares", to_float64(state.work) ** 2)
 
 
-def update(x: Elements, k: Coefficients) -> None:
-    rate = k.lr * k.unbias1 / k.unbias2
-    if k.normalize_grads:
-        rate = rate / (1e-30 + sqrt(k.u_squares / k.count))
-    x.p = (x.p - x.work * rate) * (1 - k.lr * k.weight_decay)
+def update(state: State, hp: Hyperparameters) -> Value:
+    scale = 1 / (hp.bias_correction1 * hp.bias_correction2_rsqrt)
+    if hp.normalize_grads:
+        scale = scale / (1e-30 + sqrt(hp.u_squares / hp.count))
+    return state.work * scale
 
 
-def take_moments(x: Elements, k: Coefficients) -> None:
-    x.work, x.spare = x.exp_avg, x.exp_avg_sq
+def take_moments(state: State, hp: Hyperparameters) -> None:
+    state.work, state.spare = state.exp_avg, state.exp_avg_sq
 
 
-def put_moments(x: Elements, k: Coefficients) -> None:
-    x.exp_avg, x.exp_avg_sq = x.work, x.spare
+def put_moments(state: State, hp: Hyperparameters) -> None:
+    state.exp_avg, state.exp_avg_sq = state.work, state.spare
 
 
 @register_optimizer
@@ -154,19 +156,22 @@ class SOAP(Algorithm[SOAPOptions]):
     elementwise = False
     scratch = ("work", "spare")
 
-    def slots(self, o: SOAPOptions, shape: Shape) -> Slots:
-        sizes, dims = _view(o, shape)
+    def decay_mode(self, options: SOAPOptions) -> DecayMode:
+        return "decoupled_after"
+
+    def slots(self, options: SOAPOptions, shape: Shape) -> Slots:
+        sizes, dims = _view(options, shape)
         kinds = ("gram", "basis")
         return moment_slots() | {f"{k}_{d}": Array((sizes[d],) * 2) for d in dims for k in kinds}
 
-    def stages(self, o: SOAPOptions, step: Step) -> list[Stage]:
-        t, rotated = step.t - 1, bool(_view(o, step.shape)[1])
-        stages: list[Stage] = [Pass(take_gradient), *[Call(observe)] * rotated]
+    def stages(self, options: SOAPOptions, step: Step) -> list[Stage]:
+        t, rotated = step.t - 1, bool(_view(options, step.shape)[1])
+        stages: list[Stage] = [Pass(take_gradient), *[TorchStage(observe)] * rotated]
         if t == 0:  # The first call only finds the bases.
             return stages
-        unbias = corrections(o.betas if o.correct_bias else (0, 0), t)
-        stages += [Pass(adapt), *[Call(rotate_back)] * rotated]
-        stages.append(Pass(update, count=math.prod(step.shape), **unbias))
-        if rotated and t % o.precondition_frequency == 0:
-            stages += [Pass(take_moments), Call(refresh), Pass(put_moments)]
+        corrections = bias_corrections(options.betas if options.correct_bias else (0, 0), t)
+        stages += [Pass(adapt), *[TorchStage(rotate_back)] * rotated]
+        stages.append(Update(update, count=math.prod(step.shape), **corrections))
+        if rotated and t % options.precondition_frequency == 0:
+            stages += [Pass(take_moments), TorchStage(refresh), Pass(put_moments)]
         return stages

@@ -82,7 +82,7 @@ class Router:
             why = block.fallback and _for_fallback(facts, param.dim(), bool(match and match.role))
             if block.fallback and why:
                 block, reason = block.fallback, f"{reason}; {block.type}'s fallback, as {why}"
-            if objection := block.algorithm.objection(block.options, tuple(param.shape)):
+            if objection := block.algorithm.check_shape(block.options, tuple(param.shape)):
                 what = f"{name or 'the parameter'} has shape {tuple(param.shape)}"
                 raise ConfigError.at((*path, "params", position), f"{what}: {objection}")
             bucket = buckets.setdefault((at, bool(why)), ways[at]._replace(block=block, routes=[]))

@@ -37,7 +37,7 @@ def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
     if param.is_complex() and config.algorithm.scratch:
         message = "works on real matrices; use another algorithm for it"
         raise StepError(f"{name} is complex, and {config.algorithm.name} {message}")
-    if objection := config.algorithm.objection(config.options, tuple(param.shape)):
+    if objection := config.algorithm.check_shape(config.options, tuple(param.shape)):
         raise StepError(f"{name} has shape {tuple(param.shape)}: {objection}")
     if (sharding := Sharding.of(param)) and (
         any(placement.is_partial() for placement in sharding.placements)

@@ -20,18 +20,16 @@ from downslope.config.settings import Clip
 from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.engine.groups import GroupConfig
 from downslope.engine.plan import Work
-from downslope.engine.program import RESCALE, SCALE, load_gradient
 from downslope.ir.graph import Graph, Program
 from downslope.ir.ops import to_float64
+from downslope.state.codecs.half import float_codec
 from downslope.state.layout import HISTORY, HISTORY_LENGTH
-
-_TINY = 2.0**-60
 
 
 @cache
 def _program(dtype: torch.dtype, order: float, shrink: float | None) -> Program:
     graph = Graph()
-    g = load_gradient(graph, dtype)
+    g = float_codec(dtype).load(graph, "g")
     if order == 2:
         graph.reduce("total", "sum", to_float64(g) ** 2)
         if shrink:
@@ -193,10 +191,3 @@ def _to_percentile(work: Work, norms: Any, factor: Any, index: int) -> Scaling:
     limits = np.partition(table, index)[:, index]
     factor = np.where(finite & (norms * factor > limits), limits / norms, factor)
     return Scaling(factor, list(zip(histories, table, strict=True)))
-
-
-def scale_arguments(factor: Any, maximize: bool) -> dict[str, float | PerTensor]:
-    """A factor as two, because one that tames a huge gradient can be too small for float32."""
-    tiny = factor < _TINY
-    rescale = tiny * _TINY + (tiny == 0)
-    return {SCALE: factor / rescale, RESCALE: -rescale if maximize else rescale}

@@ -140,11 +140,10 @@ class Engine:
     ) -> None:
         if update.prepare():
             with self.writing(update.plan.paging_devices):
-                if update.run_ahead():
-                    self.commit_state(unsettled, state)
-                    self.outcome, self.rates, self._skips = update.run(), update.rates(), 0
-                    scheduler.apply(moves)
-                    return
+                self.commit_state(unsettled, state)
+                self.outcome, self.rates, self._skips = update.run(), update.rates(), 0
+                scheduler.apply(moves)
+                return
         self.outcome = Outcome(update.grad_norm, skipped=True)
         problem = f"the gradient of {update.culprit()} is not finite"
         if update.nonfinite == "raise":

@@ -11,8 +11,8 @@ from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.backends.fingerprints import identical
-from downslope.engine.program import Values
 from downslope.errors import ConfigError, Path, choices
+from downslope.ir.tracing import Values
 from downslope.validation import plain, validate
 
 Group = dict[str, Any]
@@ -50,7 +50,7 @@ class GroupConfig:
     def _take(self, options: Options) -> None:
         self.options = options
         self.values = Values.of(options.__dict__)
-        self.running = self.algorithm.running(options)
+        self.running = self.algorithm.init_group_state(options)
 
     def _look(self, group: Mapping[str, Any]) -> list[Any]:
         return [group.get(key, _MISSING) for key in self._keys]

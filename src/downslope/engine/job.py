@@ -9,17 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Call, Joint, Pass, Rule, Stage, Step
+from downslope.algorithms.base import GlobalReduce, Pass, Stage, Step, TorchStage, Update
 from downslope.backends import transfers
 from downslope.backends.launch import Column, Extent, Kernel, PerTensor
 from downslope.backends.selection import Backends
 from downslope.engine.binding import Binding
 from downslope.engine.groups import GroupConfig
 from downslope.engine.plan import Work
-from downslope.engine.program import GATE, LIMIT, PEAK, Context, Values, trace
+from downslope.engine.program import context
+from downslope.ir.tracing import Transform, Values, trace
 from downslope.state.codecs.noise import FIRST, SEED, TICK
 from downslope.state.layout import ROUNDING_SEED
 from downslope.state.tensors import as_real
+from downslope.transforms.clipping import LIMIT, PEAK, SCALE, ClipNorm, ClipValue
+from downslope.transforms.decay import WeightDecay
+from downslope.transforms.maximize import Maximize
 
 _MOST_STAGES = 31
 
@@ -35,18 +39,15 @@ class PartialSums(dict[str, PerTensor]):
     """The sums of a pass over this rank's shards."""
 
 
-def call(stage: Call, step: Step, device: torch.device) -> None:
+def call(stage: TorchStage, step: Step, device: torch.device) -> None:
     """Run a stage of torch code, at the precision that it asks for."""
     expected = {*step.values, *stage.gives}
     with torch.autocast(device.type, enabled=False):
         stage.function(step)
     if odd := expected ^ step.values.keys():
-        raise TypeError(f"a Call's `gives` must list just what it adds to `values`; see {odd}")
-
-
-def can_run_ahead(stages: Sequence[Stage]) -> bool:
-    """Whether only kernels, which a gate can hold shut, come before a `Joint`."""
-    return isinstance(next((it for it in stages if isinstance(it, Call | Joint)), None), Joint)
+        raise TypeError(
+            f"a TorchStage's `gives` must list just what it adds to `values`; see {odd}"
+        )
 
 
 class Job:
@@ -66,11 +67,9 @@ class Job:
         self.values: dict[str, Any] = {}
         self._columns = self.batch.columns | {"g": work.grads}
         self._scratch: dict[str, Tensor] = {}
-        self._stages: deque[_Launch | Call | Joint] = deque()
+        self._stages: deque[_Launch | TorchStage | GlobalReduce] = deque()
         self.limited: list[Any] = []
         """For each pass: whether it clipped a gradient value."""
-        self.gated = False
-        """Whether the stages before its `Joint` may run before the skip decision."""
 
     def is_new(self, slot: str) -> bool:
         return self.t == 1 or slot in self.batch.new
@@ -89,12 +88,12 @@ class Job:
         return self._columns[key].tensors
 
     def has_calls(self) -> bool:
-        """Whether any `Call` is still to come."""
-        return any(isinstance(stage, Call) for stage in self._stages)
+        """Whether any `TorchStage` is still to come."""
+        return any(isinstance(stage, TorchStage) for stage in self._stages)
 
     def has_joints(self) -> bool:
-        """Whether any `Joint` is still to come."""
-        return any(isinstance(stage, Joint) for stage in self._stages)
+        """Whether any `GlobalReduce` is still to come."""
+        return any(isinstance(stage, GlobalReduce) for stage in self._stages)
 
     def scratch_bytes(self) -> int:
         """The size of the workspace that this job needs."""
@@ -114,13 +113,13 @@ class Job:
     def prepare(
         self, stages: Sequence[Stage], clipping: dict[str, Any], backends: Backends
     ) -> None:
-        """Compile every kernel of the step. With a `GATE`, those before a `Joint` obey it."""
-        gated = self.gated = GATE in clipping and can_run_ahead(stages)
+        """Compile every kernel of the step."""
         for stage in stages:
-            if isinstance(stage, Joint) and not self.algorithm.joint:
-                raise TypeError(f"{self.algorithm.name} has a Joint stage; set joint = True on it")
-            if isinstance(stage, Call | Joint):
-                gated = False
+            if isinstance(stage, GlobalReduce) and not self.algorithm.joint:
+                raise TypeError(
+                    f"{self.algorithm.name} has a GlobalReduce stage; set joint = True on it"
+                )
+            if isinstance(stage, TorchStage | GlobalReduce):
                 self._stages.append(stage)
                 continue
             every, inner = (1, stage) if isinstance(stage, Pass) else (stage.every, stage.inner)
@@ -130,26 +129,25 @@ class Job:
                 tick = self.t * _MOST_STAGES + len(self._stages)
                 values.numbers.update({SEED: seeds.read() % 2**31, TICK: tick % 2**31})
                 values.numbers[FIRST] = self.batch.first_indices
-            key = inner.rule, values.flags, every, gated
-            kernel = self.batch.kernels.get(key)
-            if kernel is None:
-                kernel = self._compile(inner.rule, values, every, gated, backends)
-                self.batch.kernels[key] = kernel
+            transforms: list[Transform] = [ClipNorm()] * (SCALE in clipping)
+            transforms += [Maximize()] * self.options.maximize + [ClipValue()] * (LIMIT in clipping)
+            if np.any(values.numbers.get("weight_decay")):
+                transforms.append(WeightDecay(self.algorithm.decay_mode(self.options)))
+            transforms += self.algorithm.update_transforms
+            kernel = self._compile(inner, values, every, tuple(transforms), backends)
             extent, columns = (
                 self._sample(every) if every > 1 else (self.batch.extent, self._columns)
             )
             self._stages.append(_Launch(kernel, extent, columns, values.numbers))
 
     def _compile(
-        self, rule: Rule, values: Values, every: int, gated: bool, backends: Backends
+        self, stage: Pass, values: Values, every: int, transforms: Any, backends: Backends
     ) -> Kernel:
-        batch, scratch = self.batch, self.algorithm.scratch
-        limited = LIMIT in values.numbers
-        every = 1 if self.sharding else every
-        context = Context(
-            batch.layout.format, batch.grad_dtype, scratch, limited, every, self._for_show, gated
-        )
-        program = trace(rule, values.flags, context)
+        batch, rule, every = self.batch, stage.rule, 1 if self.sharding else every
+        where = batch.layout.format, batch.grad_dtype, self.algorithm.scratch, every, self._for_show
+        program = trace(rule, values.flags, context(*where, transforms, isinstance(stage, Update)))[
+            0
+        ]
         # An earlier stage may supply any coefficient.
         if not self._stages and (missing := {*program.arguments} - values.numbers.keys()):
             message = f"{rule.__name__} uses k.{min(missing)}, which nothing supplies"
@@ -174,16 +172,16 @@ class Job:
             columns[key] = Column.of([x.view(-1)[::every].contiguous() for x in here(key)])
         return Extent([(1, len(tensor)) for tensor in columns["g"].tensors]), columns
 
-    def run(self) -> Joint | Call | PartialSums | None:
+    def run(self) -> GlobalReduce | TorchStage | PartialSums | None:
         """Run stages up to one that needs other jobs or ranks, and return that; or else finish."""
         for binding in self.batch.staged if self.batch.shares_memory and not self._started else ():
             binding.stage_in()
         self._started = True
         while self._stages:
             stage = self._stages.popleft()
-            if isinstance(stage, Joint) or (isinstance(stage, Call) and self.sharding):
+            if isinstance(stage, GlobalReduce) or (isinstance(stage, TorchStage) and self.sharding):
                 return stage
-            if isinstance(stage, Call):
+            if isinstance(stage, TorchStage):
                 call(stage, self, self.batch.device)
                 continue
             results = stage.kernel(stage.extent, stage.columns, stage.numbers | self.values)

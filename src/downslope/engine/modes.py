@@ -14,7 +14,6 @@ from downslope.engine.engine import Engine
 from downslope.engine.groups import Group, members
 from downslope.engine.job import Job
 from downslope.engine.plan import State, Work
-from downslope.engine.program import RESCALE, SCALE
 from downslope.engine.rounds import Rounds
 from downslope.state.conform import ASIDE
 
@@ -56,7 +55,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         work = Work(batch, Column.of([]), batch.scalars(["step"]) or {})
         jobs.append(Job(work, config, dict(groups[batch.group]), for_show=not training))
         stages = [Pass(config.algorithm.modes[training])]
-        jobs[-1].prepare(stages, {SCALE: 1.0, RESCALE: 1.0}, engine.backends)
+        jobs[-1].prepare(stages, {}, engine.backends)
     if not training:
         for binding in computed:
             binding.set_weights_aside()

@@ -1,4 +1,4 @@
-"""Runs a `Call` on sharded tensors: each is gathered on one rank, worked on once, and sent back."""
+"""Runs a `TorchStage` on sharded tensors: each is gathered on one rank, and sent back."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Call
+from downslope.algorithms.base import TorchStage
 from downslope.backends import transfers
 from downslope.distributed.collectives import ShardTransfer, exchange, shard_group
 from downslope.distributed.sharding import Sharding
@@ -81,7 +81,9 @@ def share_out(jobs: Sequence[Job]) -> dict[Job, Share]:
     return shares
 
 
-def run_calls(calls: Sequence[tuple[Job, Call]], shares: dict[Job, Share]) -> list[PartialSums]:
+def run_calls(
+    calls: Sequence[tuple[Job, TorchStage]], shares: dict[Job, Share]
+) -> list[PartialSums]:
     """Run one call of each job. What each gives is zero for the tensors of other ranks."""
     exchange(
         [parcel for job, _ in calls for parcel in shares[job].parcels(inward=True)], inward=True

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from downslope.algorithms.base import Call, Joint
+from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
 from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.engine.groups import GroupConfig
@@ -32,27 +32,21 @@ class Rounds:
     ) -> None:
         self._jobs, self._ranks, self._groups = jobs, ranks or Ranks(), groups
         self._shares = share_out(jobs)
-        self._ahead: list[tuple[Job, Joint]] = []
-
-    def run_ahead(self, others: Sequence[Any]) -> list[Any]:
-        """Run the gated jobs up to their joint stage, and fetch `others` with their sums."""
-        self._ahead = self._to_next_joint([job for job in self._jobs if job.gated])
-        return _fetch_values([job for job, _ in self._ahead], others)
 
     def run(self) -> None:
         """Run all jobs to their end."""
-        waiting = self._ahead + self._to_next_joint([job for job in self._jobs if not job.gated])
+        waiting = self._to_next_joint(self._jobs)
         while self._meet(waiting):
             waiting = self._to_next_joint([job for job, _ in waiting])
 
-    def _to_next_joint(self, jobs: Sequence[Job]) -> list[tuple[Job, Joint]]:
+    def _to_next_joint(self, jobs: Sequence[Job]) -> list[tuple[Job, GlobalReduce]]:
         waiting = []
         while jobs:
             stops = [(job, job.run()) for job in jobs]
-            waiting += [(job, stop) for job, stop in stops if isinstance(stop, Joint)]
-            jobs = [job for job, stop in stops if isinstance(stop, Call | PartialSums)]
+            waiting += [(job, stop) for job, stop in stops if isinstance(stop, GlobalReduce)]
+            jobs = [job for job, stop in stops if isinstance(stop, TorchStage | PartialSums)]
             partial = [(job, stop) for job, stop in stops if isinstance(stop, PartialSums)]
-            if calls := [(job, stop) for job, stop in stops if isinstance(stop, Call)]:
+            if calls := [(job, stop) for job, stop in stops if isinstance(stop, TorchStage)]:
                 partial += zip(dict(calls), run_calls(calls, self._shares), strict=True)
             if sums := [(job, *item) for job, parts in partial for item in parts.items()]:
                 tables = from_all_shards([(job.sharding, values) for job, _, values in sums])
@@ -60,7 +54,7 @@ class Rounds:
                     job.values[name] = table.sum(0)
         return waiting
 
-    def _meet(self, waiting: list[tuple[Job, Joint]]) -> bool:
+    def _meet(self, waiting: list[tuple[Job, GlobalReduce]]) -> bool:
         """Call each joint stage with its jobs, and with stand-ins for those of a partition."""
         others_may = self._ranks.partition and any(s.algorithm.joint for s, _ in self._groups)
         if not (waiting or others_may):
@@ -69,7 +63,7 @@ class Rounds:
         own = [(joint, job.batch.group, job.values) for job, joint in waiting]
         by_rank = self._ranks.each(own)
         by_rank[self._ranks.place()] = own  # Not its copy: the stage adds to these values.
-        arrived: dict[Joint, list[Any]] = {}
+        arrived: dict[GlobalReduce, list[Any]] = {}
         for joint, at, values in (entry for rank in by_rank for entry in rank):
             config, group = self._groups[at]
             step = SimpleNamespace(options=config.options, group=group, values=values)

@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from downslope.backends.selection import Backends
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
 from downslope.engine import clipping
 from downslope.engine.groups import Group, GroupConfig
-from downslope.engine.job import Job, can_run_ahead, share_workspace
+from downslope.engine.job import Job, share_workspace
 from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Plan, Work
-from downslope.engine.program import GATE, LIMIT
 from downslope.engine.rounds import Rounds
 from downslope.errors import ConfigError, StepError
+from downslope.transforms.clipping import LIMIT, ClipNorm
 
 
 class Update:
-    """Call `prepare`, `run_ahead` and `run` in turn, for as long as they say that it goes on."""
+    """Call `prepare`, and then `run` if the step goes on."""
 
     def __init__(
         self,
@@ -47,7 +46,6 @@ class Update:
             Job(it, configs[it.batch.group], self._running[it.batch.group]) for it in work
         ]
         self._scalings = [clipping.Scaling()] * len(work)
-        self._gated = False
         self.grad_norm: Any = None
 
     def prepare(self) -> bool:
@@ -58,33 +56,21 @@ class Update:
         if self.plan.has_flat:
             self._check_flat(self._clips_norm or decides)
         if self._clips_norm or decides:
-            # Where a joint stage must wait for the device anyway, the decision comes with its sums.
-            wait = self._by_percentile or (decides and not any(map(can_run_ahead, stages)))
+            wait = self._by_percentile or decides
             measured = clipping.measure(
                 self._work, self._configs, clip, self._backends, self._ranks, wait=wait
             )
             self.grad_norm, self._norms = measured.overall, measured.norms
-            self._gated = decides and isinstance(self.grad_norm, Tensor)
-            if self._gated:
-                shared[GATE] = self.grad_norm.isfinite()
-            elif decides and not math.isfinite(self.grad_norm):
+            if decides and not math.isfinite(self.grad_norm):
                 return False
             self._scalings = clipping.scalings(self._work, self._configs, clip, measured)
         for job, its_stages, scaling in zip(self._jobs, stages, self._scalings, strict=True):
-            arguments = clipping.scale_arguments(scaling.factor, job.options.maximize)
+            arguments = ClipNorm.arguments(scaling.factor) if self._clips_norm else {}
             job.prepare(its_stages, arguments | shared, self._backends)
         share_workspace(self._jobs)
         groups = list(zip(self._configs, self._running, strict=True))
         self._rounds = Rounds(self._jobs, self._ranks, groups)
         return True
-
-    def run_ahead(self) -> bool:
-        """Run what a gate holds shut if the norm is not finite, and then wait for that norm."""
-        if not self._gated:
-            return True
-        overall, *self._norms = self._rounds.run_ahead([self.grad_norm, *self._norms])
-        self.grad_norm = float(overall)
-        return math.isfinite(self.grad_norm)
 
     def run(self) -> Outcome:
         """Write the weights, the state and the groups' running values."""
@@ -138,7 +124,7 @@ def _advance(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> list[di
         kin.setdefault(config.algorithm, []).append((config.options, running[-1]))
     for algorithm, theirs in kin.items():
         try:
-            algorithm.advance(theirs)
+            algorithm.update_group_state(theirs)
         except ArithmeticError as error:
             message = f"{algorithm.name} cannot go on ({error}); lower its rate"
             raise ConfigError.at("param_groups", message) from None

@@ -130,12 +130,6 @@ class Graph:
         self._buffers[name] = Buffer(value.dtype, level)
         self._sums[name] = value.index
 
-    def gate(self, condition: Value) -> None:
-        """Make every store so far leave its buffer as it was, unless the condition holds."""
-        for name, index in self._stores.items():
-            old = self.load(name, *self._buffers[name])
-            self._stores[name] = apply("where", Value(self, index), old, condition=condition).index
-
     def finish(self) -> Program:
         """The program, without whatever no result depends on."""
         live = {*self._stores.values(), *(index for _, index in self._reductions.values())}

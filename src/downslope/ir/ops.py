@@ -1,5 +1,7 @@
 """What a rule may call, beside arithmetic, comparisons and `abs`."""
 
+import math
+
 from downslope.ir.graph import Level, Value, apply
 
 
@@ -43,6 +45,16 @@ def to_float64(x: Value) -> Value:
     return x.to("f64")
 
 
+def difference(a: Value, b: Value) -> Value:
+    """`a - b`, which is 0 for a weight that is infinite on purpose and its copy."""
+    return where(equal(a, b), 0.0, a - b)
+
+
+def finite_square(p: Value) -> Value:
+    """A weight's square in float64. One that is infinite on purpose stays out of the norm."""
+    return to_float64(where(equal(abs(p), math.inf), 0.0, p)) ** 2
+
+
 def block_max(x: Value) -> Value:
     """The largest integer in each block."""
     return x.graph.add("block_max", [x], "i32", Level.BLOCK)
@@ -51,7 +63,3 @@ def block_max(x: Value) -> Value:
 def block_min(x: Value) -> Value:
     """The smallest integer in each block."""
     return x.graph.add("block_min", [x], "i32", Level.BLOCK)
-
-
-average, wide = ema, to_float64
-"""Other names of those two."""

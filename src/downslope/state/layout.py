@@ -130,7 +130,7 @@ def layout_of(
         dtype,
         tuple(cut),
         has_history=o.percentile_clipping < 100,
-        has_scratch=bool(algorithm.scratch),
+        on_matrices=algorithm.works_on_matrices,
     )
     return layout._replace(page_folder=page_folder(o.page_dir)) if o.paged else layout
 
@@ -145,7 +145,7 @@ def _layout(
     cut: tuple[int, ...],
     *,
     has_history: bool,
-    has_scratch: bool,
+    on_matrices: bool,
 ) -> Layout:
     real_shape, real = (*shape, 2) if dtype.is_complex else shape, dtype.to_real()
     weight, compute = precision.weight_codec(real), torch.promote_types(real, torch.float32)
@@ -172,5 +172,5 @@ def _layout(
     kind = _format(compute, weight, tuple(slots))
     if kind.stochastic:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
-    ordered = kind.stochastic or has_scratch or bool(sampled)
+    ordered = kind.stochastic or on_matrices or bool(sampled)
     return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled)
