@@ -17,7 +17,7 @@ from downslope.config.blocks import parse_block
 from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
-from downslope.config.roles import survey
+from downslope.config.roles import inspect_model
 from downslope.config.routing import Route, Router
 from downslope.engine import accessors
 from downslope.engine.engine import Engine
@@ -30,7 +30,7 @@ from downslope.explanation import Explanation, explain
 from downslope.hooks import hooked
 from downslope.memory import Memory, memory
 from downslope.schedules import scheduler
-from downslope.schedules.timeline import write
+from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.validation import plain
 
@@ -46,7 +46,9 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
         self._engine = Engine(self.recipe)
-        self._router = Router(self.recipe, survey(params) if isinstance(params, nn.Module) else {})
+        self._router = Router(
+            self.recipe, inspect_model(params) if isinstance(params, nn.Module) else {}
+        )
         self._routes: list[Route] = []
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()

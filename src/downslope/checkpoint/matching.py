@@ -5,25 +5,12 @@ from typing import Any, TypeGuard
 
 from torch import Tensor
 
-from downslope.algorithms.options import Options
-from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.names import bare_name
 from downslope.errors import CheckpointError
 from downslope.state.tensors import check_dense
 from downslope.validation import brief
 
 REMEDY = "Build the optimizer as it was built then, or pass strict=False to leave out what differs"
-
-
-def likely_types(group: Mapping[str, Any]) -> list[str]:
-    """The algorithms whose options best explain the keys of a group that another library saved."""
-    words = {
-        name: set(algorithm.options.model_fields) - set(Options.model_fields)
-        for name, algorithm in ALGORITHMS.items()
-    }
-    seen = set(group) & set().union(*words.values())
-    scores = {name: (len(seen - own), len(own - seen)) for name, own in words.items()}
-    return [name for name in scores if scores[name] == min(scores.values())]
 
 
 def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:

@@ -11,7 +11,7 @@ from downslope.checkpoint.flat import FLAT, as_floats
 from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
-from downslope.config.blocks import TORCH_FLAGS
+from downslope.compat.names import TORCH_FLAGS
 from downslope.distributed.state import Placed
 from downslope.engine.binding import checked_layout
 from downslope.engine.engine import Engine

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.checkpoint.matching import likely_types
+from downslope.algorithms.options import Options
+from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import CheckpointError
 
 Entry = dict[str, Any]
@@ -19,6 +20,17 @@ _SLOTS = {
     "rmsprop": ("square_avg",),
     "adagrad": ("sum",),
 }
+
+
+def likely_types(group: Mapping[str, Any]) -> list[str]:
+    """The algorithms whose options best explain the keys of a group that another library saved."""
+    words = {
+        name: set(algorithm.options.model_fields) - set(Options.model_fields)
+        for name, algorithm in ALGORITHMS.items()
+    }
+    seen = set(group) & set().union(*words.values())
+    scores = {name: (len(seen - own), len(own - seen)) for name, own in words.items()}
+    return [name for name in scores if scores[name] == min(scores.values())]
 
 
 def adopt(

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from downslope.compat import dialects
-from downslope.compat.draft import in_source_terms, known_start
+from downslope.compat.builder import at_source_key, longest_prefix
 from downslope.config import presets
-from downslope.config.parsing import parse_recipe
-from downslope.config.recipe import Recipe
+from downslope.config.blocks import parse_block
+from downslope.config.parsing import ParsedRecipe, parse_recipe
 from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP
 from downslope.errors import ConfigError, Problem
 from downslope.errors import Path as Keys
+from downslope.schedules.registry import parse_schedule
 from downslope.validation import Problems
 
 
-def load(source: Any) -> Recipe:
+def load(source: Any) -> ParsedRecipe:
     """The recipe that a type name, a preset, a mapping or a path stands for."""
     is_name = isinstance(source, str) and not any(mark in source for mark in "./\\")
     if isinstance(source, str) and source.startswith(presets.PREFIX):
@@ -38,15 +39,22 @@ def load(source: Any) -> Recipe:
     return recipe
 
 
-def _from_data(data: Any) -> Recipe:
+def _from_data(data: Any) -> ParsedRecipe:
     data = _resolved(data)
-    converted = dialects.convert(data) if isinstance(data, Mapping) else None
-    if converted is None:
+    imported = dialects.convert(data) if isinstance(data, Mapping) else None
+    if imported is None:
         return parse_recipe(data)
-    try:
-        return replace(parse_recipe(converted.recipe), notes=tuple(converted.notes))
-    except ConfigError as error:
-        raise ConfigError(in_source_terms(it, converted.origins) for it in error.problems) from None
+    own, native = imported.problems.found, Problems()
+    if not own:
+        with native.gather():
+            return replace(parse_recipe(imported.recipe), notes=tuple(imported.notes))
+    else:  # The recipe is incomplete, but these two blocks can be checked alone.
+        for key, parse in (("optimizer", parse_block), ("schedule", parse_schedule)):
+            if key in imported.recipe:
+                with native.gather():
+                    parse(imported.recipe[key], (key,))
+    mapped = [at_source_key(problem, imported.origins) for problem in native.found]
+    raise ConfigError(dict.fromkeys(own + mapped))
 
 
 def _resolved(data: Any) -> Any:
@@ -88,6 +96,6 @@ def _located(problem: Problem, file: str, lines: Mapping[Keys, int]) -> Problem:
     # The main block's keys may stand at the top of the file, and the sections inside that block.
     path = problem.path
     forms = [path, ("optimizer", *path), *[path[1:]] * (path[:1] == ("optimizer",))]
-    starts = [known_start(form, lines) for form in forms]
+    starts = [longest_prefix(form, lines) for form in forms]
     _, best = min(zip(forms, starts, strict=True), key=lambda x: (not x[1], len(x[0]) - len(x[1])))
     return problem._replace(file=file, line=problem.line or lines.get(best))

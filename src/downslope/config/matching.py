@@ -10,7 +10,7 @@ from pydantic import field_validator, model_validator
 
 from downslope.algorithms.options import Count
 from downslope.config.names import bare_name
-from downslope.config.roles import Facts, Role
+from downslope.config.roles import ParamInfo, Role
 from downslope.validation import Block
 
 
@@ -61,36 +61,36 @@ class Match(Block):
     def __str__(self) -> str:
         return ", ".join(f"{k} {' or '.join(map(str, _each(v)))}" for k, v in self.stated().items())
 
-    def lacks(self, facts: Facts) -> str | None:
+    def missing_input(self, info: ParamInfo) -> str | None:
         """What would have to be known to decide, and is not."""
-        if (self.role is not None or self.module is not None) and not facts.roles:
+        if (self.role is not None or self.module is not None) and not info.roles:
             return "the model itself"
-        if (self.name is not None or self.regex is not None) and not facts.names:
+        if (self.name is not None or self.regex is not None) and not info.names:
             return "the model or its named_parameters()"
         return None
 
-    def holds(self, facts: Facts, ndim: int) -> bool:
+    def matches(self, info: ParamInfo, ndim: int) -> bool:
         """Whether a parameter matches. A tied one does under any of its names."""
-        names = {*facts.names, *map(bare_name, facts.names)}
+        names = {*info.names, *map(bare_name, info.names)}
         tests = {
-            "role": facts.roles.__contains__,
+            "role": info.roles.__contains__,
             "name": lambda glob: any(fnmatchcase(name, glob) for name in names),
             "regex": lambda pattern: any(re.search(pattern, name) for name in names),
-            "module": facts.modules.__contains__,
+            "module": info.modules.__contains__,
             "ndim": ndim.__eq__,
         }
         return all(any(map(tests[key], _each(value))) for key, value in self.stated().items())
 
-    def near_misses(self, known: Iterable[Facts]) -> str:
+    def suggestions(self, known: Iterable[ParamInfo]) -> str:
         """What the parameters have that comes closest, for a rule that matches none."""
         known, hints = list(known), []
         if self.role is not None:
-            roles = sorted({role for facts in known for role in facts.roles})
+            roles = sorted({role for info in known for role in info.roles})
             hints.append(f"The roles here are {', '.join(roles)}")
         if self.module is not None:
-            modules = {name for facts in known for name in facts.modules if "." not in name}
+            modules = {name for info in known for name in info.modules if "." not in name}
             hints.append(f"Near modules: {_closest(self.module, modules)}")
-        if names := {name for facts in known for name in facts.names}:
+        if names := {name for info in known for name in info.names}:
             hints.append(f"Near names: {_closest(self.name or self.regex or str(self), names)}")
         return ". ".join(hints)
 

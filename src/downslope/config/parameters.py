@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.blocks import TORCH_FLAGS, OptimizerBlock, find_type, parse_block, spellings
+from downslope.compat.names import TORCH_FLAGS, find_type
+from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
 from downslope.errors import ConfigError, Path, choices, nearest
 from downslope.schedules.base import Schedule
@@ -18,7 +19,7 @@ Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[
 _SCHEDULERS_KEYS = ("max_momentum", "base_momentum")
 
 
-class GivenGroup(NamedTuple):
+class UserGroup(NamedTuple):
     """A torch-style group, taken apart."""
 
     params: list[Tensor]
@@ -47,7 +48,7 @@ def as_groups(params: Params) -> list[Any]:
     return items if isinstance(items[0], Mapping) else [{"params": items}]
 
 
-def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
+def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     """Check a group, whose options override those of `main`."""
     if not isinstance(group, Mapping):
         raise TypeError(f"a parameter group must be a dict, not {type(group).__name__}")
@@ -80,7 +81,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> GivenGroup:
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
-    return GivenGroup(params, names, module, block, "type" in group, schedule, extras)
+    return UserGroup(params, names, module, block, "type" in group, schedule, extras)
 
 
 def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:

@@ -1,12 +1,11 @@
 """Checks a native recipe that is given as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.matching import Match
-from downslope.config.recipe import Recipe, Rule
 from downslope.config.settings import Clip, Settings
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Schedule
@@ -17,6 +16,27 @@ from downslope.validation import Problems, brief, is_null, validate
 ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
 SECTIONS = ("groups", "schedule", "clip", *Settings.model_fields)
 """The keys of a recipe beside `optimizer`."""
+
+
+class GroupRule(NamedTuple):
+    """One entry of `groups`. Its block holds only what it states, to override a group's own."""
+
+    match: Match
+    optimizer: dict[str, Any]
+    schedule: Schedule | None
+
+
+@dataclass(frozen=True)
+class ParsedRecipe:
+    """The checked sections of a recipe. `Recipe` adds loading and saving to them."""
+
+    optimizer: OptimizerBlock
+    groups: tuple[GroupRule, ...]
+    schedule: Schedule | None
+    clip: Clip
+    settings: Settings
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What an importer changed or left unused."""
 
 
 def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems: Problems) -> None:
@@ -50,11 +70,13 @@ def _schedule(data: Mapping[str, Any], path: Path, problems: Problems) -> Schedu
     return None
 
 
-def _rule(data: Any, path: Path, main: OptimizerBlock | None, problems: Problems) -> Rule | None:
+def _rule(
+    data: Any, path: Path, main: OptimizerBlock | None, problems: Problems
+) -> GroupRule | None:
     if not isinstance(data, Mapping) or "match" not in data or len(data) < 2:
         problems.add(path, f"got {brief(data)}; expected match, with optimizer or schedule")
         return None
-    _check_keys(data, list(Rule._fields), path, problems)
+    _check_keys(data, list(GroupRule._fields), path, problems)
     schedule, stated = _schedule(data, path, problems), {}
     with problems.gather():
         given = data.get("optimizer", {})
@@ -69,7 +91,7 @@ def _rule(data: Any, path: Path, main: OptimizerBlock | None, problems: Problems
             if block.algorithm.wraps:
                 problems.add((*path, "optimizer"), ALONE)
     with problems.gather():
-        return Rule(validate(Match, data["match"], (*path, "match")), stated, schedule)
+        return GroupRule(validate(Match, data["match"], (*path, "match")), stated, schedule)
     return None
 
 
@@ -87,7 +109,7 @@ def _main(sections: Mapping[str, Any], clip: Clip, problems: Problems) -> Optimi
     return main
 
 
-def parse_recipe(data: Any) -> Recipe:
+def parse_recipe(data: Any) -> ParsedRecipe:
     """The recipe, or a ConfigError with all its mistakes."""
     problems = Problems()
     sections = _sections(data, problems)
@@ -108,4 +130,4 @@ def parse_recipe(data: Any) -> Recipe:
     groups = [_rule(rule, ("groups", at), main, problems) for at, rule in enumerate(rules)]
     problems.check()
     assert main is not None
-    return Recipe(main, tuple(rule for rule in groups if rule), schedule, clip, settings)
+    return ParsedRecipe(main, tuple(rule for rule in groups if rule), schedule, clip, settings)

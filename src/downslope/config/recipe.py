@@ -4,37 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from downslope.config.blocks import OptimizerBlock
-from downslope.config.matching import Match
-from downslope.config.settings import Clip, Settings
-from downslope.schedules.base import Schedule
+from downslope.config.parsing import GroupRule, ParsedRecipe
+from downslope.config.settings import Settings
 from downslope.schedules.plateau import Plateau
 from downslope.validation import as_data, validate
 
-
-class Rule(NamedTuple):
-    """One entry of `groups`. Its block holds only what it states, to override a group's own."""
-
-    match: Match
-    optimizer: dict[str, Any]
-    schedule: Schedule | None
+Rule = GroupRule  # Pickled recipes refer to it by this name.
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(ParsedRecipe):
     """A checked recipe. Make one with `Recipe.load`."""
-
-    optimizer: OptimizerBlock
-    groups: tuple[Rule, ...]
-    schedule: Schedule | None
-    clip: Clip
-    settings: Settings
-    notes: tuple[str, ...] = field(default=(), compare=False)
-    """What an importer changed or left unused."""
 
     @classmethod
     def load(cls, source: RecipeSource) -> Recipe:
@@ -42,9 +26,9 @@ class Recipe:
 
         All mistakes are raised at once, as a ConfigError.
         """
-        from downslope.config.loading import load
+        from downslope.config.loading import load  # The importers are slow to import up front.
 
-        return source if isinstance(source, Recipe) else load(source)
+        return source if isinstance(source, Recipe) else cls(**vars(load(source)))
 
     @property
     def accumulation_steps(self) -> int:

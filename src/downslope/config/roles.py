@@ -18,7 +18,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 @dataclass
-class Facts:
+class ParamInfo:
     """What is known of one parameter. Without a model, that is at most a name."""
 
     names: list[str] = field(default_factory=list)
@@ -29,15 +29,15 @@ class Facts:
     tied: bool = False
 
 
-Trail = list[tuple[str, nn.Module]]
+ModulePath = list[tuple[str, nn.Module]]
 """The modules from the model down to one of its parts, each with its attribute's name."""
 
 
-def _trails(trail: Trail) -> Iterator[Trail]:
-    yield trail
-    for name, child in trail[-1][1]._modules.items():
-        if child is not None and all(child is not module for _, module in trail):
-            yield from _trails([*trail, (name, child)])
+def _module_paths(path: ModulePath) -> Iterator[ModulePath]:
+    yield path
+    for name, child in path[-1][1]._modules.items():
+        if child is not None and all(child is not module for _, module in path):
+            yield from _module_paths([*path, (name, child)])
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -52,8 +52,8 @@ def _is_norm(module: nn.Module) -> bool:
     return any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
 
 
-def _in_repeated_block(trail: Trail) -> bool:
-    for (_, parent), (_, block) in pairwise(trail[:-1]):
+def _in_repeated_block(path: ModulePath) -> bool:
+    for (_, parent), (_, block) in pairwise(path[:-1]):
         if isinstance(parent, nn.ModuleList):
             return True
         alike = sum(type(sibling) is type(block) for sibling in parent.children())
@@ -70,61 +70,61 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-def _heads(trails: list[Trail]) -> set[nn.Module]:
+def _heads(paths: list[ModulePath]) -> set[nn.Module]:
     """The heads that the model declares or names; else its last layer, outside repeated blocks."""
-    heads = {head for trail in trails if (head := _declared_head(trail[-1][1])) is not None}
-    layers = [trail for trail in trails if _is_layer(trail[-1][1])]
-    for trail in trails:
-        name, module = trail[-1]
-        if _HEAD.fullmatch(name) and not _in_repeated_block(trail):
+    heads = {head for path in paths if (head := _declared_head(path[-1][1])) is not None}
+    layers = [path for path in paths if _is_layer(path[-1][1])]
+    for path in paths:
+        name, module = path[-1]
+        if _HEAD.fullmatch(name) and not _in_repeated_block(path):
             is_stack = isinstance(module, nn.Sequential)
             heads.update(
                 [part for part in module.modules() if _is_layer(part)][-1:]
                 if is_stack
                 else [module]
             )
-    matrices = sum(param.dim() >= 2 for param in trails[0][0][1].parameters())
+    matrices = sum(param.dim() >= 2 for param in paths[0][0][1].parameters())
     if not heads and layers and matrices > 1 and not _in_repeated_block(layers[-1]):
         heads.add(layers[-1][-1][1])
     return heads
 
 
-def _roles(name: str, param: Tensor, trail: Trail, heads: set[nn.Module]) -> list[Role]:
-    owner = trail[-1][1]
+def _roles(name: str, param: Tensor, path: ModulePath, heads: set[nn.Module]) -> list[Role]:
+    owner = path[-1][1]
     bias: list[Role] = ["bias"] if _BIAS.search(name) else []
     if _is_norm(owner):
         return ["norm", *bias]
     if bias or param.dim() < 2:
         return bias or ["other"]
-    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for _, module in trail):
+    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for _, module in path):
         return ["embedding"]
-    if any(module in heads for _, module in trail):
+    if any(module in heads for _, module in path):
         return ["head"]
     if _is_layer(owner):
         return ["hidden"]
-    if _TABLE.search(trail[-1][0] if isinstance(owner, nn.ParameterDict) else name):
+    if _TABLE.search(path[-1][0] if isinstance(owner, nn.ParameterDict) else name):
         return ["embedding"]
     return ["hidden" if sum(size > 1 for size in param.shape) >= 2 else "other"]
 
 
-def survey(model: nn.Module) -> dict[Tensor, Facts]:
-    """The facts about each of a model's parameters."""
-    trails = list(_trails([("", model)]))
-    heads = _heads(trails)
-    found: dict[Tensor, Facts] = {}
+def inspect_model(model: nn.Module) -> dict[Tensor, ParamInfo]:
+    """The names, roles and enclosing modules of each parameter of a model."""
+    paths = list(_module_paths([("", model)]))
+    heads = _heads(paths)
+    found: dict[Tensor, ParamInfo] = {}
     owners: dict[Tensor, nn.Module] = {}
-    for trail in trails:
-        owner = trail[-1][1]
-        kinds = {kind for _, module in trail for kind in type(module).__mro__}
+    for path in paths:
+        owner = path[-1][1]
+        kinds = {kind for _, module in path for kind in type(module).__mro__}
         for name, param in owner.named_parameters(recurse=False):
-            facts = found.setdefault(param, Facts())
-            facts.names.append(".".join([*(step for step, _ in trail[1:]), name]))
-            facts.roles = list(dict.fromkeys(facts.roles + _roles(name, param, trail, heads)))
-            facts.modules.update(class_names(kinds))
-            facts.tied |= owners.setdefault(param, owner) is not owner
-    for facts in found.values():
-        if len(facts.roles) > 1 and "hidden" in facts.roles:
-            facts.roles.remove("hidden")
+            info = found.setdefault(param, ParamInfo())
+            info.names.append(".".join([*(step for step, _ in path[1:]), name]))
+            info.roles = list(dict.fromkeys(info.roles + _roles(name, param, path, heads)))
+            info.modules.update(class_names(kinds))
+            info.tied |= owners.setdefault(param, owner) is not owner
+    for info in found.values():
+        if len(info.roles) > 1 and "hidden" in info.roles:
+            info.roles.remove("hidden")
     return found
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from downslope.config.blocks import OptimizerBlock, parse_block
-from downslope.config.parameters import GivenGroup
+from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
-from downslope.config.roles import Facts, survey
+from downslope.config.roles import ParamInfo, inspect_model
 from downslope.distributed.sharding import is_flat
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
@@ -25,7 +25,7 @@ class Route(NamedTuple):
     reason: str
 
 
-class Routed(NamedTuple):
+class RoutedGroup(NamedTuple):
     """Parameters that go the same way, and so make one group."""
 
     block: OptimizerBlock
@@ -34,75 +34,79 @@ class Routed(NamedTuple):
     schedule_path: Path
 
 
-def _for_fallback(facts: Facts, ndim: int, role_was_asked_for: bool) -> str | None:
+def _for_fallback(info: ParamInfo, ndim: int, role_was_asked_for: bool) -> str | None:
     """Why a parameter is no hidden matrix, if it is not."""
     if ndim < 2:
         return "it is no matrix"
-    if role_was_asked_for or not facts.roles:
+    if role_was_asked_for or not info.roles:
         return None
-    if facts.tied:
+    if info.tied:
         return "it is tied"
-    return None if "hidden" in facts.roles else f"its role is {facts.roles[0]}"
+    return None if "hidden" in info.roles else f"its role is {info.roles[0]}"
 
 
 class Router:
     """Routes the groups of one optimizer, by its recipe and what is known of its model."""
 
-    def __init__(self, recipe: Recipe, known: dict[Tensor, Facts]) -> None:
+    def __init__(self, recipe: Recipe, known: dict[Tensor, ParamInfo]) -> None:
         self._recipe, self._known = recipe, known
-        self._seen: list[Facts] = []
+        self._seen: list[ParamInfo] = []
         self._matched, self._taken = Counter[int](), Counter[int]()
 
-    def route(self, given: GivenGroup, path: Path) -> list[Routed]:
+    def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
         if given.module is not None:
-            self._known = survey(given.module) | self._known
-        main = Routed(given.block, [], self._recipe.schedule, ("schedule",))
+            self._known = inspect_model(given.module) | self._known
+        main = RoutedGroup(given.block, [], self._recipe.schedule, ("schedule",))
         if given.schedule:
             main = main._replace(schedule=given.schedule, schedule_path=(*path, "schedule"))
-        rules, ways = () if given.typed else self._recipe.groups, {-1: main}
+        rules, targets = () if given.typed else self._recipe.groups, {-1: main}
         for at, rule in enumerate(rules):
             block = parse_block(rule.optimizer, ("groups", at, "optimizer"), given.block)
-            own = Routed(block, [], rule.schedule, ("groups", at, "schedule"))
-            ways[at] = own if rule.schedule else main._replace(block=block)
+            own = RoutedGroup(block, [], rule.schedule, ("groups", at, "schedule"))
+            targets[at] = own if rule.schedule else main._replace(block=block)
 
-        buckets: dict[tuple[int, bool], Routed] = {}
+        buckets: dict[tuple[int, bool], RoutedGroup] = {}
         for position, param in enumerate(given.params):
             name = given.names[position] if given.names else None
-            facts = self._known.get(param) or Facts([name] if name else [])
-            self._seen.append(facts)
-            at = min(self._matches(facts, param.dim()), default=-1) if rules else -1
+            info = self._known.get(param) or ParamInfo([name] if name else [])
+            self._seen.append(info)
+            at = min(self._matches(info, param.dim()), default=-1) if rules else -1
             self._taken[at] += 1
-            block, match = ways[at].block, rules[at].match if at >= 0 else None
+            block, match = targets[at].block, rules[at].match if at >= 0 else None
             reason = "its group's type" if given.typed else "the main block"
             reason = f"groups[{at}]: {match}" if match else reason
             if is_flat(param) and not block.algorithm.elementwise:
                 message = f"is a flat shard, but {block.type} is not elementwise. Use FSDP2 or zero"
                 raise ConfigError.at((*path, "params", position), message)
-            why = block.fallback and _for_fallback(facts, param.dim(), bool(match and match.role))
+            why = block.fallback and _for_fallback(info, param.dim(), bool(match and match.role))
             if block.fallback and why:
                 block, reason = block.fallback, f"{reason}; {block.type}'s fallback, as {why}"
             if objection := block.algorithm.check_shape(block.options, tuple(param.shape)):
                 what = f"{name or 'the parameter'} has shape {tuple(param.shape)}"
                 raise ConfigError.at((*path, "params", position), f"{what}: {objection}")
-            bucket = buckets.setdefault((at, bool(why)), ways[at]._replace(block=block, routes=[]))
-            bucket.routes.append(Route(param, name, ", ".join(facts.roles), reason))
-        for at in (at for at, fell in list(buckets) if fell and (at, False) not in buckets):
+            bucket = buckets.setdefault(
+                (at, bool(why)), targets[at]._replace(block=block, routes=[])
+            )
+            bucket.routes.append(Route(param, name, ", ".join(info.roles), reason))
+        for at in (
+            at for at, is_fallback in list(buckets) if is_fallback and (at, False) not in buckets
+        ):
             # Nothing here stayed with the first algorithm, so the options are the fallback's.
             stated = given.block.stated if at < 0 else rules[at].optimizer
             if "type" not in stated:
                 options = {key: stated[key] for key in stated if key != "fallback"}
                 where = path if at < 0 else ("groups", at, "optimizer")
-                way = buckets[at, True]
-                buckets[at, True] = way._replace(block=parse_block(options, where, way.block))
+                target = buckets[at, True]
+                buckets[at, True] = target._replace(block=parse_block(options, where, target.block))
         return [buckets[key] for key in sorted(buckets)] or [main]
 
-    def _matches(self, facts: Facts, ndim: int) -> Iterator[int]:
+    def _matches(self, info: ParamInfo, ndim: int) -> Iterator[int]:
         for at, rule in enumerate(self._recipe.groups):
-            if needed := rule.match.lacks(facts):
+            if needed := rule.match.missing_input(info):
                 message = f"needs {needed}; pass that, or give the parameters a group with a type"
                 raise ConfigError.at(("groups", at, "match"), message)
-            if rule.match.holds(facts, ndim):
+            if rule.match.matches(info, ndim):
                 self._matched[at] += 1
                 yield at
 
@@ -112,7 +116,7 @@ class Router:
         for at, rule in enumerate(self._recipe.groups):
             if not self._matched[at]:
                 message = f"({rule.match}) matches no parameter; correct or remove it. "
-                problems.add(("groups", at, "match"), message + rule.match.near_misses(self._seen))
+                problems.add(("groups", at, "match"), message + rule.match.suggestions(self._seen))
             elif not self._taken[at]:
                 message = "matches only what earlier rules took; move it up, or remove it"
                 problems.add(("groups", at, "match"), f"({rule.match}) {message}")

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.blocks import TORCH_FLAGS, spellings
+from downslope.compat.names import TORCH_FLAGS
+from downslope.config.blocks import spellings
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings
 from downslope.schedules.registry import NESTED, find_schedule, schedule_types

@@ -136,7 +136,11 @@ class Engine:
             self._plan = plan.without_leftovers()
 
     def _take(
-        self, update: Update, state: State, unsettled: Sequence[Binding], moves: scheduler.Moves
+        self,
+        update: Update,
+        state: State,
+        unsettled: Sequence[Binding],
+        moves: scheduler.GroupUpdates,
     ) -> None:
         if update.prepare():
             with self.writing(update.plan.paging_devices):

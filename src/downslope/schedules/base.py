@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from downslope.errors import ConfigError
-from downslope.schedules.lengths import Interval, Lasting, Span
+from downslope.schedules.lengths import HasLength, Interval, Span
 from downslope.schedules.plateau import Plateau
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -25,7 +25,7 @@ Curve = Callable[[int], Point]
 """From a tick, counted from 0, to its point."""
 
 
-class Warmup(Lasting):
+class Warmup(HasLength):
     """A multiplier on the first steps."""
 
     type: Literal["constant", "linear", "exponential"] = "linear"
@@ -53,7 +53,7 @@ class Warmup(Lasting):
         return ratio if self.type == "constant" else math.pow(ratio, 1 - tick / length)
 
 
-class Schedule(Lasting):
+class Schedule(HasLength):
     """A schedule's options and its maths. A subclass has a `name`, and `factor` or `curve`."""
 
     name: ClassVar[str]
@@ -101,9 +101,3 @@ class Schedule(Lasting):
     def as_data(self) -> dict[str, Any]:
         """The block as a recipe states it."""
         return {"type": self.name, **super().as_data()}
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """The classes for torch's schedulers are made on demand, so pickle goes by name."""
-        from downslope.schedules.registry import parse_schedule
-
-        return parse_schedule, (self.as_data(), ())

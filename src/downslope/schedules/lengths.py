@@ -120,7 +120,7 @@ class Clock(NamedTuple):
         return ((step + 1) * self.ticks_per_step - 1) // self.steps_per_tick
 
 
-class Lasting(Block):
+class HasLength(Block):
     """A block with a length, given in one of three ways."""
 
     steps: Length | None = None

@@ -1,6 +1,6 @@
 """All schedules by their type names: ours, torch's, and those that users register."""
 
-import importlib
+import copyreg
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from downslope.errors import ConfigError, Path, choices, squeezed
 from downslope.schedules.base import Schedule
+from downslope.schedules.torch_types import model_for
 from downslope.validation import brief, validate
 
 _REGISTERED: dict[str, type[Schedule] | type[LRScheduler]] = {}
@@ -19,7 +20,6 @@ S = TypeVar("S", bound=type[Schedule] | type[LRScheduler])
 
 
 def _all() -> dict[str, type[Schedule] | type[LRScheduler]]:
-    importlib.import_module("downslope.compat.dialects")  # Its types are slow to import up front.
     torchs = {
         name: kind
         for name, kind in vars(lr_scheduler).items()
@@ -38,13 +38,13 @@ def register_schedule(kind: S) -> S:
     name = getattr(kind, "name", None) if issubclass(kind, Schedule) else kind.__name__
     if not isinstance(name, str) or not name.isidentifier():
         raise ConfigError.at("name", f"got {name!r}; expected one word")
-    for taken, known in (
-        _REGISTERED if kind.__module__.startswith("downslope.") else _all()
-    ).items():
+    for taken, known in _all().items():
         same = (known.__module__, known.__qualname__) == (kind.__module__, kind.__qualname__)
         if squeezed(taken) == squeezed(name) and not same:
             raise ConfigError.at("name", f"{name!r} is taken by {known.__module__}; choose another")
     _REGISTERED[name] = kind
+    if issubclass(kind, Schedule):
+        copyreg.pickle(kind, _pickle_by_name)
     return kind
 
 
@@ -53,11 +53,17 @@ def schedule_types() -> list[str]:
     return sorted(_all(), key=lambda name: (not name.islower(), name))
 
 
+def _pickle_by_name(schedule: Schedule) -> Any:
+    return parse_schedule, (schedule.as_data(), ())
+
+
 @cache
 def _model(kind: Any) -> type[Schedule]:
-    from downslope.schedules.torch_types import model_for
-
-    return kind if issubclass(kind, Schedule) else model_for(kind)
+    if issubclass(kind, Schedule):
+        return cast(type[Schedule], kind)
+    model = model_for(kind, NestedSchedule)
+    copyreg.pickle(model, _pickle_by_name)  # pickle cannot import a class that is made on demand.
+    return model
 
 
 def find_schedule(name: object, path: Path = ()) -> type[Schedule]:
@@ -81,7 +87,7 @@ def parse_schedule(data: Any, path: Path) -> Schedule:
     return validate(model, {key: options[key] for key in options if key != "type"}, path)
 
 
-def _parse_part(data: Any) -> Schedule:
+def _parse_nested(data: Any) -> Schedule:
     part = parse_schedule(data, ())
     if part.reductions() is not None or "interval" in part.model_fields_set:
         raise ConfigError.at((), "cannot have a plateau or an interval; give those to the whole")
@@ -89,5 +95,7 @@ def _parse_part(data: Any) -> Schedule:
 
 
 NESTED = "a schedule"
-Part = Annotated[Schedule, BeforeValidator(_parse_part), WithJsonSchema({"title": NESTED})]
+NestedSchedule = Annotated[
+    Schedule, BeforeValidator(_parse_nested), WithJsonSchema({"title": NESTED})
+]
 """A schedule inside another."""

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from downslope.errors import ConfigError
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import Span
-from downslope.schedules.registry import Part, register_schedule
+from downslope.schedules.registry import NestedSchedule, register_schedule
 
 
 @register_schedule
@@ -18,7 +18,7 @@ class Sequence(Schedule):
     """Runs its phases in turn. Each starts from the group's own rate, at its own tick 0."""
 
     name = "sequence"
-    phases: Annotated[tuple[Part, ...], Field(min_length=1)]
+    phases: Annotated[tuple[NestedSchedule, ...], Field(min_length=1)]
     """The schedules. All but the last need a length."""
 
     @model_validator(mode="after")

@@ -10,10 +10,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from downslope.algorithms.options import Count
 from downslope.errors import CheckpointError, ConfigError, choices, squeezed
 from downslope.schedules.base import Share, Warmup
+from downslope.schedules.bound import BASE, STEP, BoundSchedule, write
 from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.registry import parse_schedule, schedule_types
 from downslope.schedules.scheduler import is_progress
-from downslope.schedules.timeline import BASE, STEP, Timeline, write
+from downslope.schedules.torch_types import TorchSchedule
 from downslope.validation import Block, brief, plain, validate
 
 
@@ -24,7 +25,7 @@ def as_metric(value: Any) -> float:
     return float(number)
 
 
-class _OverGroups(LRScheduler):
+class _BaseScheduler(LRScheduler):
     """A scheduler that reports the groups' rates. It skips torch's set-up, which takes a step."""
 
     _step_count = 0  # Accelerate adds to it while it accumulates.
@@ -43,7 +44,7 @@ class _OverGroups(LRScheduler):
         return self.get_last_lr()
 
 
-class PassiveScheduler(_OverGroups):
+class PassiveScheduler(_BaseScheduler):
     """For frameworks that insist on a scheduler. It reads the rates and changes nothing."""
 
     @property
@@ -62,26 +63,26 @@ class PassiveScheduler(_OverGroups):
         """Does nothing."""
 
 
-class TimelineScheduler(_OverGroups):
+class ScheduleLR(_BaseScheduler):
     """Drives any optimizer by one of our schedules."""
 
-    def __init__(self, optimizer: Optimizer, timeline: Timeline) -> None:
+    def __init__(self, optimizer: Optimizer, schedule: BoundSchedule) -> None:
         super().__init__(optimizer)
-        self._timeline = timeline
+        self._schedule = schedule
         self._progress: list[dict[str, Any]] = []
-        self._go_to([timeline.start(0)], fresh=True)
+        self._set_progress([schedule.start(0)], fresh=True)
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
         """The steps taken."""
         return int(self._progress[0][STEP])
 
-    def _go_to(self, progress: list[dict[str, Any]], *, fresh: bool = False) -> None:
+    def _set_progress(self, progress: list[dict[str, Any]], *, fresh: bool = False) -> None:
         """A group that has no progress of its own joins the first."""
         groups = self.optimizer.param_groups
         own = [] if fresh else progress[: len(groups)]
         own += [progress[0] | {BASE: float(g.get(BASE, g["lr"]))} for g in groups[len(own) :]]
-        changes = [self._timeline.changes(*pair) for pair in zip(groups, own, strict=True)]
+        changes = [self._schedule.changes(*pair) for pair in zip(groups, own, strict=True)]
         for group, change, entry in zip(groups, changes, own, strict=True):
             write(group, change | {BASE: entry[BASE]})
         self._progress = own
@@ -90,12 +91,14 @@ class TimelineScheduler(_OverGroups):
         """Move on by one optimizer step."""
         if epoch is not None:
             raise ConfigError.at("step", "takes no argument; give a metric to observe()")
-        self._go_to([entry | {STEP: entry[STEP] + 1} for entry in self._progress])
+        self._set_progress([entry | {STEP: entry[STEP] + 1} for entry in self._progress])
 
     def observe(self, metric: Any) -> None:
         """Report a metric, for the schedule's `plateau`."""
         value = as_metric(metric)
-        self._go_to([entry | self._timeline.observed(entry, value) for entry in self._progress])
+        self._set_progress(
+            [entry | self._schedule.observed(entry, value) for entry in self._progress]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"progress": deepcopy(self._progress)}
@@ -103,10 +106,10 @@ class TimelineScheduler(_OverGroups):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "progress" not in state_dict:
             raise CheckpointError("this is another kind of scheduler's state; build that kind")
-        self._go_to(deepcopy(state_dict["progress"]))
+        self._set_progress(deepcopy(state_dict["progress"]))
 
 
-class WarmupScheduler(_OverGroups):
+class WarmupScheduler(_BaseScheduler):
     """Multiplies another scheduler's rates, while that one runs as if it were alone."""
 
     def __init__(self, base: LRScheduler, warmup: Warmup, length: int) -> None:
@@ -120,13 +123,13 @@ class WarmupScheduler(_OverGroups):
             write(group, {"lr": rate})
 
     def _warm(self, rates: list[float]) -> None:
-        self._plain_rates = rates
+        self._base_rates = rates
         self._set([rate * self._warmup.multiplier(self.last_epoch, self._length) for rate in rates])
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Step the base scheduler, which gets any arguments, such as a plateau's metric."""
         if self.last_epoch < self._length:
-            self._set(self._plain_rates)
+            self._set(self._base_rates)
         try:
             self.base_scheduler.step(*args, **kwargs)
             self.last_epoch += 1
@@ -135,7 +138,7 @@ class WarmupScheduler(_OverGroups):
 
     def state_dict(self) -> dict[str, Any]:
         base = self.base_scheduler.state_dict()
-        return {"last_epoch": self.last_epoch, "rates": list(self._plain_rates), "base": base}
+        return {"last_epoch": self.last_epoch, "rates": list(self._base_rates), "base": base}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.base_scheduler.load_state_dict(state_dict["base"])
@@ -177,8 +180,6 @@ def build_scheduler(
     `LinearWarmup` and `ExponentialWarmup` take `warmup_iters` and `warmup_ratio`, and wrap
     `base_scheduler`. Every other type needs `optimizer`.
     """
-    from downslope.schedules.torch_types import TorchSchedule
-
     block = {"type": config} if isinstance(config, str) else config
     name = block.get("type") if isinstance(block, Mapping) else None
     if isinstance(name, str) and name.lower().endswith("warmup") and name not in schedule_types():
@@ -195,4 +196,4 @@ def build_scheduler(
     run = validate(RunLength, lengths)
     if isinstance(schedule, TorchSchedule) and not schedule.has_extras():
         return schedule.instance(optimizer, Span(run, "step", ()))
-    return TimelineScheduler(optimizer, Timeline(schedule, run, ()))
+    return ScheduleLR(optimizer, BoundSchedule(schedule, run, ()))

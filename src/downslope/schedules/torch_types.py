@@ -19,10 +19,9 @@ from downslope.errors import ConfigError
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import Span
 from downslope.schedules.plateau import Plateau
-from downslope.schedules.registry import Part
 from downslope.validation import validate
 
-_OURS_TO_GIVE = ("optimizer", "last_epoch", "verbose")
+_NOT_OPTIONS = ("optimizer", "last_epoch", "verbose")
 _FUNCTION = Annotated[
     abc.Callable[..., Any], WithJsonSchema({"not": {}, "title": "a Python function"})
 ]
@@ -101,7 +100,7 @@ class TorchSchedule(Schedule):
 
 
 class _Replay:
-    """Steps a scheduler on a stand-in optimizer. Most compute each rate from the one before."""
+    """Steps a scheduler on a dummy optimizer. Most compute each rate from the one before."""
 
     def __init__(self, schedule: TorchSchedule, span: Span, lr: float) -> None:
         self._schedule, self._span, self._lr = schedule, span, lr
@@ -109,7 +108,7 @@ class _Replay:
         self._rewind()
 
     def _rewind(self) -> None:
-        self._optimizer = _StandIn(self._lr)
+        self._optimizer = _DummyOptimizer(self._lr)
         self._scheduler, self._tick = self._schedule.instance(self._optimizer, self._span), 0
         self._optimizer.step()
 
@@ -131,7 +130,7 @@ class _Replay:
         return self._recent[tick]
 
 
-class _StandIn(torch.optim.Optimizer):
+class _DummyOptimizer(torch.optim.Optimizer):
     def __init__(self, lr: float) -> None:
         self.defaults = {"lr": lr, "momentum": None}
         self.param_groups = [{"params": [], **self.defaults}]
@@ -140,22 +139,25 @@ class _StandIn(torch.optim.Optimizer):
         """Does nothing, and so runs none of the user's optimizer hooks."""
 
 
-def _plain_type(hint: Any) -> Any:
+def _plain_type(hint: Any, nested: Any) -> Any:
     """A signature's type as one that a recipe can hold."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, UnionType):
-        return typing.Union[tuple(map(_plain_type, args))]  # noqa: UP007
+        return typing.Union[tuple(_plain_type(arg, nested) for arg in args)]  # noqa: UP007
     if abc.Callable in (origin, hint):
         return _FUNCTION
     if origin in (list, abc.Sequence, abc.Iterable) and args:
-        return tuple[_plain_type(args[0]), ...]  # type: ignore[misc]
+        return tuple[_plain_type(args[0], nested), ...]  # type: ignore[misc]
     if hint is LRScheduler:
-        return Part
+        return nested
     return hint if hint in (int, float, bool, str, type(None)) or origin is typing.Literal else Any
 
 
-def model_for(kind: type[LRScheduler]) -> type[TorchSchedule]:
-    """A schedule whose options are the arguments of a scheduler class."""
+def model_for(kind: type[LRScheduler], nested: Any) -> type[TorchSchedule]:
+    """A schedule whose options are the arguments of a scheduler class.
+
+    `nested` is the annotation for an argument that is itself a scheduler.
+    """
     try:
         hints = typing.get_type_hints(kind.__init__, localns=vars(typing) | vars(abc))
     except (NameError, TypeError):
@@ -163,8 +165,8 @@ def model_for(kind: type[LRScheduler]) -> type[TorchSchedule]:
     fields: dict[str, Any] = {}
     for name, argument in list(inspect.signature(kind).parameters.items()):
         variadic = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        if name not in _OURS_TO_GIVE and not variadic:
-            hint = _plain_type(hints.get(name, Any))
+        if name not in _NOT_OPTIONS and not variadic:
+            hint = _plain_type(hints.get(name, Any), nested)
             default = ... if argument.default is argument.empty else argument.default
             if name == "T_max":
                 hint, default = hint | None, None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from downslope.algorithms.options import NonNegative
-from downslope.compat.draft import Draft
+from downslope.compat.builder import RecipeBuilder
 from downslope.errors import Path
 from downslope.validation import Block
 
@@ -15,24 +15,24 @@ class _Clipping(Block):
     clipvalue: NonNegative | None = None
 
 
-def read(section: Mapping[str, Any], whole_batch: bool, path: Path, draft: Draft) -> None:
+def read(section: Mapping[str, Any], whole_batch: bool, path: Path, builder: RecipeBuilder) -> None:
     """Put the clipping into the recipe. Two global norms in a row come to the smaller one."""
     data, path = section.get("gradient_clipping", {}), (*path, "gradient_clipping")
     if whole_batch:
         if data:
-            draft.note(path, "is not used: as in Ludwig, lbfgs is never clipped")
+            builder.note(path, "is not used: as in Ludwig, lbfgs is never clipped")
         return
     if data is None:
-        draft.note(
+        builder.note(
             path, "null turns clipping off. Ludwig clips the global norm at 0.5 all the same"
         )
         return
-    given = draft.keep(draft.mapping(data, path), _Clipping.model_fields, path)
-    o = draft.read(_Clipping, given, path)
+    given = builder.pick(builder.mapping(data, path), _Clipping.model_fields, path)
+    o = builder.read(_Clipping, given, path)
     stages = [f"{key} {limit:g}" for key, limit in o if limit]
     if len(stages) > 1:
-        draft.note(path, f"{' and '.join(stages)} each act. In Ludwig, only the first does")
+        builder.note(path, f"{' and '.join(stages)} each act. In Ludwig, only the first does")
     norm = min(filter(None, (o.clipglobalnorm, o.clipnorm)), default=None)
     limits = {"global_norm": norm, "value": o.clipvalue}
     if stages:
-        draft.put("clip", {key: limit for key, limit in limits.items() if limit}, path)
+        builder.put("clip", {key: limit for key, limit in limits.items() if limit}, path)

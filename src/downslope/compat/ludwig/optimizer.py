@@ -5,9 +5,9 @@ from copy import copy
 from typing import Any
 
 from downslope.algorithms.options import Beta
-from downslope.compat.draft import Draft
-from downslope.compat.ludwig.rate import Base
-from downslope.config.blocks import find_type
+from downslope.compat.builder import RecipeBuilder
+from downslope.compat.ludwig.rate import BaseRate
+from downslope.compat.names import find_type
 from downslope.errors import Path
 from downslope.validation import Block
 
@@ -39,7 +39,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "lars": {"max_unorm": 1.0},
     "lion": {"betas": (0.9, 0.999)},
 }
-_LOST = {
+_IGNORED_BY_BNB = {
     "lamb": {"bias_correction": True, "amsgrad": False, "adam_w_mode": True},
     "lars": {"nesterov": False},
     "sgd": {"nesterov": False},
@@ -59,41 +59,45 @@ class _Muon(Block):
 
 
 def _options(
-    name: str, stored: bool, given: dict[str, Any], path: Path, draft: Draft
+    name: str, stored: bool, given: dict[str, Any], path: Path, builder: RecipeBuilder
 ) -> dict[str, Any]:
     """A block's options over Ludwig's defaults. `stored` is for the 8-bit and paged types."""
     given = {key: copy(value) for key, value in given.items() if key not in ("type", "lr")}
     if "block_wise" in given:
         del given["block_wise"]
-        draft.note((*path, "block_wise"), "is not used: 8-bit state is always block-wise here")
+        builder.note((*path, "block_wise"), "is not used: 8-bit state is always block-wise here")
     if name not in _KEYS:
         return given
     known = _KEYS[name].split() + ["percentile_clipping"] * stored
-    options = _DEFAULTS.get(name, {}) | draft.keep(given, known, path)
+    options = _DEFAULTS.get(name, {}) | builder.pick(given, known, path)
     if stored and name == "adam":
         options["decoupled_weight_decay"] = True
     if stored or name in ("lamb", "lars"):
-        for key, fixed in _LOST.get(name, {}).items():
+        for key, fixed in _IGNORED_BY_BNB.get(name, {}).items():
             if options.get(key, fixed) != fixed:
-                draft.note((*path, key), "acts here. Under Ludwig, bitsandbytes does not apply it")
+                builder.note(
+                    (*path, key), "acts here. Under Ludwig, bitsandbytes does not apply it"
+                )
     return options
 
 
-def _put_muon(block: dict[str, Any], path: Path, draft: Draft) -> dict[str, Any]:
+def _put_muon(block: dict[str, Any], path: Path, builder: RecipeBuilder) -> dict[str, Any]:
     """Ludwig routes by dimensions alone, which needs no model. Returns the rule's own options."""
-    o = draft.read(_Muon, block, path)
+    o = builder.read(_Muon, block, path)
     vectors = {
         "type": block["type"].lower().replace("muon", "sgd"),
         "nesterov": o.nesterov and o.momentum > 0,
     }
-    draft.put("optimizer", block | {"momentum": o.momentum} | vectors, path)
+    builder.put("optimizer", block | {"momentum": o.momentum} | vectors, path)
     return block | {"weight_decay": 0.0, "adjust_lr_fn": "sqrt_max", "fallback": None}
 
 
-def _put_groups(block: dict[str, Any], ratio: float | None, path: Path, draft: Draft) -> None:
+def _put_groups(
+    block: dict[str, Any], ratio: float | None, path: Path, builder: RecipeBuilder
+) -> None:
     is_muon = find_type(block["type"], path)[0] == "muon"
     match: dict[str, Any] = {"ndim": [2, 3, 4, 5]} if is_muon else {}
-    own = _put_muon(block, path, draft) if is_muon else {}
+    own = _put_muon(block, path, builder) if is_muon else {}
     rules = [(match, own, path)] if is_muon else []
     if ratio:
         origin = ("adapter", "loraplus_lr_ratio")
@@ -101,35 +105,35 @@ def _put_groups(block: dict[str, Any], ratio: float | None, path: Path, draft: D
             faster = own | {"lr": block["lr"] * ratio}
             rules.insert(0, (match | {"name": "*lora_B*"}, faster, origin))
         else:
-            draft.note(origin, "is not used, as there is no learning_rate to multiply")
+            builder.note(origin, "is not used, as there is no learning_rate to multiply")
     if rules:
-        draft.put("groups", [{"match": m, "optimizer": o} for m, o, _ in rules], path)
+        builder.put("groups", [{"match": m, "optimizer": o} for m, o, _ in rules], path)
     for at, (_, _, source) in enumerate(rules):
-        draft.origins["groups", at, "match"] = source
-        draft.origins["groups", at, "optimizer"] = path
+        builder.origins["groups", at, "match"] = source
+        builder.origins["groups", at, "optimizer"] = path
 
 
-def read(data: Any, base: Base, path: Path, draft: Draft) -> Mapping[str, Any]:
+def read(data: Any, base: BaseRate, path: Path, builder: RecipeBuilder) -> Mapping[str, Any]:
     """Put the optimizer into the recipe. Returns its block, under the algorithm's own name."""
-    given = {"type": data} if isinstance(data, str) else draft.mapping(data, path)
+    given = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
     name, spelled = None, given.get("type", "adam")
-    with draft.problems.gather():
+    with builder.problems.gather():
         name, storage = find_type(spelled, (*path, "type"))
     if name is None:
         return {}
-    block = {"type": spelled, **_options(name, bool(storage), given, path, draft)}
+    block = {"type": spelled, **_options(name, bool(storage), given, path, builder)}
     has_rate = base.is_stated or given.get("lr") is not None
-    if name == "adafactor" and draft.read(_Adafactor, block, path).relative_step:
+    if name == "adafactor" and builder.read(_Adafactor, block, path).relative_step:
         message = "is not used: under relative_step, adafactor sets its own rate"
         if base.is_stated:
-            draft.note((*base.path, "learning_rate"), message)
+            builder.note((*base.path, "learning_rate"), message)
         if given.get("lr") is not None:
-            draft.note((*path, "lr"), message)
+            builder.note((*path, "lr"), message)
         block["relative_step"] = True
     elif name not in _KEYS and not has_rate:
-        draft.note((*path, "type"), f"Ludwig has no {name}, so it keeps its own default rate")
+        builder.note((*path, "type"), f"Ludwig has no {name}, so it keeps its own default rate")
     else:
-        block["lr"], draft.origins["optimizer", "lr"] = base.rate(given, draft)
-    draft.put("optimizer", block, path)
-    _put_groups(block, base.lora_ratio(draft), path, draft)
+        block["lr"], builder.origins["optimizer", "lr"] = base.rate(given, builder)
+    builder.put("optimizer", block, path)
+    _put_groups(block, base.lora_ratio(builder), path, builder)
     return block | {"type": name}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from downslope.algorithms.options import NonNegative
-from downslope.compat.draft import Draft
+from downslope.compat.builder import RecipeBuilder
 from downslope.compat.ludwig.trainer import Trainer
 from downslope.errors import Path
 from downslope.validation import Block
@@ -48,7 +48,7 @@ def _lookup(data: Any, *keys: Any) -> Any:
     return data
 
 
-def count_workers(file: Mapping[str, Any], draft: Draft) -> int:
+def count_workers(file: Mapping[str, Any], builder: RecipeBuilder) -> int:
     """The number of processes in this run. torchrun states it before there is a process group."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         workers = torch.distributed.get_world_size()
@@ -57,11 +57,13 @@ def count_workers(file: Mapping[str, Any], draft: Draft) -> int:
         workers = max(1, int(stated)) if stated.isdecimal() else 1
     path = ("backend", "trainer", "num_workers")
     if _lookup(file, *path) not in (None, workers):
-        draft.note(path, f"is not used: the rate and accumulation are for this run's {workers}")
+        builder.note(path, f"is not used: the rate and accumulation are for this run's {workers}")
     return workers
 
 
-def _encoder(feature: Mapping[str, Any], shared: Any, path: Path, draft: Draft) -> _Encoder:
+def _encoder(
+    feature: Mapping[str, Any], shared: Any, path: Path, builder: RecipeBuilder
+) -> _Encoder:
     """A feature's encoder over its type's defaults. Older files have its keys in the feature."""
     own = feature.get("encoder")
     if not isinstance(own, Mapping):
@@ -71,19 +73,19 @@ def _encoder(feature: Mapping[str, Any], shared: Any, path: Path, draft: Draft) 
         shared = {"type": shared}
     if own.get("type", shared.get("type")) != shared.get("type"):
         shared = {}
-    return draft.read(_Encoder, {**shared, **own}, (*path, "encoder"))
+    return builder.read(_Encoder, {**shared, **own}, (*path, "encoder"))
 
 
-def _automatic(file: Mapping[str, Any], draft: Draft) -> tuple[float, str]:
+def _automatic(file: Mapping[str, Any], builder: RecipeBuilder) -> tuple[float, str]:
     """The rate for a file's inputs, and the reason for it."""
     features = file.get("input_features")
     if not isinstance(features, list | tuple):
         return 1e-3, "there are no input_features to go by"
     unstructured = pretrained = trainable = False
     for at, given in enumerate(features):
-        feature = draft.mapping(given, ("input_features", at))
+        feature = builder.mapping(given, ("input_features", at))
         shared = _lookup(file, "defaults", str(feature.get("type")), "encoder")
-        encoder = _encoder(feature, shared, ("input_features", at), draft)
+        encoder = _encoder(feature, shared, ("input_features", at), builder)
         unstructured |= feature.get("type") in _UNSTRUCTURED
         if encoder.type in _PRETRAINED:
             pretrained |= encoder.use_pretrained or encoder.type == "auto_transformer"
@@ -98,7 +100,7 @@ def _automatic(file: Mapping[str, Any], draft: Draft) -> tuple[float, str]:
     return 2e-5, "the pretrained encoders are frozen"
 
 
-class Base(NamedTuple):
+class BaseRate(NamedTuple):
     """All that goes into the rate, apart from the optimizer block."""
 
     run: Trainer
@@ -111,27 +113,29 @@ class Base(NamedTuple):
         """Whether the trainer has a `learning_rate`."""
         return "learning_rate" in self.run.model_fields_set
 
-    def rate(self, block: Mapping[str, Any], draft: Draft) -> tuple[float, Path]:
+    def rate(self, block: Mapping[str, Any], builder: RecipeBuilder) -> tuple[float, Path]:
         """The rate and its origin. The optimizer block's `lr` serves where there is no other."""
         lr, origin = self.run.learning_rate, (*self.path, "learning_rate")
         inner = (*self.path, "optimizer")
-        if (misplaced := draft.read(_Misplaced, block, inner).lr) is not None:
+        if (misplaced := builder.read(_Misplaced, block, inner).lr) is not None:
             if self.is_stated:
-                draft.note((*inner, "lr"), "is not used: as in Ludwig, learning_rate wins")
+                builder.note((*inner, "lr"), "is not used: as in Ludwig, learning_rate wins")
             else:
                 lr, origin = misplaced, (*inner, "lr")
-                draft.note(origin, "is used as learning_rate. Ludwig ignores it, and runs at 0.001")
+                builder.note(
+                    origin, "is used as learning_rate. Ludwig ignores it, and runs at 0.001"
+                )
         if lr == "auto":
-            lr, reason = _automatic(self.file, draft)
-            draft.note(origin, f"auto is {lr:g}, as {reason}")
+            lr, reason = _automatic(self.file, builder)
+            builder.note(origin, f"auto is {lr:g}, as {reason}")
         scales = {"linear": self.workers, "sqrt": math.sqrt(self.workers), "constant": 1}
         if (scale := scales[self.run.learning_rate_scaling]) != 1:
             message = f"multiplies the rate by {scale:g}, for {self.workers} workers"
-            draft.note((*self.path, "learning_rate_scaling"), message)
+            builder.note((*self.path, "learning_rate_scaling"), message)
         return lr * scale, origin
 
-    def lora_ratio(self, draft: Draft) -> float | None:
+    def lora_ratio(self, builder: RecipeBuilder) -> float | None:
         """How many times the rate the B matrices of a LoRA adapter get."""
         adapter = self.file.get("adapter")
         block = adapter if isinstance(adapter, Mapping) else {}
-        return draft.read(_Adapter, block, ("adapter",)).loraplus_lr_ratio
+        return builder.read(_Adapter, block, ("adapter",)).loraplus_lr_ratio

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from downslope.algorithms.options import Count
-from downslope.compat.draft import B, Draft
-from downslope.compat.ludwig.curves import DECAY_KEYS, WARMUP_KEYS, Ludwig
+from downslope.compat.builder import B, RecipeBuilder
 from downslope.compat.ludwig.trainer import Trainer
 from downslope.errors import Path, choices
+from downslope.schedules.ludwig import DECAY_KEYS, WARMUP_KEYS, Ludwig
 from downslope.validation import Block, brief
 
 FLAT = {
@@ -27,9 +27,9 @@ FLAT = {
 }
 """Keys that stood in the trainer before Ludwig 0.7, with their names in the scheduler block."""
 _CURVE_KEYS = ("decay", *WARMUP_KEYS, *(key for keys in DECAY_KEYS.values() for key in keys))
-_FALLING = ("loss", "_error", "cross_entropy", "perplexity", "huber", "corn")
+_LOWER_IS_BETTER = ("loss", "_error", "cross_entropy", "perplexity", "huber", "corn")
 """The endings of Ludwig's metrics of which less is better."""
-_RISING = """
+_HIGHER_IS_BETTER = """
     accuracy accuracy_micro anomaly_auroc bleu f1_max hits_at_k jaccard precision r2 recall roc_auc
     rouge sequence_accuracy specificity token_accuracy
 """
@@ -47,18 +47,18 @@ class _Plateau(Block):
 class _Keys:
     """The scheduler's keys, wherever in the trainer each of them stands."""
 
-    def __init__(self, section: Mapping[str, Any], trainer: Path, draft: Draft) -> None:
-        self.path, self.draft = (*trainer, "learning_rate_scheduler"), draft
-        block = draft.mapping(section.get("learning_rate_scheduler"), self.path)
+    def __init__(self, section: Mapping[str, Any], trainer: Path, builder: RecipeBuilder) -> None:
+        self.path, self.builder = (*trainer, "learning_rate_scheduler"), builder
+        block = builder.mapping(section.get("learning_rate_scheduler"), self.path)
         self._moved: dict[str, Path] = {}
         if "type" in block and "decay" not in block and block["type"] in tuple(DECAY_KEYS):
             block["decay"], self._moved["decay"] = block.pop("type"), (*self.path, "type")
             self.note("decay", "is read as decay. Ludwig ignores it, and does not decay")
-        self.given = draft.keep(block, (*_CURVE_KEYS, *_Plateau.model_fields), self.path)
+        self.given = builder.pick(block, (*_CURVE_KEYS, *_Plateau.model_fields), self.path)
         for old in filter(section.__contains__, FLAT):
             key, value = FLAT[old], section[old]
             if key in self.given:
-                draft.note((*trainer, old), f"is not used: learning_rate_scheduler.{key} wins")
+                builder.note((*trainer, old), f"is not used: learning_rate_scheduler.{key} wins")
                 continue
             if isinstance(value, bool) and key == "decay":
                 value = "exponential" if value else None
@@ -70,10 +70,10 @@ class _Keys:
         return self._moved.get(key, (*self.path, key))
 
     def note(self, key: str, message: str) -> None:
-        self.draft.note(self.origin(key), message)
+        self.builder.note(self.origin(key), message)
 
     def read(self, model: type[B]) -> B:
-        return self.draft.read_scattered(model, self.given, self.origin)
+        return self.builder.read_scattered(model, self.given, self.origin)
 
 
 def _plateau(o: _Plateau, keys: _Keys) -> dict[str, Any]:
@@ -82,16 +82,16 @@ def _plateau(o: _Plateau, keys: _Keys) -> dict[str, Any]:
             if getattr(o, key) != field.default:
                 keys.note(key, "is not used, as reduce_on_plateau is 0")
         return {}
-    metric, falls = o.reduce_eval_metric, o.reduce_eval_metric.endswith(_FALLING)
-    if not falls and metric not in _RISING.split():
-        hint = choices(metric, ["loss", *_RISING.split()])
+    metric, falls = o.reduce_eval_metric, o.reduce_eval_metric.endswith(_LOWER_IS_BETTER)
+    if not falls and metric not in _HIGHER_IS_BETTER.split():
+        hint = choices(metric, ["loss", *_HIGHER_IS_BETTER.split()])
         message = f"unknown metric {brief(metric)}. {hint}; or one of Ludwig's errors and losses"
-        keys.draft.problems.add(keys.origin("reduce_eval_metric"), message)
+        keys.builder.problems.add(keys.origin("reduce_eval_metric"), message)
     message = f"call optimizer.observe with the {o.reduce_eval_split} {metric} at each evaluation"
     if o.reduce_on_plateau > 1:
         message += ". Each reduction counts once; Ludwig applies the earlier ones twice for a batch"
     keys.note("reduce_on_plateau", message)
-    keys.draft.origins["schedule", "plateau", "factor"] = keys.origin("reduce_on_plateau_rate")
+    keys.builder.origins["schedule", "plateau", "factor"] = keys.origin("reduce_on_plateau_rate")
     return {
         "mode": "min" if falls else "max",
         "factor": o.reduce_on_plateau_rate,
@@ -130,25 +130,29 @@ def _lengths(o: Ludwig, run: Trainer, k: int) -> dict[str, int]:
 
 
 def read(
-    section: Mapping[str, Any], run: Trainer, optimizer: Mapping[str, Any], path: Path, draft: Draft
+    section: Mapping[str, Any],
+    run: Trainer,
+    optimizer: Mapping[str, Any],
+    path: Path,
+    builder: RecipeBuilder,
 ) -> None:
     """Put the schedule into the recipe, if the rate ever changes."""
-    keys = _Keys(section, path, draft)
+    keys = _Keys(section, path, builder)
     o, reductions = keys.read(Ludwig), keys.read(_Plateau)
     acts = o.decay or o.warmup_fraction or o.warmup_evaluations or reductions.reduce_on_plateau
     if acts and optimizer.get("type") == "adafactor" and "lr" not in optimizer:
-        draft.note(keys.path, "is not used: under relative_step, adafactor sets its own rate")
+        builder.note(keys.path, "is not used: under relative_step, adafactor sets its own rate")
         return
     schedule: dict[str, Any] = {}
     if curve := _curve(o, keys):
-        lengths = _lengths(o, run, draft.recipe.get("accumulation_steps", 1))
+        lengths = _lengths(o, run, builder.recipe.get("accumulation_steps", 1))
         schedule = {"type": Ludwig.name, "interval": "micro_batch", **curve, **lengths}
-        draft.origins |= {("schedule", key): keys.origin(key) for key in curve}
-        draft.origins |= {("schedule", key): (*path, key) for key in lengths}
+        builder.origins |= {("schedule", key): keys.origin(key) for key in curve}
+        builder.origins |= {("schedule", key): (*path, key) for key in lengths}
     if o.decay == "one_cycle" and optimizer.get("type") in _WITHOUT_MOMENTUM:
         schedule["cycle_momentum"] = False
         keys.note("decay", "cycles the rate alone. Ludwig refuses an optimizer without momentum")
     if plateau := _plateau(reductions, keys):
         schedule = {"type": "constant", **schedule, "plateau": plateau}
     if schedule:
-        draft.put("schedule", schedule, keys.path)
+        builder.put("schedule", schedule, keys.path)

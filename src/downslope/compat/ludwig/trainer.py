@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from downslope.algorithms.options import Count, NonNegative, PositiveCount
-from downslope.compat.draft import Draft
+from downslope.compat.builder import RecipeBuilder
 from downslope.errors import Path
 from downslope.validation import Block
 
@@ -30,7 +30,7 @@ _FOR_THE_LOOP = {
     "layers_to_freeze_regex": "is not applied; set requires_grad to False before you build",
     "increase_batch_size_on_plateau": "changes the batch size, which is up to your loop",
 }
-_PASSED_OVER = """
+_UNRELATED_KEYS = """
     type base_learning_rate bucketing_field compile contrastive_pretrain_epochs
     contrastive_pretrain_learnable_temperature contrastive_pretrain_projection_dim
     contrastive_pretrain_temperature dpo_beta dpo_label_smoothing dpo_loss_type early_stop
@@ -49,7 +49,7 @@ KEYS = (
     "learning_rate_scheduler",
     *Trainer.model_fields,
     *_FOR_THE_LOOP,
-    *_PASSED_OVER.split(),
+    *_UNRELATED_KEYS.split(),
 )
 """Every key of Ludwig's trainers. Any other is likely a misspelling, and gets a note."""
 
@@ -63,34 +63,36 @@ def _accumulation(run: Trainer, workers: int) -> tuple[int, str]:
     return max(1, run.effective_batch_size // (run.batch_size * workers)), "effective_batch_size"
 
 
-def read_lengths(run: Trainer, workers: int, whole_batch: bool, path: Path, draft: Draft) -> None:
+def read_lengths(
+    run: Trainer, workers: int, whole_batch: bool, path: Path, builder: RecipeBuilder
+) -> None:
     """Put the accumulation and the run's length into the recipe, in optimizer steps."""
     k, key = _accumulation(run, workers)
     if k > 1 and whole_batch:
-        draft.note((*path, key), "is not used: as in Ludwig, lbfgs steps on every batch")
+        builder.note((*path, key), "is not used: as in Ludwig, lbfgs steps on every batch")
         k = 1
     if k > 1:
-        draft.put("accumulation_steps", k, (*path, key))
+        builder.put("accumulation_steps", k, (*path, key))
     if run.batch_size == run.gradient_accumulation_steps == "auto" != run.effective_batch_size:
         message = "is not used, since batch_size is auto; give that to accumulate gradients"
-        draft.note((*path, "effective_batch_size"), message)
+        builder.note((*path, "effective_batch_size"), message)
     if run.steps_per_checkpoint and run.checkpoints_per_epoch:
         message = "sets the same interval as steps_per_checkpoint; give only one"
-        draft.problems.add((*path, "checkpoints_per_epoch"), message)
+        builder.problems.add((*path, "checkpoints_per_epoch"), message)
     if run.steps_per_checkpoint % k:
-        draft.note(
+        builder.note(
             (*path, "steps_per_checkpoint"),
             f"is no multiple of the {k} accumulated batches. Ludwig makes an extra update at "
             f"such a checkpoint; here every step stands for {k} batches",
         )
     if run.train_steps is None:
-        draft.put("epochs", run.epochs, (*path, "epochs"))
+        builder.put("epochs", run.epochs, (*path, "epochs"))
     else:
-        draft.put("total_steps", max(1, run.train_steps // k), (*path, "train_steps"))
+        builder.put("total_steps", max(1, run.train_steps // k), (*path, "train_steps"))
 
 
-def note_what_the_loop_does(section: Mapping[str, Any], path: Path, draft: Draft) -> None:
+def note_what_the_loop_does(section: Mapping[str, Any], path: Path, builder: RecipeBuilder) -> None:
     """Point out the keys that change the updates from outside the optimizer."""
     for key, message in _FOR_THE_LOOP.items():
         if section.get(key):
-            draft.note((*path, key), message)
+            builder.note((*path, key), message)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from downslope.algorithms.options import PositiveCount
-from downslope.compat.draft import Draft
+from downslope.compat.builder import RecipeBuilder
 from downslope.compat.modelscope import optimizer, scheduler
 from downslope.errors import Path
 from downslope.validation import Block
@@ -17,7 +17,7 @@ class _Lengths(Block):
     train_iters_per_epoch: PositiveCount | None = None
 
 
-_MARKS = ("lr_scheduler", "lr_scheduler_hook", "optimizer_hook", *_Lengths.model_fields)
+_MARKERS = ("lr_scheduler", "lr_scheduler_hook", "optimizer_hook", *_Lengths.model_fields)
 
 
 def is_file(data: Mapping[str, Any]) -> bool:
@@ -25,37 +25,37 @@ def is_file(data: Mapping[str, Any]) -> bool:
     return "train" in data or ("task" in data and ("framework" in data or "pipeline" in data))
 
 
-def mark_of_section(data: Mapping[str, Any]) -> Path | None:
+def section_marker(data: Mapping[str, Any]) -> Path | None:
     """A key which shows that this is the content of a training section."""
     if "type" in data:
         return None
     if isinstance(block := data.get("optimizer"), Mapping) and "options" in block:
         return ("optimizer", "options")
-    return next(((key,) for key in data if key in _MARKS), None)
+    return next(((key,) for key in data if key in _MARKERS), None)
 
 
-def read_file(data: Mapping[str, Any], draft: Draft) -> None:
+def read_file(data: Mapping[str, Any], builder: RecipeBuilder) -> None:
     """Convert a file. Only its training section bears on the optimizer."""
     if not isinstance(data.get("train"), Mapping):
-        draft.problems.add(
+        builder.problems.add(
             ("train",), "must be a mapping with an optimizer, to train from this file"
         )
         return
-    read_section(data["train"], ("train",), draft)
+    read_section(data["train"], ("train",), builder)
 
 
-def read_section(section: Mapping[str, Any], path: Path, draft: Draft) -> None:
+def read_section(section: Mapping[str, Any], path: Path, builder: RecipeBuilder) -> None:
     """Convert the training section at `path`."""
-    k = optimizer.read(section, path, draft)
-    scheduler.read(section, k, path, draft)
-    lengths = draft.read(_Lengths, section, path)
+    k = optimizer.read(section, path, builder)
+    scheduler.read(section, k, path, builder)
+    lengths = builder.read(_Lengths, section, path)
     if lengths.max_epochs:
-        draft.put("epochs", lengths.max_epochs, (*path, "max_epochs"))
+        builder.put("epochs", lengths.max_epochs, (*path, "max_epochs"))
     if batches := lengths.train_iters_per_epoch:
         steps, origin = max(1, (batches + k // 2) // k), (*path, "train_iters_per_epoch")
-        draft.put("steps_per_epoch", steps, origin)
+        builder.put("steps_per_epoch", steps, origin)
         if batches % k:
-            draft.note(
+            builder.note(
                 origin,
                 f"is no multiple of cumulative_iters, so an epoch is taken as {steps} steps. "
                 "ModelScope carries the spare batches into the next epoch",

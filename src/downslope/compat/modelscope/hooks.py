@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from downslope.compat.draft import B, Draft
+from downslope.compat.builder import B, RecipeBuilder
 from downslope.errors import Path
 from downslope.validation import brief
 
@@ -16,9 +16,9 @@ class Options(NamedTuple):
     hook: Any
     """The type of the hook block, if there is one."""
 
-    def read(self, model: type[B], draft: Draft) -> B:
+    def read(self, model: type[B], builder: RecipeBuilder) -> B:
         """The model's keys, checked."""
-        return draft.read_scattered(model, self.values, self.origins.__getitem__)
+        return builder.read_scattered(model, self.values, self.origins.__getitem__)
 
 
 class Hook(NamedTuple):
@@ -32,17 +32,20 @@ class Hook(NamedTuple):
     replacing: tuple[str, ...]
     """Hook types whose keys take the place of the `options`."""
 
-    def options(self, section: Mapping[str, Any], given: Any, path: Path, draft: Draft) -> Options:
+    def options(
+        self, section: Mapping[str, Any], given: Any, path: Path, builder: RecipeBuilder
+    ) -> Options:
         """The options in effect, from the block's `given` ones and the section's hook block."""
         inner, outer = (*path, self.block, "options"), (*path, f"{self.block}_hook")
-        own, hook = draft.mapping(given, inner), draft.mapping(section.get(str(outer[-1])), outer)
+        own = builder.mapping(given, inner)
+        hook = builder.mapping(section.get(str(outer[-1])), outer)
         kind = hook.pop("type", None)
         if kind in self.replacing and own:
-            draft.note(inner, f"is not used: as in ModelScope, {kind} takes its place")
+            builder.note(inner, f"is not used: as in ModelScope, {kind} takes its place")
             own = {}
         elif kind not in (None, *self.adding, *self.replacing):
-            draft.note(outer, f"is not used: {brief(kind)} is code that only ModelScope can run")
+            builder.note(outer, f"is not used: {brief(kind)} is code that only ModelScope can run")
             hook = {}
-        own, hook = draft.keep(own, self.keys, inner), draft.keep(hook, self.keys, outer)
+        own, hook = builder.pick(own, self.keys, inner), builder.pick(hook, self.keys, outer)
         origins = {key: (*inner, key) for key in own} | {key: (*outer, key) for key in hook}
         return Options(own | hook, origins, kind)

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from downslope.algorithms.options import Positive, PositiveCount
-from downslope.compat.draft import Draft
+from downslope.compat.builder import RecipeBuilder
 from downslope.compat.modelscope.hooks import Hook
-from downslope.config.blocks import TORCH_FLAGS
+from downslope.compat.names import TORCH_FLAGS
 from downslope.errors import Path, squeezed
 from downslope.validation import Block
 
@@ -18,7 +18,7 @@ _HOOK = Hook(
     adding=("TorchAMPOptimizerHook", "ApexAMPOptimizerHook"),
     replacing=("OptimizerHook",),
 )
-_REFUSED = {
+_UNSUPPORTED = {
     "asgd": "ASGD is not offered; use SGD, or torch.optim",
     "rprop": "Rprop is not offered; use RMSprop, or torch.optim",
     "sparseadam": "SparseAdam is not offered; use Adam or Adagrad, or torch.optim",
@@ -36,36 +36,42 @@ class _Clip(Block):
     error_if_nonfinite: bool = False
 
 
-def _put_clip(data: Any, path: Path, draft: Draft) -> None:
-    o = draft.read(_Clip, draft.keep(draft.mapping(data, path), _Clip.model_fields, path), path)
+def _put_clip(data: Any, path: Path, builder: RecipeBuilder) -> None:
+    o = builder.read(
+        _Clip, builder.pick(builder.mapping(data, path), _Clip.model_fields, path), path
+    )
     if "max_norm" in o.model_fields_set:
         order = {} if o.norm_type == 2 else {"norm_type": o.norm_type}
-        draft.put("clip", {"global_norm": o.max_norm, **order}, path)
+        builder.put("clip", {"global_norm": o.max_norm, **order}, path)
     if o.error_if_nonfinite:
-        draft.put("nonfinite", "raise", (*path, "error_if_nonfinite"))
+        builder.put("nonfinite", "raise", (*path, "error_if_nonfinite"))
 
 
-def read(section: Mapping[str, Any], train: Path, draft: Draft) -> int:
+def read(section: Mapping[str, Any], train: Path, builder: RecipeBuilder) -> int:
     """Put the optimizer and its options into the recipe. Returns the micro-batches per step."""
     data, path = section.get("optimizer"), (*train, "optimizer")
-    block: dict[str, Any] = {"type": data} if isinstance(data, str) else draft.mapping(data, path)
+    block: dict[str, Any] = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
     if data is None:
-        draft.problems.add(path, "is missing; expected a mapping with a torch.optim class as type")
-    options = _HOOK.options(section, block.pop("options", None), train, draft)
+        builder.problems.add(
+            path, "is missing; expected a mapping with a torch.optim class as type"
+        )
+    options = _HOOK.options(section, block.pop("options", None), train, builder)
     if options.hook in _HOOK.adding:
-        draft.note((*train, "optimizer_hook"), "asks for mixed precision, which is up to your loop")
+        builder.note(
+            (*train, "optimizer_hook"), "asks for mixed precision, which is up to your loop"
+        )
     name = squeezed(str(block.get("type")))
-    if name in _REFUSED:
-        draft.problems.add((*path, "type"), _REFUSED[name])
+    if name in _UNSUPPORTED:
+        builder.problems.add((*path, "type"), _UNSUPPORTED[name])
     elif name == "muon":
         block.setdefault("fallback", None)  # torch's takes every matrix, and refuses the rest.
     for flag in TORCH_FLAGS:
         if block.pop(flag, None):
-            draft.note((*path, flag), "is not used: it picks one of torch's implementations")
-    if name not in _REFUSED and (block or isinstance(data, Mapping)):
-        draft.put("optimizer", block, path)
+            builder.note((*path, flag), "is not used: it picks one of torch's implementations")
+    if name not in _UNSUPPORTED and (block or isinstance(data, Mapping)):
+        builder.put("optimizer", block, path)
     if (clip := options.values.get("grad_clip")) is not None:
-        _put_clip(clip, options.origins["grad_clip"], draft)
-    if (k := options.read(_Accumulation, draft).cumulative_iters) > 1:
-        draft.put("accumulation_steps", k, options.origins["cumulative_iters"])
+        _put_clip(clip, options.origins["grad_clip"], builder)
+    if (k := options.read(_Accumulation, builder).cumulative_iters) > 1:
+        builder.put("accumulation_steps", k, options.origins["cumulative_iters"])
     return k

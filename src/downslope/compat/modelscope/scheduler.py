@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from downslope.algorithms.options import NonNegative
-from downslope.compat.draft import Draft
-from downslope.compat.modelscope.clock import ModelScope
+from downslope.compat.builder import RecipeBuilder
 from downslope.compat.modelscope.hooks import Hook, Options
 from downslope.errors import Path, squeezed
 from downslope.schedules.base import Share
+from downslope.schedules.modelscope import ModelScope
 from downslope.validation import Block
 
 _HOOK = Hook(
@@ -33,14 +33,14 @@ class _Warmup(Block):
     warmup_ratio: Share = 0.1
 
 
-def _strategy(o: _Stepping, options: Options, draft: Draft) -> str:
+def _strategy(o: _Stepping, options: Options, builder: RecipeBuilder) -> str:
     if options.hook == "NoneLrSchedulerHook":
         return "no"
     if o.by_epoch is None:
         return o.lr_strategy
     strategy = "by_epoch" if o.by_epoch else "by_step"
     if "lr_strategy" in options.origins and strategy != o.lr_strategy:
-        draft.note(options.origins["lr_strategy"], "is not used: as in ModelScope, by_epoch wins")
+        builder.note(options.origins["lr_strategy"], "is not used: as in ModelScope, by_epoch wins")
     return strategy
 
 
@@ -52,31 +52,35 @@ def _may_decay_before(block: Mapping[str, Any], tick: float) -> bool:
     return any(not isinstance(at, int | float) or at < tick for at in ticks)
 
 
-def _warmup(block: Mapping[str, Any], options: Options, draft: Draft) -> dict[str, Any]:
+def _warmup(block: Mapping[str, Any], options: Options, builder: RecipeBuilder) -> dict[str, Any]:
     if (data := options.values.get("warmup")) is None:
         return {}
     path = options.origins["warmup"]
     if options.hook == "NoneLrSchedulerHook":
-        draft.note(path, "is not used: as in ModelScope, this hook leaves the scheduler alone")
+        builder.note(path, "is not used: as in ModelScope, this hook leaves the scheduler alone")
         return {}
-    o = draft.read(_Warmup, draft.keep(draft.mapping(data, path), _Warmup.model_fields, path), path)
+    o = builder.read(
+        _Warmup, builder.pick(builder.mapping(data, path), _Warmup.model_fields, path), path
+    )
     if not getattr(o, "warmup_iters", 0):
         return {}
     if squeezed(str(block.get("type"))) == "cosineannealingwarmrestarts":
-        draft.note(path, "ends after warmup_iters. Over this scheduler, ModelScope's never ends")
+        builder.note(path, "ends after warmup_iters. Over this scheduler, ModelScope's never ends")
     elif _may_decay_before(block, o.warmup_iters):
-        draft.note(path, "keeps any decay that falls inside it. ModelScope forgets that")
+        builder.note(path, "keeps any decay that falls inside it. ModelScope forgets that")
     kind = o.type.removesuffix("Warmup").lower()
     return {"type": kind, "steps": o.warmup_iters, "ratio": o.warmup_ratio, "overlap": True}
 
 
-def _plateau(block: dict[str, Any], metric: str | None, path: Path, draft: Draft) -> dict[str, Any]:
+def _plateau(
+    block: dict[str, Any], metric: str | None, path: Path, builder: RecipeBuilder
+) -> dict[str, Any]:
     """ReduceLROnPlateau as a plateau block, which can name its metric."""
     plateau: dict[str, Any] = {"eps": 1e-8} | {key: block[key] for key in block if key != "type"}
     if isinstance(least := plateau.get("min_lr"), list | tuple) and len(least) == 1:
         plateau["min_lr"] = least[0]
-    draft.note(path, f"call optimizer.observe with {metric or 'the metric'} after each epoch")
-    draft.origins["schedule", "plateau"] = path
+    builder.note(path, f"call optimizer.observe with {metric or 'the metric'} after each epoch")
+    builder.origins["schedule", "plateau"] = path
     return plateau | ({"metric": metric} if metric else {})
 
 
@@ -90,43 +94,43 @@ def _clocked(block: dict[str, Any], strategy: str, k: int) -> dict[str, Any]:
     return block
 
 
-def read(section: Mapping[str, Any], k: int, train: Path, draft: Draft) -> None:
+def read(section: Mapping[str, Any], k: int, train: Path, builder: RecipeBuilder) -> None:
     """Put the schedule into the recipe. `k` is the number of micro-batches per step."""
     data, path = section.get("lr_scheduler"), (*train, "lr_scheduler")
-    block: dict[str, Any] = {"type": data} if isinstance(data, str) else draft.mapping(data, path)
+    block: dict[str, Any] = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
     if not block:
         if section.get("lr_scheduler_hook"):
-            draft.note((*train, "lr_scheduler_hook"), "is not used, as there is no lr_scheduler")
+            builder.note((*train, "lr_scheduler_hook"), "is not used, as there is no lr_scheduler")
         return
     name = squeezed(str(block.get("type")))
     if name.endswith("warmup"):
         message = "needs a base_scheduler; name that here, and put the warmup in options.warmup"
-        draft.problems.add((*path, "type"), message)
+        builder.problems.add((*path, "type"), message)
         return
-    options = _HOOK.options(section, block.pop("options", None), train, draft)
+    options = _HOOK.options(section, block.pop("options", None), train, builder)
     if options.values.get("lr_strategy") is False:  # What YAML makes of `no`.
         options.values["lr_strategy"] = "no"
-    o = options.read(_Stepping, draft)
-    strategy, observes = _strategy(o, options, draft), name == "reducelronplateau"
+    o = options.read(_Stepping, builder)
+    strategy, observes = _strategy(o, options, builder), name == "reducelronplateau"
     for key in filter(block.__contains__, ("last_epoch", "verbose")):
         del block[key]
-        draft.note((*path, key), "is not used")
+        builder.note((*path, key), "is not used")
     if o.metric_key and not observes:
-        draft.note(options.origins["metric_key"], "is not used: it is for ReduceLROnPlateau")
+        builder.note(options.origins["metric_key"], "is not used: it is for ReduceLROnPlateau")
     if strategy == "no":
-        draft.note(path, "is never stepped, so the rate stays at its first value")
+        builder.note(path, "is never stepped, so the rate stays at its first value")
     if observes and strategy == "by_step":
-        draft.note(path, "reduces on a plateau. ModelScope never does, unless it goes by epoch")
+        builder.note(path, "reduces on a plateau. ModelScope never does, unless it goes by epoch")
     plateau = {}
     if observes:
         if strategy != "no":
-            plateau["plateau"] = _plateau(block, o.metric_key, path, draft)
+            plateau["plateau"] = _plateau(block, o.metric_key, path, builder)
         block = {"type": "constant"}
-    if warmup := _warmup(block, options, draft):
+    if warmup := _warmup(block, options, builder):
         block["warmup"] = warmup
     schedule = block if block == {"type": "constant"} else _clocked(block, strategy, k)
-    draft.put("schedule", schedule | plateau, path)
+    builder.put("schedule", schedule | plateau, path)
     inner: Path = ("schedule", "schedule") if "schedule" in schedule else ("schedule",)
-    draft.origins[inner] = path
+    builder.origins[inner] = path
     if warmup:
-        draft.origins[*inner, "warmup", "ratio"] = (*options.origins["warmup"], "warmup_ratio")
+        builder.origins[*inner, "warmup", "ratio"] = (*options.origins["warmup"], "warmup_ratio")

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from downslope.algorithms.registry import ALGORITHMS, optimizer_types
+from downslope.compat.names import find_type
 from downslope.config import files, presets
-from downslope.config.blocks import find_type
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import ConfigError, choices

@@ -7,8 +7,8 @@ from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
+from downslope.schedules.bound import STEP, BoundSchedule
 from downslope.schedules.scheduler import OWN_RATE
-from downslope.schedules.timeline import STEP, Timeline
 
 _Line = tuple[str, OptimizerBlock, Schedule | None, Path]
 
@@ -40,9 +40,9 @@ def rates(recipe: Recipe, steps: list[int]) -> dict[str, list[float]]:
         if schedule is not None:
             if group["lr"] is None:
                 raise ConfigError.at(path, f"{block.type} {OWN_RATE}")
-            timeline = Timeline(schedule, recipe.settings, path)
-            start = timeline.start(group["lr"])
-            found[name] = [timeline.changes(group, start | {STEP: step})["lr"] for step in steps]
+            bound = BoundSchedule(schedule, recipe.settings, path)
+            start = bound.start(group["lr"])
+            found[name] = [bound.changes(group, start | {STEP: step})["lr"] for step in steps]
         elif group["lr"] is not None:
             found[name] = [group["lr"]] * len(steps)
     return found

@@ -15,7 +15,7 @@ from downslope.errors import ConfigError
 from downslope.tools.compare import records, runs
 from downslope.tools.compare import task as tasks
 from downslope.tools.compare.comparison import Comparison
-from downslope.tools.compare.runs import Run, Trainee
+from downslope.tools.compare.runs import Run, TrainingLoop
 from downslope.tools.compare.sweep import scaled
 from downslope.tools.compare.task import Task
 from downslope.validation import Block, brief, plain, validate
@@ -23,7 +23,7 @@ from downslope.validation import Block, brief, plain, validate
 SWEEP = (1 / 3, 1.0, 3.0)
 
 
-class _Plan(Block):
+class _Settings(Block):
     steps: PositiveCount
     sweep: Annotated[list[Positive], Field(min_length=1)]
     seeds: PositiveCount
@@ -45,36 +45,38 @@ def _named(recipes: Any) -> dict[str, Recipe]:
     return named
 
 
-def _rehearse(task: Task, recipe: Recipe, steps: int) -> list[Any]:
+def _dry_run(task: Task, recipe: Recipe, steps: int) -> list[Any]:
     """Two steps that count for nothing, so that mistakes show and kernels compile beforehand.
 
     Returns the rates that they leave.
     """
     with tasks.seeded(0, task.data):
-        trainee, batches = Trainee(task, recipe, steps), tasks.batches(task, 0)
+        loop, batches = TrainingLoop(task, recipe, steps), tasks.batches(task, 0)
         for _ in range(min(2, steps)):
-            trainee.step(trainee.take(batches))
-        with trainee.optimizer.eval_weights():
-            return [group["lr"] for group in trainee.optimizer.param_groups]
+            loop.step(loop.next_batches(batches))
+        with loop.optimizer.eval_weights():
+            return [group["lr"] for group in loop.optimizer.param_groups]
 
 
-def _factors(task: Task, name: str, recipe: Recipe, plan: _Plan) -> list[float]:
+def _factors(task: Task, name: str, recipe: Recipe, settings: _Settings) -> list[float]:
     """A recipe that has no rate runs once."""
     if any(plateau.mode == "max" for plateau in plateaus(recipe)):
         message = "has a plateau of mode max, but it would watch the held-out loss; use min"
         raise ConfigError.at(("recipes", name), message)
-    factors = sorted(set(plan.sweep))
-    rates = _rehearse(task, scaled(recipe, factors[0]), plan.steps)
+    factors = sorted(set(settings.sweep))
+    rates = _dry_run(task, scaled(recipe, factors[0]), settings.steps)
     if len(factors) > 1 and scaled(recipe, factors[0]) == scaled(recipe, factors[-1]):
         return [1.0]
-    moves = len(factors) == 1 or rates != _rehearse(task, scaled(recipe, factors[-1]), plan.steps)
-    if not moves and any(rates):
+    varies = len(factors) == 1 or rates != _dry_run(
+        task, scaled(recipe, factors[-1]), settings.steps
+    )
+    if not varies and any(rates):
         message = "has a schedule that sets the rate whatever lr is; use another, or sweep=[1]"
         raise ConfigError.at(("recipes", name), message)
     return factors
 
 
-def _config(task: Task, plan: _Plan) -> dict[str, Any]:
+def _config(task: Task, settings: _Settings) -> dict[str, Any]:
     """What must be the same for runs to be compared."""
     with tasks.seeded(0, task.data):
         model = tasks.fresh_model(task)
@@ -83,8 +85,8 @@ def _config(task: Task, plan: _Plan) -> dict[str, Any]:
     if not abs(loss) < float("inf"):
         raise ConfigError.at("loss", f"is {loss} before any step; mend the model or the data")
     return {
-        "length": plan.steps,
-        "number_of_evaluations": plan.evaluations,
+        "length": settings.steps,
+        "number_of_evaluations": settings.evaluations,
         "starting_loss": loss,
     } | first
 
@@ -126,7 +128,7 @@ def compare(
     from downslope.tools.compare.text_task import text_task
 
     given = {"steps": steps, "sweep": sweep, "seeds": seeds, "evaluations": evaluations}
-    plan, named = validate(_Plan, given), _named(recipes)
+    settings, named = validate(_Settings, given), _named(recipes)
     if not named:
         raise ConfigError.at("recipes", "is empty; give at least one")
     if not isinstance(task, Task | None):
@@ -134,34 +136,34 @@ def compare(
     page = None if output is None else Path(output)
     if page and (page.suffix != ".html" or not page.parent.is_dir()):
         raise ConfigError.at("output", f"got {page}; expected a .html file in a folder that exists")
-    most = plan.steps * max(recipe.accumulation_steps for recipe in named.values())
+    most = settings.steps * max(recipe.accumulation_steps for recipe in named.values())
     task = tasks.repeatable(task or text_task(), most)
-    config = _config(task, plan)
+    config = _config(task, settings)
     earlier = records.read(page.with_suffix(".json"), config) if page else []
-    factors = {name: _factors(task, name, recipe, plan) for name, recipe in named.items()}
+    factors = {name: _factors(task, name, recipe, settings) for name, recipe in named.items()}
     planned = [
         Run(name, factor, seed, records.as_json(scaled(recipe, factor)))
-        for seed in range(plan.seeds)
+        for seed in range(settings.seeds)
         for name, recipe in named.items()
         for factor in factors[name]
     ]
     done: list[Run] = []
-    with tqdm(total=len(planned) * plan.steps, unit="step", disable=not progress) as bar:
+    with tqdm(total=len(planned) * settings.steps, unit="step", disable=not progress) as bar:
         for run in planned:
             bar.set_description(f"{run.name} {run.rate}, seed {run.seed}")
-            twins = [it for it in earlier if (it.recipe, it.seed) == (run.recipe, run.seed)]
-            earlier = [it for it in earlier if it not in twins]
+            cached = [it for it in earlier if (it.recipe, it.seed) == (run.recipe, run.seed)]
+            earlier = [it for it in earlier if it not in cached]
             # One that failed may have met a passing trouble, such as a full GPU.
-            if twins and not (twins[0].failure or "").startswith("failed"):
-                run = replace(twins[0], name=run.name, factor=run.factor)
+            if cached and not (cached[0].failure or "").startswith("failed"):
+                run = replace(cached[0], name=run.name, factor=run.factor)
             else:
-                runs.train(task, run, plan.steps, plan.evaluations, bar.update)
+                runs.train(task, run, settings.steps, settings.evaluations, bar.update)
             _require_same_batches(run, done)
             done.append(run)
-            bar.update(len(done) * plan.steps - bar.n if progress else 0)
+            bar.update(len(done) * settings.steps - bar.n if progress else 0)
             if page:
-                _write(page, config, Comparison(plan.steps, len(planned), done), earlier)
-    return Comparison(plan.steps, len(planned), done)
+                _write(page, config, Comparison(settings.steps, len(planned), done), earlier)
+    return Comparison(settings.steps, len(planned), done)
 
 
 def _write(page: Path, config: dict[str, Any], comparison: Comparison, earlier: list[Run]) -> None:

@@ -8,7 +8,7 @@ from downslope.algorithms.options import Positive, PositiveCount
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError, NonFiniteError
 from downslope.tools.compare import task as tasks
-from downslope.tools.compare.runs import Trainee
+from downslope.tools.compare.runs import TrainingLoop
 from downslope.tools.compare.task import Task
 from downslope.validation import Block, validate
 
@@ -60,14 +60,14 @@ def range_test(
     task = tasks.repeatable(task, (span.steps + 1) * plain.accumulation_steps)
     losses: list[float] = []
     with tasks.seeded(0, task.data):
-        trainee, batches = Trainee(task, plain, span.steps), tasks.batches(task, 0)
-        shares = [(g, g["lr"] / main) for g in trainee.optimizer.param_groups if g["lr"]]
+        loop, batches = TrainingLoop(task, plain, span.steps), tasks.batches(task, 0)
+        shares = [(g, g["lr"] / main) for g in loop.optimizer.param_groups if g["lr"]]
         growth = (span.high / span.low) ** (1 / max(1, span.steps - 1))
         for step in range(span.steps + 1):
             for group, share in shares:
                 group["lr"] = share * span.low * growth**step
             try:
-                loss = trainee.step(trainee.take(batches))
+                loss = loop.step(loop.next_batches(batches))
             except NonFiniteError:
                 break
             if not math.isfinite(loss):

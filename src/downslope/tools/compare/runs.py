@@ -47,7 +47,7 @@ class Run:
         return f"x{float(f'{self.factor:.3g}'):g}"
 
 
-class Trainee:
+class TrainingLoop:
     """A model and its optimizer, stepped by the clock."""
 
     def __init__(self, task: Task, recipe: Recipe, steps: int) -> None:
@@ -68,7 +68,7 @@ class Trainee:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
 
-    def take(self, batches: Iterator[Any]) -> list[Any]:
+    def next_batches(self, batches: Iterator[Any]) -> list[Any]:
         """The batches of one step."""
         return list(islice(batches, self._accumulated))
 
@@ -102,31 +102,31 @@ class Trainee:
 
 def train(task: Task, run: Run, steps: int, evaluations: int, tick: Callable[[], object]) -> None:
     """Fill in the record. An error while training ends this run only."""
-    marks = {round(steps * at / evaluations) for at in range(evaluations + 1)}
+    eval_steps = {round(steps * at / evaluations) for at in range(evaluations + 1)}
     with tasks.seeded(run.seed, task.data):
-        trainee = Trainee(task, Recipe.load(run.recipe), steps)
+        loop = TrainingLoop(task, Recipe.load(run.recipe), steps)
         batches = tasks.batches(task, run.seed)
         for step in range(steps + 1):
-            taken = trainee.take(batches) if step else []
+            taken = loop.next_batches(batches) if step else []
             if step in (1, 2, steps):
                 run.batches = tasks.checksum(taken, run.batches)
             try:
-                loss = trainee.step(taken) if step else 0.0
-                if step in marks and math.isfinite(loss):
-                    loss = trainee.held_out_loss()
+                loss = loop.step(taken) if step else 0.0
+                if step in eval_steps and math.isfinite(loss):
+                    loss = loop.held_out_loss()
                 if not math.isfinite(loss):
                     raise NonFiniteError(f"the loss is {loss}")
             except Exception as error:
                 what = "diverged" if isinstance(error, NonFiniteError) else "failed"
                 run.failure = f"{what} at step {step}: {error}"
                 break
-            if step in marks:
+            if step in eval_steps:
                 run.steps.append(step)
-                run.seconds.append(trainee.seconds)
+                run.seconds.append(loop.seconds)
                 run.losses.append(loss)
                 if step:
-                    trainee.optimizer.observe(loss)
+                    loop.optimizer.observe(loss)
             if step:
                 tick()
-    run.step_ms = 1e3 * statistics.median(trainee.step_seconds or [0])
-    run.state_bytes = trainee.optimizer.memory().total_bytes
+    run.step_ms = 1e3 * statistics.median(loop.step_seconds or [0])
+    run.state_bytes = loop.optimizer.memory().total_bytes

@@ -13,7 +13,7 @@ from downslope.schedules.lengths import RunLength, Span
 BASE, STEP = "initial_lr", "schedule_step"
 
 
-class Timeline:
+class BoundSchedule:
     """Gives the point of any step, for any base rate."""
 
     def __init__(self, schedule: Schedule, run: RunLength, path: Path) -> None:

@@ -1,46 +1,35 @@
-"""A native recipe in the making, with its notes, its mistakes and where its parts came from."""
+"""Builds a native recipe from another tool's file, and records where each part came from."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from downslope.config.blocks import parse_block
 from downslope.errors import ConfigError, Path, Problem, nearest
-from downslope.schedules.registry import parse_schedule
 from downslope.validation import Block, Problems, brief, validate
 
 B = TypeVar("B", bound=Block)
 
 
-class Converted(NamedTuple):
-    """What an importer makes of a file."""
-
-    recipe: dict[str, Any]
-    """The native recipe, as plain data."""
-    notes: list[str]
-    """Each key that is not used, and each way in which the run differs from the source tool's."""
-    origins: dict[Path, Path]
-    """For a path in the recipe, the path in the source. The longest prefix applies."""
-
-
-def known_start(path: Path, known: Mapping[Path, Any]) -> Path:
+def longest_prefix(path: Path, known: Mapping[Path, Any]) -> Path:
     """The longest start of `path` that is in `known`."""
     return next((path[:end] for end in range(len(path), 0, -1) if path[:end] in known), ())
 
 
-def in_source_terms(problem: Problem, origins: Mapping[Path, Path]) -> Problem:
+def at_source_key(problem: Problem, origins: Mapping[Path, Path]) -> Problem:
     """A mistake in a converted recipe, at the key of the source that it came from."""
-    start = known_start(problem.path, origins)
+    start = longest_prefix(problem.path, origins)
     return problem._replace(path=origins.get(start, ()) + problem.path[len(start) :])
 
 
-class Draft:
-    """Gathers a conversion. Reading goes on past a mistake, so that all are reported together."""
+class RecipeBuilder:
+    """The result of an import. Reading goes on past a mistake, to report all of them together."""
 
     def __init__(self) -> None:
         self.recipe: dict[str, Any] = {}
         self.origins: dict[Path, Path] = {}
+        """For a path in the recipe, the path in the source. The longest prefix applies."""
         self.problems = Problems()
-        self._notes: list[str] = []
+        self.notes: list[str] = []
+        """The keys that are ignored, and where the run differs from the original tool's."""
 
     def put(self, key: str, value: Any, origin: Path) -> None:
         """Set one of the recipe's top-level keys."""
@@ -49,7 +38,7 @@ class Draft:
 
     def note(self, path: Path, message: str) -> None:
         """Tell the user something about a key of the source."""
-        self._notes.append(str(Problem(path, message)))
+        self.notes.append(str(Problem(path, message)))
 
     def mapping(self, value: Any, path: Path) -> dict[str, Any]:
         """A copy of a block. It is empty if the block is null, or is a mistake."""
@@ -59,7 +48,7 @@ class Draft:
             self.problems.add(path, f"got {brief(value)}; expected a mapping")
         return {}
 
-    def keep(self, block: Mapping[str, Any], known: Collection[str], path: Path) -> dict[str, Any]:
+    def pick(self, block: Mapping[str, Any], known: Collection[str], path: Path) -> dict[str, Any]:
         """The known keys of a block. Each of the others gets a note."""
         for key in block:
             if key not in known:
@@ -82,19 +71,3 @@ class Draft:
             for problem in error.problems:
                 self.problems.add(origin(str(problem.path[0])), problem.message)
         return model.model_construct()
-
-    def _check_the_rest(self) -> None:
-        """Add what the loader would find in the blocks that are passed on unchecked."""
-        native = Problems()
-        for key, parse in (("optimizer", parse_block), ("schedule", parse_schedule)):
-            if key in self.recipe:
-                with native.gather():
-                    parse(self.recipe[key], (key,))
-        self.problems.found += [in_source_terms(it, self.origins) for it in native.found]
-
-    def finish(self) -> Converted:
-        """The result, or a ConfigError with every mistake."""
-        if self.problems.found:
-            self._check_the_rest()
-        self.problems.check()
-        return Converted(self.recipe, self._notes, self.origins)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from downslope.schedules.base import Curve, Schedule
 from downslope.schedules.lengths import Span
-from downslope.schedules.registry import Part, register_schedule
+from downslope.schedules.registry import NestedSchedule, register_schedule
 
 
 @register_schedule
@@ -13,7 +13,7 @@ class ModelScope(Schedule):
     """Runs a schedule on ModelScope's clock. Some ModelScope files convert to this."""
 
     name = "modelscope"
-    schedule: Part
+    schedule: NestedSchedule
     """The schedule, with its warmup."""
     lr_strategy: Literal["by_step", "no"] = "by_step"
     """With `by_step` and `interval: micro_batch`, the ticks start at the first update, so that
