@@ -62,7 +62,9 @@ class Extent:
         self.sizes = np.asarray(sizes, np.int64).reshape(-1, 2)
         """Rows and columns. A block of codes never crosses one of these rows."""
         self.counts = self.sizes[:, 0] * self.sizes[:, 1]
-        self.matrices = self.sizes if matrices is None else np.asarray(matrices, np.int64)
+        self.matrices = (
+            self.sizes if matrices is None else np.asarray(matrices, np.int64).reshape(-1, 2)
+        )
         """For row and column buffers, each tensor is a stack of matrices of this size. A stack of
         shape (s, r, c) has (s, r) values in a row buffer, and (s, c) in a column buffer."""
         self.memo: dict[Any, Any] = {}

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from llvmlite import ir
-
 from downslope.backends.cpu import control
+from downslope.backends.cpu.control import item
 from downslope.backends.cpu.instructions import TYPES, Lanes, emit_prefetch
+from downslope.backends.cpu.records import Frame
+from downslope.backends.cpu.words import Function
 from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
 
 WIDTH = 16
@@ -17,34 +18,29 @@ _START = {"sum": 0, "peak": 0, "block_max": -(2**31), "block_min": 2**31 - 1}
 _COMBINE = {"sum": "sum", "peak": "max", "block_max": "max", "block_min": "min"}
 
 
-def _item(builder: Any, row: Any, at: int) -> Any:
-    return builder.load(builder.gep(row, [_I64(at)]))
-
-
-def body_module(program: Program, span: int) -> str:
-    """A function of the addresses of four table rows: chunk, addresses, arguments and results.
-
-    A chunk is a run of spans, and a span is up to `span` elements of one row.
-    """
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(TYPES["i32"], 4 * [_I64]), control.ENTRY)
-    builder = ir.IRBuilder(function.append_basic_block())
-    chunk, *rows = (
-        builder.inttoptr(address, TYPES[dtype].as_pointer())
-        for address, dtype in zip(function.args, ("i64", "i64", "f64", "f64"), strict=True)
-    )
-    first, end, *place, columns = (_item(builder, chunk, at) for at in range(1, 6))
-    cells = [control.variable(builder, value) for value in place]
-    body = _Body(builder, program, *rows)
-    with control.counted(builder, first, end) as block:
-        start, left = map(builder.load, cells)
-        goes_on = builder.icmp_signed(">", left, _I64(span))
-        length = builder.select(goes_on, _I64(span), left)
-        body.emit(start, length, block)
-        builder.store(builder.add(start, length), cells[0])
-        builder.store(builder.select(goes_on, builder.sub(left, length), columns), cells[1])
-    builder.ret(TYPES["i32"](0))
-    return str(module)
+def body_module(program: Program) -> str:
+    """`body(frame, start, stop)` runs the program on a range of elements, of whole blocks."""
+    f = Function(3)
+    frame, first, stop = f.arguments
+    addresses = frame.skip(Frame.ADDRESSES)
+    arguments = addresses.skip(len(program.buffers))
+    numbers = (x.pointer(TYPES["f64"]) for x in (arguments, arguments.skip(len(program.arguments))))
+    body = _Body(f.builder, program, addresses.pointer(), *numbers)
+    if not program.blocked:
+        body.emit(first.value, (stop - first).value, None)
+        return f.finish()
+    columns = frame[Frame.COLUMNS]
+    start, left = f.variable(first), f.variable(columns - first % columns)
+    per_row = (columns + (BLOCK - 1)) // BLOCK
+    block = f.variable(first // columns * per_row + first % columns // BLOCK)
+    with f.loop() as only_while:
+        only_while(start < stop)
+        length = left.min(BLOCK)
+        body.emit(start.value, length.value, block.value)
+        start.set(start + length)
+        left.set((left > BLOCK).pick(left - BLOCK, columns))
+        block.set(block + 1)
+    return f.finish()
 
 
 class _Body:
@@ -59,7 +55,7 @@ class _Body:
         self._arguments, self._results = arguments, results
         self._one, self._many = Lanes(builder, 1), Lanes(builder, WIDTH * (1 + program.blocked))
         self._bases = {
-            name: builder.inttoptr(_item(builder, addresses, at), TYPES[buffer.dtype].as_pointer())
+            name: builder.inttoptr(item(builder, addresses, at), TYPES[buffer.dtype].as_pointer())
             for at, (name, buffer) in enumerate(program.buffers.items())
         }
         self._scalars: dict[int, Any] = {}
@@ -113,7 +109,7 @@ class _Body:
             node = self._nodes[index]
             if node.op == "argument":
                 at = self._program.arguments.index(node.attr)
-                self._scalars[index] = _item(self._builder, self._arguments, at)
+                self._scalars[index] = item(self._builder, self._arguments, at)
             elif node.op == "constant":
                 number = int(node.attr) if node.dtype == "i32" else float(node.attr)
                 self._scalars[index] = TYPES[node.dtype](number)
@@ -146,7 +142,7 @@ class _Body:
         save: dict[int, Any],
         restore: dict[int, Any],
     ) -> list[Any]:
-        """Compute nodes for the whole span, write `stores`, and return each fold's result."""
+        """Compute nodes for the whole range, write `stores`, and return each fold's result."""
         builder, nodes, lanes = self._builder, self._nodes, self._many
         kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
         starts = (TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds)

@@ -1,85 +1,109 @@
 """Lays out the tables of a launch and runs a compiled kernel on them."""
 
-import ctypes
+import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from downslope.backends.cpu import machine, threads
-from downslope.backends.launch import Column, Extent, PerTensor
-from downslope.ir.graph import BLOCK, Program
+from downslope.backends.cpu import machine, routines, threads
+from downslope.backends.cpu.records import MARGIN, TILE, Launch, Operand, Spec
+from downslope.backends.launch import DTYPES, ROW_INDICES, Column, Extent, PerTensor, flat
+from downslope.ir.graph import Buffer, Level, Program
 
-CHUNK = 2**16
-"""Elements that a thread takes at a time. Sums are kept per chunk and added in order, so no
-result depends on the number of threads."""
-
-
-class _Chunks(NamedTuple):
-    table: NDArray[np.int64]
-    """Per chunk: tensor, first span, end span, first element, elements left in its row, columns."""
-    filled: NDArray[np.intp]
-    """The tensors that have any chunk."""
-    firsts: NDArray[np.int64]
-    """The first chunk of each of those."""
-    worth_threads: bool
+_ARRAYS = frozenset({np.ndarray, torch.Tensor})
+_GIVEN, _TASK_COUNT = 8 * Launch.SPEC, int(Launch.TASK_COUNT)
 
 
-def _cut(extent: Extent, span: int) -> _Chunks:
-    rows, columns = np.array(extent.sizes, np.int64).reshape(-1, 2).T
-    if span == CHUNK:
-        rows, columns = np.ones_like(rows), extent.counts
-    per_row, per_chunk = -(-columns // span), CHUNK // span
-    spans = rows * per_row
-    counts = -(-spans // per_chunk)
-    firsts = np.cumsum(counts) - counts
-    tensor = np.repeat(np.arange(len(counts)), counts)
-    first = (np.arange(len(tensor)) - firsts[tensor]) * per_chunk
-    row, within = np.divmod(first, per_row[tensor])
-    width, column = columns[tensor], within * span
-    end = np.minimum(first + per_chunk, spans[tensor])
-    table = np.stack([tensor, first, end, row * width + column, width - column, width], 1)
-    filled = np.flatnonzero(counts)
-    worth_threads = len(table) > 1 and extent.counts.sum() > CHUNK // 2
-    return _Chunks(np.ascontiguousarray(table, np.int64), filled, firsts[filled], worth_threads)
+class _Workspace:
+    """The memory of one launch at a time: a `Launch` record, and all that it points to."""
+
+    def __init__(self, words: int) -> None:
+        self.words = np.empty(words, np.int64)
+        self.floats = self.words.view(np.float64)
+        self.bytes = self.words.data
+        self.address: int = self.words.ctypes.data
+        self.end = self.address + self.words.nbytes
 
 
-class _Tables:
-    """What a kernel reads and fills in a launch over one extent, kept for the next launch."""
-
-    def __init__(self, program: Program, extent: Extent, span: int, body: int) -> None:
-        self.chunks = chunks = _cut(extent, span)
-        self.addresses = np.empty((len(extent.sizes), len(program.buffers)), np.int64)
-        self.values = np.empty((len(extent.sizes), len(program.arguments)))
-        self.partial = np.empty((len(chunks.table), len(program.reductions)))
-        tables = (chunks.table, self.addresses, self.values, self.partial)
-        places = (x for t in tables for x in (t.ctypes.data, t.shape[1] * t.itemsize))
-        self.header = (ctypes.c_int64 * 12)(0, len(chunks.table), body, *places, 0)
-        self.copied: list[object] = [None] * len(program.buffers)
-        """The array that each column of `addresses` was filled from."""
+_idle: list[_Workspace] = []
+"""A launch takes its workspace out of here, so no other thread or nested launch can have it."""
 
 
-def _compile_skeleton() -> str:
-    from downslope.backends.cpu.skeleton import compile_skeleton
+def by_element(program: Program) -> Program:
+    """The program as its body sees it: row, column and indexed buffers are ordinary ones."""
+    buffers = {n: Buffer(x.dtype, min(x.level, Level.ELEMENT)) for n, x in program.buffers.items()}
+    stores = program.stores | program.sums
+    return replace(program, buffers=buffers, stores=stores, sums={}, indexed=frozenset())
 
-    return compile_skeleton()
+
+def _operands(program: Program) -> tuple[list[dict[Operand, int]], int]:
+    """The program's `Operand` records, and the size of their tiles."""
+    operands, offset = [], 0
+    for at, (name, (dtype, level)) in enumerate(program.buffers.items()):
+        size, is_sum = DTYPES[dtype].itemsize, name in program.sums
+        if program.indexed and level is not Level.ELEMENT:
+            raise NotImplementedError(f"{name!r} is not by element, so no buffer can be indexed")
+        operand = {Operand.BUFFER: at, Operand.ITEM_SIZE: size}
+        if level > Level.ELEMENT:
+            if name in program.stores or (is_sum and dtype not in ("f32", "f64")):
+                raise NotImplementedError(f"{name!r} can only be filled with sums of floats")
+            operand[Operand.IS_COLUMN], operand[Operand.IS_SUM] = level is Level.COLUMN, is_sum
+            operand[Operand.ROUTINE] = routines.address("slabs", ("spread", "add")[is_sum], dtype)
+            operand[Operand.TILE_OFFSET] = offset
+            offset += (TILE + 4 * MARGIN) * size
+        if level > Level.ELEMENT or name in program.indexed:
+            operands.append(operand)
+    return operands, offset
+
+
+def _spec(program: Program) -> list[int]:
+    """The program's `Spec` record. All the code that it points to is compiled here."""
+    plain = by_element(program)
+    operands, tile_bytes = _operands(program)
+    if program.indexed and program.blocked:
+        raise NotImplementedError("a program with blocks cannot have indexed buffers")
+    body = machine.entry_point(plain.text(), lambda: routines.source("body", "body_module", plain))
+    walker = "indexed" if program.indexed else "tiles"
+    sums = [program.buffers[name].level for name in program.sums]
+    fields = {
+        Spec.BODY: body,
+        Spec.WALK: routines.address(walker, "walk") if operands else body,
+        Spec.BUFFERS: len(program.buffers),
+        Spec.ARGUMENTS: len(program.arguments),
+        Spec.REDUCTIONS: len(program.reductions),
+        Spec.BLOCKED: program.blocked,
+        Spec.INDEXED: bool(program.indexed),
+        Spec.ROW_SUMS: sums.count(Level.ROW),
+        Spec.COLUMN_SUMS: sums.count(Level.COLUMN),
+        Spec.TILE_BYTES: tile_bytes,
+        Spec.OPERANDS: len(operands),
+    }
+    return [
+        *(fields[field] for field in sorted(fields)),
+        *(kind == "peak" for kind, _ in program.reductions.values()),
+        *(operand.get(field, 0) for operand in operands for field in Operand),
+    ]
 
 
 class CpuKernel:
-    """A program as machine code."""
+    """A program as machine code. A launch compiles nothing, whatever its sizes."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._span = BLOCK if program.blocked else CHUNK
-        self._skeleton = machine.entry_point("skeleton", _compile_skeleton)
-        self._body = machine.entry_point(f"{self._span}{program.text()}", self._compile)
-
-    def _compile(self) -> str:
-        from downslope.backends.cpu.body import body_module
-
-        return body_module(self._program, self._span)
+        self._spec = np.array(_spec(program), np.int64)
+        self._spec_address = self._spec.ctypes.data
+        self._plan = routines.function("scheduling", "plan")
+        self._work = routines.address("scheduling", "work")
+        self._total = routines.function("scheduling", "total") if program.reductions else None
+        self._merge = routines.function("tiles", "merge") if program.sums else None
+        self._columns = [*program.buffers, *([ROW_INDICES] if program.indexed else [])]
+        self._has_matrices = any(x.level > Level.ELEMENT for x in program.buffers.values())
+        count = len(program.arguments)
+        self._header = struct.Struct(f"{Launch.ARGUMENTS - Launch.SPEC}q{count}d{count}q")
+        self._header_words = Launch.ARGUMENTS + 2 * count
 
     def __call__(
         self,
@@ -87,33 +111,79 @@ class CpuKernel:
         columns: Mapping[str, Column],
         arguments: Mapping[str, float | PerTensor],
     ) -> dict[str, PerTensor]:
-        program = self._program
-        if self not in extent.memo:
-            extent.memo[self] = _Tables(program, extent, self._span, self._body)
-        tables: _Tables = extent.memo[self]
-        for at, name in enumerate(program.buffers):
-            if (addresses := columns[name].addresses) is not tables.copied[at]:
-                tables.addresses[:, at] = tables.copied[at] = addresses
-        values = [arguments[name] for name in program.arguments]
-        if not {np.ndarray, torch.Tensor}.isdisjoint(map(type, values)):
-            for at, value in enumerate(values):
-                tables.values[:, at] = np.asarray(value)
-        else:
-            tables.values[:] = values
-        if program.reductions:
-            tables.partial.fill(0)
-
-        chunks, tables.header[0] = tables.chunks, 0
+        program, count = self._program, len(extent.sizes)
+        tables = [columns[name].addresses for name in self._columns]
+        tables.append(extent.sizes.ravel())
+        if self._has_matrices:
+            tables.append(extent.matrices.ravel())
+        numbers: list[Any] = [arguments[name] for name in program.arguments]
+        arrays = {} if _ARRAYS.isdisjoint(map(type, numbers)) else _take_arrays(numbers)
         # What follows a pass of sums starts where that ended, which is still in the cache.
-        tables.header[11] = backward = extent.memo.get("ended at the end", False)
-        extent.memo["ended at the end"] = bool(program.reductions) and not backward
-        team = torch.get_num_threads() if chunks.worth_threads else 1
-        threads.run(self._skeleton, ctypes.addressof(tables.header), team)
+        backward = extent.memo.get("ended at the end", False)
+        extent.memo["ended at the end"] = self._total is not None and not backward
 
+        first = self._header_words
+        sizes = first + count * len(self._columns)
+        varying = sizes + count * (4 if self._has_matrices else 2)
+        totals = varying + count * len(arrays)
+        try:
+            space = _idle.pop()
+        except IndexError:
+            space = _Workspace(0)
+        lacking = 8 * totals - (space.end - space.address)
+        while True:
+            if lacking > 0:
+                space = _Workspace(len(space.words) + lacking // 8 + totals)
+            base, sources = space.address, [0] * len(numbers)
+            np.concatenate(tables, out=space.words[first:varying])
+            if arrays:
+                np.concatenate(list(arrays.values()), out=space.floats[varying:totals])
+                for row, at in enumerate(arrays):
+                    sources[at] = base + 8 * (varying + row * count)
+            places = base + 8 * first, base + 8 * sizes, base + 8 * totals, space.end
+            self._header.pack_into(
+                space.bytes,
+                _GIVEN,
+                self._spec_address,
+                count,
+                backward,
+                *places,
+                *numbers,
+                *sources,
+            )
+            if not (lacking := self._plan(base)):
+                break
+
+        team = torch.get_num_threads() if space.words.item(_TASK_COUNT) > 1 else 1
+        threads.run(self._work, base, team)
+        if self._merge:
+            self._merge(base)
+            if space.words[Launch.EMPTY_TENSORS]:
+                self._clear_empty_sums(extent, columns)
         results: dict[str, PerTensor] = {}
-        for at, (name, (kind, _)) in enumerate(program.reductions.items()):
-            total = results[name] = np.zeros(len(extent.sizes))
-            combine = np.add if kind == "sum" else np.maximum
-            with np.errstate(all="ignore"):
-                total[chunks.filled] = combine.reduceat(tables.partial[:, at], chunks.firsts)
+        if self._total:
+            self._total(base)
+            for name in program.reductions:
+                results[name] = space.floats[totals : totals + count].copy()
+                totals += count
+        _idle.append(space)
         return results
+
+    def _clear_empty_sums(self, extent: Extent, columns: Mapping[str, Column]) -> None:
+        """A matrix without columns still has rows, and only its buffer tells how many."""
+        for at in np.flatnonzero(extent.counts == 0).tolist():
+            for name in self._program.sums:
+                flat(columns[name].tensors[at]).zero_()
+
+
+def _take_arrays(numbers: list[Any]) -> dict[int, Any]:
+    """Take the arguments that have a value for each tensor out of the list, by their places."""
+    arrays = {}
+    for at, value in enumerate(numbers):
+        if type(value) in _ARRAYS:
+            array = np.asarray(value)
+            if array.size == 1:
+                numbers[at] = array.item()
+            else:
+                numbers[at], arrays[at] = 0.0, array
+    return arrays

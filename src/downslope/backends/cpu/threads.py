@@ -12,7 +12,7 @@ from functools import cache
 
 import torch
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_KERNEL = cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
 _FIRST_PROCESS = os.getpid()
 
 

@@ -1,0 +1,141 @@
+"""The native routines that every launch shares: cut it into chunks, run them, add their results."""
+
+from downslope.backends.cpu import records
+from downslope.backends.cpu.instructions import TYPES, Lanes
+from downslope.backends.cpu.records import Chunk, Frame, Launch, Spec
+from downslope.backends.cpu.words import Function, Word
+
+CHUNK = 2**16
+"""Elements whose sums are kept apart and added in order, so that no result depends on the number
+of threads."""
+_TASK = 2**15
+"""Small chunks are handed out together, until they have this many elements."""
+_CHUNK_COST = 256
+"""What starting a chunk costs, in elements."""
+_FEWEST_ROWS, _MOST_CHUNKS = 32, 256
+"""Each chunk has its own column sums. These limits keep them small beside the tensor."""
+_MOST_PARTS = 16
+"""Of a tensor with indexed buffers. Each part reads all the indices."""
+
+
+def plan() -> str:
+    """`plan(launch)` lists the chunks and tasks. It returns how many bytes the workspace lacks."""
+    f = Function(1)
+    (launch,) = f.arguments
+    spec, tensors = launch[Launch.SPEC], launch[Launch.TENSORS]
+    elements = f.variable(0)
+    with f.range(0, tensors) as tensor:
+        rows, columns = records.size_of(launch, tensor)
+        elements.set(elements + rows * columns)
+    most = tensors + elements // (CHUNK // 2)
+    tasks = launch[Launch.TASKS] = launch[Launch.TOTALS].skip(tensors * spec[Spec.REDUCTIONS])
+    launch[Launch.CHUNKS] = tasks.skip(most + 2)
+    free = f.variable(records.chunk_at(launch, most))
+    with f.when(free > launch[Launch.END]):
+        f.leave(free - launch[Launch.END])
+
+    chunks, task, load, empty = (f.variable(0) for _ in range(4))
+    tasks[0] = 0
+
+    def add_chunk(tensor: Word, start: Word, stop: Word, cost: Word, room: Word | int) -> None:
+        chunk = records.chunk_at(launch, chunks)
+        chunk[Chunk.TENSOR], chunk[Chunk.START], chunk[Chunk.STOP] = tensor, start, stop
+        chunk[Chunk.ACCUMULATORS] = free
+        free.set(free.skip(room))
+        chunks.set(chunks + 1)
+        tasks[task + 1] = chunks
+        load.set(load + cost + _CHUNK_COST)
+        task.set(task + (load >= _TASK).pick(1, 0))
+        load.set((load >= _TASK).pick(0, load))
+
+    with f.range(0, tensors) as tensor:
+        rows, columns = records.size_of(launch, tensor)
+        count = rows * columns
+        empty.set(empty + count.equals(0).pick(1, 0))
+        with f.either(spec[Spec.INDEXED] > 0) as (by_index, by_range):
+            with by_index:
+                parts = ((count + (CHUNK - 1)) // CHUNK).min(_MOST_PARTS)
+                with f.range(0, parts) as part:
+                    add_chunk(tensor, part, parts, count // parts, 0)
+            with by_range:
+                length, room = _chunk_size(f, launch, tensor, count)
+                start = f.variable(0)
+                with f.loop() as only_while:
+                    only_while(start < count)
+                    stop = f.variable(count)
+                    with f.when(start + length < count):
+                        stop.set(records.block_start(spec, start + length, columns))
+                    add_chunk(tensor, start, stop, stop - start, room)
+                    start.set(stop)
+    launch[Launch.CHUNK_COUNT], launch[Launch.EMPTY_TENSORS] = chunks, empty
+    launch[Launch.TASK_COUNT], launch[Launch.NEXT_TASK] = task + (load > 0).pick(1, 0), 0
+    return f.finish((free - launch[Launch.END]).max(0))
+
+
+def _chunk_size(f: Function, launch: Word, tensor: Word, count: Word) -> tuple[Word, Word]:
+    """The elements in each chunk of a tensor, and the words of its accumulators."""
+    spec, length, room = launch[Launch.SPEC], f.variable(CHUNK), f.variable(0)
+    row_sums, column_sums = spec[Spec.ROW_SUMS], spec[Spec.COLUMN_SUMS]
+    with f.when(row_sums + column_sums > 0):
+        rows, columns = records.matrix_of(launch, tensor)
+        for_rows = records.accumulator_words(count, columns, f.word(1))
+        for_columns = column_sums * records.accumulator_words(count, rows, columns)
+        room.set(row_sums * for_rows + for_columns)
+        with f.when(for_columns > 0):
+            length.set(length.max(columns * _FEWEST_ROWS).max(count // _MOST_CHUNKS))
+    return length, room
+
+
+def work() -> str:
+    """All threads call `work(launch)`, and take tasks until none is left."""
+    f = Function(1)
+    (launch,) = f.arguments
+    spec, count = launch[Launch.SPEC], launch[Launch.TASK_COUNT]
+    buffers, arguments, reductions = (
+        spec[field] for field in (Spec.BUFFERS, Spec.ARGUMENTS, Spec.REDUCTIONS)
+    )
+    frame = f.stack((buffers + arguments + reductions + Frame.ADDRESSES) * 8)
+    frame[Frame.LAUNCH] = launch
+    addresses = frame.skip(Frame.ADDRESSES)
+    numbers, results = addresses.skip(buffers), addresses.skip(buffers + arguments)
+    given, backward = launch.skip(Launch.ARGUMENTS), launch[Launch.BACKWARD] > 0
+    with f.loop() as only_while:
+        counter = launch.skip(Launch.NEXT_TASK).pointer()
+        taken = Word(f.builder, f.builder.atomic_rmw("add", counter, f.word(1).value, "monotonic"))
+        only_while(taken < count)
+        task = launch[Launch.TASKS].skip(backward.pick(count - 1 - taken, taken))
+        with f.range(task[0], task[1]) as which:
+            chunk = frame[Frame.CHUNK] = records.chunk_at(launch, which)
+            tensor = chunk[Chunk.TENSOR]
+            frame[Frame.COLUMNS] = records.size_of(launch, tensor)[1]
+            with f.range(0, buffers) as at:
+                addresses[at] = records.address_of(launch, at, tensor)
+            with f.range(0, arguments) as at:
+                array = given[arguments + at]
+                numbers[at] = array.equals(0).pick(given.skip(at), array.skip(tensor))[0]
+            with f.range(0, reductions) as at:
+                results[at] = 0
+            spec[Spec.WALK](frame, chunk[Chunk.START], chunk[Chunk.STOP])
+            with f.range(0, reductions) as at:
+                chunk[at + Chunk.REDUCTIONS] = results[at]
+    return f.finish()
+
+
+def total() -> str:
+    """`total(launch)` combines the chunks' reductions into each tensor's, in order."""
+    f = Function(1)
+    (launch,) = f.arguments
+    builder, one, double = f.builder, Lanes(f.builder, 1), TYPES["f64"]
+    spec, tensors = launch[Launch.SPEC], launch[Launch.TENSORS]
+    with f.range(0, spec[Spec.REDUCTIONS]) as reduction:
+        totals = launch[Launch.TOTALS].skip(reduction * tensors)
+        is_peak = spec[reduction + Spec.IS_PEAK] > 0
+        with f.range(0, tensors) as tensor:
+            totals[tensor] = 0
+        with f.range(0, launch[Launch.CHUNK_COUNT]) as which:
+            chunk = records.chunk_at(launch, which)
+            cell = totals.skip(chunk[Chunk.TENSOR]).pointer(double)
+            part = builder.load(chunk.skip(reduction + Chunk.REDUCTIONS).pointer(double))
+            ways = (one.combine(op, "f64", builder.load(cell), part) for op in ("max", "sum"))
+            builder.store(builder.select(is_peak.value, *ways), cell)
+    return f.finish()
