@@ -134,9 +134,9 @@ def test_host_state_passes_through_the_device_in_bounded_pages(bits, tmp_path, m
     assert_equal(optimizer.state_dict()["state"], expected.state_dict()["state"])
 
 
-def test_a_gpus_paged_state_is_asked_for_pinned_on_the_host(tmp_path, monkeypatch):
+def test_an_xpus_paged_state_is_asked_for_pinned_on_the_host(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", lambda *_, **options: options)
-    options = paging.allocate(torch.empty(9, device="meta"), tmp_path, torch.device("cuda"))
+    options = paging.allocate(torch.empty(9, device="meta"), tmp_path, torch.device("xpu"))
     assert (options["device"], options["pin_memory"]) == ("cpu", True)
 
 

@@ -9,7 +9,9 @@ import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -18,15 +20,18 @@ from torch import Tensor, UntypedStorage
 
 from downslope.backends.disk_cache import cache_folder
 from downslope.errors import StepError
+from downslope.state.pinned import pinned_storage
 
 _SHARED_FILE = 2**20
 """Tensors below this many bytes share files of this size, as a process has only so many maps."""
+_SHARED_PINNED, _LARGEST_SHARER = 2**23, 2**18
+"""Likewise for pinned memory, where what is left at the end of a block must be a small share."""
 _MARK = "_downslope_page"
-_open_file = threading.local()
+_open_blocks = threading.local()
 
 
 class PagingError(StepError):
-    """A page file could not be made."""
+    """Memory for paged state could not be had."""
 
 
 def page_folder(chosen: str | None) -> Path:
@@ -74,16 +79,40 @@ def _mark(folder: Path) -> tuple[int, Path]:
     return os.getpid(), folder
 
 
+def _pin(device: torch.device, size: int) -> UntypedStorage:
+    try:
+        return pinned_storage(size, device)
+    except OSError as error:
+        raise PagingError(
+            f"cannot pin {size:,} bytes of host memory for paged state: {error}. "
+            "Free some memory, lower state_bits, or page fewer groups"
+        ) from error
+
+
+def _part_of_a_block(
+    home: Path | torch.device, size: int, new_block: Callable[[], UntypedStorage]
+) -> UntypedStorage:
+    """`size` bytes of the latest block in `home`, or of a new one. Its last part frees a block."""
+    latest = vars(_open_blocks).setdefault(f"process {os.getpid()}", {})
+    reference, used = latest.get(home, (lambda: None, 0))
+    block = reference()
+    if block is None or used + size > block.nbytes():
+        block, used = new_block(), 0
+    latest[home] = weakref.ref(block), used + size + -size % 64
+    part: UntypedStorage = block[used : used + size]
+    return part
+
+
 def _in_a_file(folder: Path, size: int) -> UntypedStorage:
     if size >= _SHARED_FILE:
         return _map(folder, size)
-    mark, file, used = getattr(_open_file, "latest", (None, lambda: None, 0))
-    whole = file()
-    if whole is None or mark != _mark(folder) or used + size > _SHARED_FILE:
-        whole, used = _map(folder, _SHARED_FILE), 0
-    _open_file.latest = _mark(folder), weakref.ref(whole), used + -(-size // 64) * 64
-    part: UntypedStorage = whole[used : used + size]
-    return part
+    return _part_of_a_block(folder, size, partial(_map, folder, _SHARED_FILE))
+
+
+def _in_pinned_memory(device: torch.device, size: int) -> UntypedStorage:
+    if size > _LARGEST_SHARER:
+        return _pin(device, size)
+    return _part_of_a_block(device, size, partial(_pin, device, _SHARED_PINNED))
 
 
 def uses_files(device: torch.device) -> bool:
@@ -94,11 +123,14 @@ def uses_files(device: torch.device) -> bool:
 def allocate(like: Tensor, folder: Path, device: torch.device) -> Tensor:
     """Paged memory for a parameter on `device`, in the dense layout of the meta tensor `like`."""
     shape, strides = like.shape, like.stride()
-    if not uses_files(device) or not like.numel():
-        pin = device.type in ("cuda", "xpu")
+    if like.numel() and uses_files(device):
+        storage = _in_a_file(folder, like.nbytes)
+        setattr(storage, _MARK, _mark(folder))
+    elif like.numel() and device.type == "cuda":
+        storage = _in_pinned_memory(device, like.nbytes)
+    else:
+        pin = device.type == "xpu"
         return torch.empty_strided(shape, strides, dtype=like.dtype, device="cpu", pin_memory=pin)
-    storage = _in_a_file(folder, like.nbytes)
-    setattr(storage, _MARK, _mark(folder))
     return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
