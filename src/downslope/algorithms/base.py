@@ -28,6 +28,10 @@ class Slot:
     holds: Literal["signed", "positive", "weights"] = "signed"
     initial: float = 0.0
     every: int = 1
+    min_bits: int = 0
+    """Keeps the slot at least this wide, whatever `state_bits` is."""
+    maximum: bool = False
+    """Whether a `positive` slot is a running maximum, which would keep every upward rounding."""
 
 
 @dataclass(frozen=True)

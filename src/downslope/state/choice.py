@@ -9,10 +9,14 @@ import torch
 from downslope.algorithms.base import Slot
 from downslope.state.codecs.base import Codec, Plain, Shape, rows_and_columns
 from downslope.state.codecs.half import Half, Kahan, Master, Stochastic
-from downslope.state.codecs.quantized import PositiveQuantizer, SignedQuantizer
+from downslope.state.codecs.quantized import MaximumQuantizer, PositiveQuantizer, SignedQuantizer
 
 QUANTIZERS: dict[int, dict[str, Codec]] = {
-    8: {"signed": SignedQuantizer(), "positive": PositiveQuantizer()},
+    8: {
+        "signed": SignedQuantizer(),
+        "maximum": MaximumQuantizer(),
+        "positive": PositiveQuantizer(),
+    },
 }
 """By `state_bits`, then by what a slot holds. A slot with no entry takes the next wider one."""
 NARROWEST_QUANTIZED_ROW = 32
@@ -47,7 +51,8 @@ class Precision(NamedTuple):
     def slot_codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, *, cuts_rows: bool) -> Codec:
         """The codec for a slot of such weights. Shards that cut rows would cut blocks too."""
         full = Plain(torch.promote_types(dtype, torch.float32))
-        if self.state_bits == 32 or math.prod(shape) < max(1, self.min_quantized_size):
+        bits = max(self.state_bits, slot.min_bits)
+        if bits > 16 or math.prod(shape) < max(1, self.min_quantized_size):
             return full
         if slot.holds == "weights":
             # Its difference from the weights is what counts, so it needs their precision.
@@ -56,16 +61,17 @@ class Precision(NamedTuple):
             return Stochastic(dtype) if is_half else full
         is_matrix = len(shape) > 1 and slot.every == 1 and not cuts_rows
         if is_matrix and rows_and_columns(shape)[1] >= NARROWEST_QUANTIZED_ROW:
-            for codec in _quantizers_for(slot, self.state_bits):
+            for codec in _quantizers_for(slot, bits):
                 if codec.fits(shape):
                     return codec
         return Stochastic(torch.bfloat16, positive=slot.holds == "positive")
 
 
 def _quantizers_for(slot: Slot, least_bits: int = 0) -> Iterator[Codec]:
+    kind = "maximum" if slot.maximum and slot.holds == "positive" else slot.holds
     for bits, codecs in sorted(QUANTIZERS.items()):
-        if bits >= least_bits and slot.holds in codecs:
-            yield codecs[slot.holds]
+        if bits >= least_bits and kind in codecs:
+            yield codecs[kind]
 
 
 def _quantizers() -> Iterator[Codec]:

@@ -95,11 +95,37 @@ class PositiveQuantizer(BlockQuantizer):
         if value.dtype == "f64":
             bits = maximum(bits, (value > 0).to("i32"))
         low, high = _range(bits)
-        base = maximum(low, high - 40 * _BINADE // 253 * 253)
-        spacing = _spacing(high - base, 253)
-        code = _level(maximum(bits, base) - base, spacing, 253, noise) + 1
-        code = where(bits < _TOO_LARGE, where(equal(bits, 0), 0, code), 255)
+        low = maximum(low, high - 40 * _BINADE // 253 * 253)
+        level, base, spacing = self._round(maximum(bits, low), low, high, noise)
+        code = where(bits < _TOO_LARGE, where(equal(bits, 0), 0, level + 1), 255)
         self._store(graph, key, code, base, spacing)
+
+    def _round(self, bits: Value, low: Value, high: Value, noise: Noise) -> tuple[Value, ...]:
+        """A level from 0 to 253, and the base and the spacing of the levels."""
+        spacing = _spacing(high - low, 253)
+        return _level(bits - low, spacing, 253, noise), low, spacing
+
+
+class MaximumQuantizer(PositiveQuantizer):
+    """The same codes, for a running maximum, which would keep every upward rounding.
+
+    So this rounds to nearest. The levels are the multiples of a power of two, which stay where
+    they are as the block's range moves: the maximum of rounded values is the rounded maximum.
+    """
+
+    def _round(self, bits: Value, low: Value, high: Value, noise: Noise) -> tuple[Value, ...]:
+        least = _spacing(high - low, 252).to("f32").view("i32")
+        power = ((least + (_BINADE - 1)) & _INFINITY).view("f32")
+        spacing = power.to("i32")
+
+        def nearest(pattern: Value) -> Value:
+            """Ties go to the even multiple, and nothing goes to zero."""
+            half = (spacing - 1 + minimum(pattern & spacing, 1)) >> 1
+            return maximum((pattern + half) & (0 - spacing), spacing)
+
+        base = nearest(low)
+        level = (nearest(minimum(bits, high)) - base).to("f32") * (1 / power)
+        return level.to("i32"), base, spacing
 
 
 class SignedQuantizer(BlockQuantizer):
