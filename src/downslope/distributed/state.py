@@ -4,15 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
+from downslope.distributed.collectives import from_all_shards
 from downslope.distributed.sharding import Sharding, local, whole
 from downslope.state.choice import stored_quantizer
 from downslope.state.codecs.base import Shape
 from downslope.state.conform import ASIDE, Conformed, StateError, slot_values
 from downslope.state.layout import Layout, layout_of
+from downslope.state.seed import checksum
+from downslope.state.tensors import ordinary_tensors
 
 
 def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:
@@ -54,7 +58,8 @@ def first_index(param: Tensor, shape: Shape) -> int:
 class Placed:
     """`Conformed` for any parameter. `state` is what the optimizer shows, and `parts` the rank's.
 
-    The given state may be whole tensors, or DTensors that are cut in any way.
+    The given state may be whole tensors, or DTensors that are cut in any way. When `stepping`, all
+    ranks of a sharded parameter must make one, as its first rounding seed takes a collective.
     """
 
     def __init__(
@@ -66,6 +71,7 @@ class Placed:
         *,
         position: int,
         copy: bool = False,
+        stepping: bool = False,
     ) -> None:
         self._sharding, self._whole = Sharding.of(param), layout.of_whole or layout
         self._shapes: dict[str, Shape] = {}
@@ -78,10 +84,24 @@ class Placed:
             self._shapes[ASIDE] = tuple(param.shape)
         parts = {key: self._part(key, value) for key, value in given.items()}
         self._conformed = Conformed(
-            algorithm, layout, local(param), parts, position=position, copy=copy
+            algorithm,
+            layout,
+            local(param),
+            parts,
+            position=position,
+            copy=copy,
+            stepping=stepping,
+            checksum=self._checksum,
         )
         self.parts, self.new = self._conformed.state, self._conformed.new
-        self.state = {key: self._shown(key, given.get(key)) for key in self.parts}
+        self.state = {key: self._wrapped(key, given.get(key)) for key in self.parts}
+
+    def _checksum(self, weights: Tensor) -> int:
+        """The whole parameter's, from this rank's weights."""
+        if self._sharding is None:
+            return checksum(weights)
+        own = checksum(weights, [side.start for side in self._sharding.box(self._whole.shape)])
+        return int(from_all_shards([(self._sharding, np.array([own], np.float64))])[0].sum())
 
     def _decoded(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Codes that the layout has no use for become floats, before shards cut their blocks."""
@@ -111,15 +131,16 @@ class Placed:
         part = _sharding_of(key, self._whole, self._sharding).part(value)
         return part if part is local(value) else part.clone()  # A view would keep the whole alive.
 
-    def _shown(self, key: str, given: Any) -> Any:
+    def _wrapped(self, key: str, given: Any) -> Any:
         part = self.parts[key]
         if self._sharding is None or key not in self._shapes:
             return part
-        if part is not given and part is local(given):
+        if part is not given and part is local(given) and not given.is_inference():
             return given
-        return _sharding_of(key, self._whole, self._sharding).wrap(part, self._shapes[key])
+        with ordinary_tensors():
+            return _sharding_of(key, self._whole, self._sharding).wrap(part, self._shapes[key])
 
     def set_weights_aside(self) -> None:
         """Add a copy of the weights to the state."""
         self._conformed.set_weights_aside()
-        self.state[ASIDE] = self._shown(ASIDE, None)
+        self.state[ASIDE] = self._wrapped(ASIDE, None)

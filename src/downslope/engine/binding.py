@@ -76,7 +76,14 @@ class Binding:
         if overlaps_itself(param):
             raise StepError(f"{name} has elements that share memory; clone it first")
         try:
-            placed = Placed(config.algorithm, self.layout, self.param, given, position=position)
+            placed = Placed(
+                config.algorithm,
+                self.layout,
+                self.param,
+                given,
+                position=position,
+                stepping=grad is not None,
+            )
         except StateError as error:
             remedy = "Mend it, or call reset_state()"
             raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None

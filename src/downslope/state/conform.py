@@ -1,7 +1,6 @@
 """Brings a parameter's state into its layout, whatever a user or a checkpoint left there."""
 
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +11,17 @@ from downslope.state import paging
 from downslope.state.access import decode, encode
 from downslope.state.choice import WEIGHT_STATE_KEYS, stored_keys, stored_quantizer
 from downslope.state.codecs.base import Codec
+from downslope.state.codecs.half import Stochastic
 from downslope.state.layout import ROUNDING_SEED, Layout, Spec
-from downslope.state.tensors import as_real, check_dense, is_dense, is_lazy, same_order
+from downslope.state.seed import checksum, rounding_seed
+from downslope.state.tensors import (
+    as_real,
+    check_dense,
+    is_dense,
+    is_lazy,
+    ordinary_tensors,
+    same_order,
+)
 
 ASIDE = "train_weights"
 """The key of the training weights, while the parameter holds evaluation weights."""
@@ -64,8 +72,11 @@ class Conformed:
     """A parameter's state as its layout wants it. What was given is never changed.
 
     Tensors that fit are kept, unless `copy` is set; the others are converted, and missing ones
-    are made. Keys that the layout does not know pass through. A new rounding seed comes from the
-    parameter's `position` in its group, which is the same on every replica.
+    are made. Keys that the layout does not know pass through.
+
+    A new rounding seed comes from the parameter's `position` in its group. If the state is for a
+    step that is about to be taken (`stepping`), and that is the first, the seed of stochastically
+    rounded weights also takes in their `checksum`. Before then they may still be replaced.
     """
 
     def __init__(
@@ -77,6 +88,8 @@ class Conformed:
         *,
         position: int,
         copy: bool = False,
+        stepping: bool = False,
+        checksum: Callable[[Tensor], int] = checksum,
     ) -> None:
         self._layout, self._param, self._copy = layout, param, copy
         self._done: set[str] = set()
@@ -95,7 +108,12 @@ class Conformed:
         for key, initial in algorithm.scalars.items():
             self._scalar(key, initial)
         if ROUNDING_SEED in layout.tensors:
-            self._scalar(ROUNDING_SEED, zlib.crc32(repr((position, layout.whole_shape)).encode()))
+            seed = self._scalar(ROUNDING_SEED, rounding_seed(position, layout.whole_shape))
+            if stepping and not steps and isinstance(layout.format.weight, Stochastic):
+                fresh = rounding_seed(position, layout.whole_shape, checksum(param))
+                if fresh != seed:
+                    self.state[ROUNDING_SEED] = fresh
+                    self._scalar(ROUNDING_SEED, fresh)
         for key, slot, codec in layout.format.slots:
             self._slot(key, slot, codec, started=steps > 0)
         for key, spec in layout.tensors.items():
@@ -128,7 +146,8 @@ class Conformed:
         if key == "step" and number >= EXACT_COUNT:
             dtype = torch.float64
         if not (is_tensor and value.shape == () and self._fits(value, Spec((), dtype, host=True))):
-            self.state[key] = torch.tensor(number, dtype=dtype, device="cpu")
+            with ordinary_tensors():
+                self.state[key] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
         return number
 
     def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
@@ -182,18 +201,19 @@ class Conformed:
             and self._is_home(tensor, spec)
             and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
             and not is_lazy(tensor)
+            and not tensor.is_inference()
         )
 
     def _allocate(self, spec: Spec) -> Tensor:
         folder = None if spec.host else self._layout.page_folder
         device = "cpu" if spec.host else "meta" if folder else self._param.device
-        if self._follows_param(spec):
-            new = torch.empty_strided(
-                spec.shape, self._param.stride(), dtype=spec.dtype, device=device
-            )
-        else:
-            new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
-        return paging.allocate(new, folder, self._param.device) if folder else new
+        with ordinary_tensors():
+            if self._follows_param(spec):
+                strides = self._param.stride()
+                new = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
+            else:
+                new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
+            return paging.allocate(new, folder, self._param.device) if folder else new
 
     def _adopt(self, key: str, spec: Spec) -> None:
         tensor = checked(key, self.state[key], spec)

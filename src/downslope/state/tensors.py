@@ -1,5 +1,6 @@
 """Questions about one tensor's memory."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +12,17 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def ordinary_tensors() -> AbstractContextManager[Any]:
+    """A block for making state. A tensor from inference mode could not be written outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
 def moved(value: Any, device: torch.device) -> Any:
     """A value of the state, with any tensors in it on `device`."""
     if isinstance(value, list):
         return [moved(item, device) for item in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+    with ordinary_tensors():
+        return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
