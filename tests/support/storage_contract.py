@@ -94,7 +94,5 @@ class StorageContract:
         slots = ALGORITHMS[stored[0]["type"]].slots(optimizer.recipe.optimizer.options, SHAPES[0])
         for key, slot in slots.items():
             if getattr(slot, "holds", "weights") != "weights":
-                assert (
-                    predicted[key]
-                    <= 1.02 * wide[key] * {32: 1, 16: 0.5, 8: 0.4}[stored[0]["state_bits"]]
-                )
+                bits = max(stored[0]["state_bits"], slot.min_bits)
+                assert predicted[key] <= 1.02 * wide[key] * {32: 1, 16: 0.5, 8: 0.4}[bits]

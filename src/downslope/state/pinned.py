@@ -16,7 +16,7 @@ _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 class _Pages(mmap.mmap):
