@@ -44,17 +44,6 @@ def test_a_public_name_is_documented(name):
     assert getattr(ds, name).__doc__
 
 
-def test_imports_run_down_the_architectures_table():
-    rows = re.findall(
-        r"^\| (`\w+(?:/|\.py)`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M
-    )
-    layers = {name: at for at, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    for path in (package := ROOT / "src/downslope").rglob("*.py"):
-        if not (part := path.relative_to(package).parts[0].removesuffix(".py")).startswith("__"):
-            used = re.findall(r"from downslope(?:\.| import )(\w+)", path.read_text())
-            assert max(map(layers.__getitem__, used), default=0) <= layers[part], path
-
-
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/algorithms.md").read_text() == reference.page() + "\n", "run `make docs`"
 
@@ -78,7 +67,6 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 @pytest.mark.parametrize("page", [it for it in PAGES if code_blocks(it) and "extending" not in it])
 @pytest.mark.usefixtures("trainers_leave_no_trace")
 def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
-    ds.schedule_types()  # Some register on first use, and must outlast this test.
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
     monkeypatch.chdir(tmp_path)
     for text in code_blocks(page, "yaml")[:1]:

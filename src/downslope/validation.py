@@ -1,13 +1,9 @@
 """The base of every validated block, and the translation of pydantic's errors into ours."""
 
-import ast
-import inspect
 import re
-import textwrap
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import pairwise
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -77,7 +73,7 @@ class Block(BaseModel):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
-        """Add the fields' docstrings. pydantic would read them at import, which is slow."""
+        """Add the fields' docstrings. `use_attribute_docstrings` would slow the import by half."""
         schema = handler(core_schema)
         options = handler.resolve_ref_schema(schema).get("properties", {})
         for kind in cls.__mro__:
@@ -101,18 +97,12 @@ def _spellings(model: Any, name: str) -> tuple[bool, bool, dict[str, Any]]:
 
 @cache
 def _docstrings(kind: Any) -> dict[str, str]:
-    """The string under each annotated attribute of a class, where its source is at hand."""
-    try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return {}
-    return {
-        ast.unparse(field.target): inspect.cleandoc(str(below.value.value))
-        for field, below in pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign)
-        and isinstance(below, ast.Expr)
-        and isinstance(below.value, ast.Constant)
-    }
+    """The docstrings of a class's attributes, where its source is at hand."""
+    with suppress(ImportError, OSError, TypeError, SyntaxError):
+        from pydantic._internal._docs_extraction import extract_docstrings_from_cls
+
+        return extract_docstrings_from_cls(kind, use_inspect=True)
+    return {}
 
 
 def as_data(value: Any) -> Any:
@@ -208,7 +198,10 @@ def _mismatch(data: Mapping[str, Any], key: str, schema: Any, cause: object) -> 
 
 def brief(value: Any) -> str:
     """A value as it appears in a message."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # Python prints no integer of over 4,300 digits.
+        return "a number too long to print"
     return text if len(text) <= 80 else text[:77] + "..."
 
 

@@ -92,3 +92,8 @@ def test_an_edited_group_is_checked_before_the_step(key, value):
         with pytest.raises(ds.ConfigError, match=rf"param_groups\[1\].{key}"):
             optimizer.step()
         optimizer.param_groups[1][key] = before
+
+
+def test_a_number_too_long_to_print_is_refused_in_a_group():
+    with pytest.raises(ds.ConfigError, match="lr: got a number too long"):
+        ds.SGD([{"params": [torch.ones(1, requires_grad=True)], "lr": 16**5000}])

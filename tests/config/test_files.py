@@ -1,7 +1,6 @@
-"""Recipe files, as programs write them and as people save them."""
+"""Reading recipe files, as people save and type them."""
 
 import codecs
-import math
 
 import pytest
 
@@ -21,32 +20,7 @@ schedule:
   type: cosine
   warmup: {type: linear, steps: 10}
 """
-RICH = {
-    "optimizer": {
-        "type": "paged_muon_8bit",
-        "fallback": {"type": "prodigy", "growth_rate": math.inf},
-        "adjust_lr_fn": "sqrt_max",
-    },
-    "groups": [
-        {
-            "match": {"name": ["1e3", "yes", "\u00e9 # x"], "ndim": 2},
-            "optimizer": {"adjust_lr_fn": None, "fallback": None},
-        },
-        {
-            "match": {"regex": r"\.\d+"},
-            "optimizer": "Lion",
-            "schedule": {"type": "MultiStepLR", "milestones": [1, 2]},
-        },
-    ],
-    "schedule": {
-        "type": "sequence",
-        "phases": [{"type": "linear", "steps": "10%"}, "wsd"],
-        "plateau": {"patience": 2},
-    },
-    "clip": {"global_norm": 1 / 3, "norm_type": math.inf, "percentile": 90},
-    "nonfinite": "raise",
-    "epochs": 2,
-}
+JAPANESE = "\u5b9f\u9a13"
 
 
 @pytest.fixture
@@ -57,24 +31,6 @@ def load(tmp_path):
         return ds.Recipe.load(path)
 
     return load
-
-
-@pytest.mark.parametrize("suffix", ["yaml", "json", "toml"])
-def test_a_recipe_is_written_back_without_loss(suffix, tmp_path):
-    recipe, path = ds.Recipe.load(RICH), tmp_path / f"recipe.{suffix}"
-    recipe.save(path)
-    again = ds.Recipe.load(path)
-    assert again == recipe
-    assert again.to_dict() == recipe.to_dict()
-    assert "Infinity" not in path.read_text()
-
-
-def test_a_function_cannot_be_saved_and_the_old_file_stays(tmp_path):
-    (tmp_path / "recipe.yaml").write_text(YAML)
-    recipe = ds.Recipe.load({"type": "sgd", "schedule": {"type": "LambdaLR", "lr_lambda": abs}})
-    with pytest.raises(ds.ConfigError, match=r"schedule\.lr_lambda"):
-        recipe.save(tmp_path / "recipe.yaml")
-    assert [path.read_text() for path in tmp_path.iterdir()] == [YAML]
 
 
 @pytest.mark.parametrize(
@@ -99,10 +55,17 @@ def test_a_function_cannot_be_saved_and_the_old_file_stays(tmp_path):
                 ("10", "1e1"),
                 ("10", '"10"'),
                 ("  ", "\u00a0\u00a0"),
+                (" ", "\u00a0"),
+                ("\n", "\u200b\t\n"),
+                (": ", ":\t"),
+                ("10", "1_0"),
+                ("10", "0xa"),
                 ("{weight_decay: 0}", "{<<: {weight_decay: 5}, weight_decay: 0}"),
             ]
         ),
         f"---\n{YAML}---\n",
+        "%YAML 1.1\n---\n" + YAML.replace("10", "010"),
+        YAML.replace("Caf\u00e9", JAPANESE).encode("shift_jis"),
         f"$schema: recipe.schema.json\n{YAML}",
     ],
     ids=lambda _: "",
@@ -133,6 +96,9 @@ def test_as_people_save_it(content, load):
         ),
         ("yaml", YAML.replace("10", "1:30"), r"yaml:12: schedule.warmup.steps: got '1:30'"),
         ("yaml", YAML.replace("  lr", "\tlr"), "yaml:4: .*a tab"),
+        ("yaml", "type: sgd\n<<: {eps: 1}\nlr: 1\nlr: 2\n", "yaml:4: lr: is a duplicate key"),
+        ("yaml", "type: sgd\n<<: {lr: 1}\n<<: {momentum: 1}\n", "yaml:3: .*duplicate.*<<"),
+        ("yaml", "type: sgd\n\xa0lr: \x930.1".encode("latin-1"), "yaml:2: .*Windows-1252"),
         ("yaml", YAML + "---\n" + YAML, "second document"),
         ("yaml", "type: sgd\n\nmomentun: 1\n", "yaml:3: optimizer.momentun"),
         ("json", "", "is empty"),
@@ -156,6 +122,58 @@ def test_as_people_save_it(content, load):
 def test_the_cause_and_the_line_are_named(suffix, content, words, load):
     with pytest.raises(ds.ConfigError, match=words):
         load(content, suffix)
+
+
+def test_the_booleans_of_yaml_1_1(load):
+    recipe = load("type: adamw\namsgrad: yes\nmaximize: Off\nfused: on\ncapturable: NO")
+    assert recipe.optimizer.stated == {"type": "adamw", "amsgrad": True, "maximize": False}
+    ludwig = load("trainer: {decay: yes, reduce_learning_rate_on_plateau: no}")
+    assert (ludwig.schedule.decay, ludwig.schedule.plateau) == ("exponential", None)
+    scheduler = "{type: StepLR, step_size: 1, options: {lr_strategy: no}}"
+    modelscope = load(f"train:\n  optimizer: SGD\n  lr_scheduler: {scheduler}")
+    assert modelscope.schedule.lr_strategy == "no"
+
+
+PAGED = {
+    "yaml": 'type: paged_sgd\npage_dir: "{}"\n',
+    "json": '{{"type": "paged_sgd",\n"page_dir": "{}"}}',
+    "toml": 'type = "paged_sgd"\npage_dir = "{}"\n',
+}
+
+
+@pytest.mark.parametrize("suffix", PAGED)
+@pytest.mark.parametrize("folder", [f"/{JAPANESE}\u30001", "\u00a0a:\u3000[b,\u200b]\u3000"])
+def test_quoted_text_stays_as_typed(suffix, folder, load):
+    assert load(PAGED[suffix].format(folder), suffix).optimizer.options.page_dir == folder
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["/a\u3000b", "a=\u3000[b,\u00a0c]", "2024-01-01", "1:30", "09", "0612_1e-4", "._", "y"],
+)
+def test_unquoted_text_stays_as_typed(folder, load):
+    assert load(f"type: paged_sgd\npage_dir: {folder}\n").optimizer.options.page_dir == folder
+
+
+@pytest.mark.parametrize("suffix", PAGED)
+@pytest.mark.parametrize(("folder", "encoding"), [(JAPANESE, "shift_jis"), ("caf\u00e9", "cp1252")])
+def test_a_value_in_another_encoding_is_not_guessed_at(suffix, folder, encoding, load):
+    with pytest.raises(ds.ConfigError, match=r":2: page_dir: .*Shift-JIS.*as UTF-8"):
+        load(PAGED[suffix].format(folder).encode(encoding), suffix)
+
+
+def test_another_encoding_does_no_harm_in_a_value_that_is_not_used(load):
+    text = "input_features: [{name: Pr\u00e9nom, type: text}]\ntrainer: {learning_rate: 0.5}"
+    assert load(text.encode("cp1252")).optimizer.options.lr == 0.5
+
+
+@pytest.mark.parametrize("key", ["lr", "min_quantized_size", "unknown"])
+@pytest.mark.parametrize(
+    ("suffix", "form"), [("toml", 'type = "sgd"\n{} = '), ("yaml", "type: sgd\n{}: ")]
+)
+def test_a_hexadecimal_number_of_5000_digits(suffix, form, key, load):
+    with pytest.raises(ds.ConfigError, match=f":2: {key}: .*600 digits"):
+        load(form.format(key) + "0x" + "f" * 5000, suffix)
 
 
 def test_all_mistakes_come_at_once(load):

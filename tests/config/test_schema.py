@@ -1,6 +1,8 @@
 """The JSON Schema agrees with the validator."""
 
 import json
+import sys
+import types
 
 import jsonschema
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 import downslope as ds
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.settings import Clip, Settings
+from downslope.rules import Options
 from downslope.schedules.plateau import Plateau
 from downslope.schedules.registry import find_schedule
 
@@ -98,6 +101,29 @@ def test_it_is_strict_json_and_describes_every_option():
         "default": 1e-4,
         "description": "",
     }
+
+
+OUTSIDE = """
+class OutsideOptions(Options):
+    lr: float = 0.1
+    "Its own rate."
+"""
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_an_outside_algorithms_docstrings(has_source, tmp_path, monkeypatch):
+    module = types.ModuleType("outside")
+    monkeypatch.setitem(sys.modules, "outside", module)
+    if has_source:
+        module.__file__ = str(tmp_path / "outside.py")
+        (tmp_path / "outside.py").write_text(OUTSIDE)
+    module.Options = Options
+    exec(OUTSIDE, vars(module))
+    outside = type("Outside", (type(ALGORITHMS["sgd"]),), {"options": module.OutsideOptions})
+    monkeypatch.setitem(ALGORITHMS, "outside", outside())
+    options = ds.json_schema()["$defs"]["optimizer.outside"]["properties"]
+    assert options["lr"].get("description") == ("Its own rate." if has_source else None)
+    assert options["maximize"]["description"].startswith("Climb")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Reads and writes recipe files, as YAML, JSON or TOML."""
 
+import io
 import json
 import math
 import re
@@ -8,25 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import yaml
+from typing import Any
 
 from downslope.atomic import replacing
-from downslope.config.text import MOST_DEPTH, TOO_DEEP, read_text
-from downslope.config.yaml_reader import RESOLVERS, Lines, read_yaml
+from downslope.config.limits import MAX_DEPTH, MAX_SIZE, TOO_DEEP
+from downslope.config.yaml_format import Lines, dump_yaml, read_yaml
 from downslope.errors import ConfigError, Problem, choices
 from downslope.errors import Path as Keys
 
 FORMATS = ("yaml", "json", "toml")
-
-
-class Document(NamedTuple):
-    """A file's data, the line of each path in it, and the ambiguities found in reading it."""
-
-    data: Any
-    lines: Lines
-    problems: list[Problem]
 
 
 def format_of(path: Path) -> str:
@@ -35,20 +26,42 @@ def format_of(path: Path) -> str:
     return suffix if suffix in FORMATS else "yaml"
 
 
-def read_file(path: Path) -> Document:
-    """The content of a file."""
-    text = read_text(path)
+def read_text(path: Path) -> str:
+    """A file's text, with U+FFFD for each byte that is not Unicode. Comments may have those."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SIZE + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ConfigError.at((), f"cannot read the file: {reason}. Check the path") from None
+    if len(content) > MAX_SIZE:
+        raise ConfigError.at((), "the file is over 1 MB, which no recipe is; check the path")
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
+
+
+def parse_text(text: str, kind: str) -> tuple[Any, list[Problem]]:
+    """The data in a file's text, and any ambiguities in it."""
     if not text.strip():
         raise ConfigError.at((), "the file is empty; expected a recipe with an optimizer in it")
     if text.lstrip().startswith("```"):
         raise ConfigError.at((), "the file is inside a Markdown fence; remove the ``` lines")
     try:
-        return Document(*_READERS[format_of(path)](text))
+        if kind == "yaml":
+            data, _, problems = read_yaml(text)
+            return data, problems
+        return _read_json(text) if kind == "json" else (_read_toml(text), [])
     except RecursionError:
         raise ConfigError.at((), TOO_DEEP) from None
 
 
-def _read_json(text: str) -> tuple[Any, Lines, list[Problem]]:
+def key_lines(text: str, kind: str) -> Lines:
+    """The line of each path in a text that `parse_text` has read. JSON is nearly always YAML."""
+    with suppress(ConfigError, RecursionError):
+        return dict(_toml_lines(text)) if kind == "toml" else read_yaml(text)[1]
+    return {}
+
+
+def _read_json(text: str) -> tuple[Any, list[Problem]]:
     repeated: list[str] = []
 
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -60,11 +73,10 @@ def _read_json(text: str) -> tuple[Any, Lines, list[Problem]]:
     except ValueError as error:
         line = getattr(error, "lineno", None)
         raise _syntax("JSON", getattr(error, "msg", error), text, line) from None
-    lines: Lines = {}
     problems = [Problem((key,), "is a duplicate key; keep one") for key in repeated]
-    with suppress(ConfigError):  # Python's parser knows no lines, but JSON is nearly always YAML.
-        _, lines, problems = read_yaml(text.replace("\t", " "))
-    return data, lines, problems
+    with suppress(ConfigError, RecursionError):  # The YAML parser can say where they are.
+        problems = problems and (read_yaml(text)[2] or problems)
+    return data, problems
 
 
 def _syntax(name: str, problem: object, text: str, line: int | None) -> ConfigError:
@@ -79,13 +91,13 @@ def _syntax(name: str, problem: object, text: str, line: int | None) -> ConfigEr
     return ConfigError([Problem((), f"this is not valid {name}: {problem}{hint}", line=line)])
 
 
-def _read_toml(text: str) -> tuple[Any, Lines, list[Problem]]:
+def _read_toml(text: str) -> Any:
     if re.search(
-        rf"""(?m)^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MOST_DEPTH}}}""", text
+        rf"""(?m)^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", text
     ):
         raise ConfigError.at((), TOO_DEEP)
     try:
-        return tomllib.loads(text), dict(_toml_lines(text)), []
+        return tomllib.loads(text)
     except ValueError as error:
         found = re.search(r"at line (\d+)", str(error))
         problem = re.sub(
@@ -109,9 +121,6 @@ def _toml_lines(text: str) -> Iterator[tuple[Keys, int]]:
                 path = (*path, counts[path]) if path in counts else path
             table = path if found[1] else table
             yield path, number
-
-
-_READERS = {"yaml": read_yaml, "json": _read_json, "toml": _read_toml}
 
 
 def _writable(value: Any, kind: str, path: Keys = ()) -> Any:
@@ -138,13 +147,7 @@ def dumps(data: dict[str, Any], kind: str) -> str:
         import tomli_w
 
         return tomli_w.dumps(data)
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that our reader would take for a number."""
-
-    yaml_implicit_resolvers = RESOLVERS
+    return dump_yaml(data)
 
 
 def write_file(path: Path, text: str) -> None:

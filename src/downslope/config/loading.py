@@ -11,12 +11,16 @@ from downslope.compat import dialects
 from downslope.compat.builder import at_source_key, longest_prefix
 from downslope.config import presets
 from downslope.config.blocks import parse_block
+from downslope.config.limits import check_size, walk
 from downslope.config.parsing import ParsedRecipe, parse_recipe
-from downslope.config.text import MOST_BYTES, MOST_DEPTH, TOO_DEEP
+from downslope.config.spacing import with_plain_layout
 from downslope.errors import ConfigError, Problem
 from downslope.errors import Path as Keys
 from downslope.schedules.registry import parse_schedule
 from downslope.validation import Problems
+
+_UNDECODED = "\ufffd"
+_NOT_UNICODE = "has text in an encoding such as Windows-1252 or Shift-JIS; save the file as UTF-8"
 
 
 def load(source: Any) -> ParsedRecipe:
@@ -27,26 +31,41 @@ def load(source: Any) -> ParsedRecipe:
     elif is_name or not isinstance(source, str | os.PathLike):
         return _from_data({"optimizer": source} if is_name else source)
 
-    from downslope.config.files import read_file
+    return _from_file(source)
 
-    problems, lines = Problems(), dict[Keys, int]()
+
+def _from_file(source: str | os.PathLike[str]) -> ParsedRecipe:
+    from downslope.config import files  # The parsers are slow to import.
+
+    problems, kind = Problems(), files.format_of(Path(source))
+    text, data = "", None
     with problems.gather():
-        data, lines, problems.found = read_file(Path(source))
-        recipe = _from_data(data)
-    if problems.found:
-        located = [_located(problem, str(source), lines) for problem in problems.found]
-        raise ConfigError(sorted(dict.fromkeys(located), key=lambda problem: problem.line or 0))
-    return recipe
+        text = with_plain_layout(files.read_text(Path(source)))
+        data, problems.found = files.parse_text(text, kind)
+        recipe = _from_data(data, undecoded=_UNDECODED in text)
+    if not problems.found:
+        return recipe
+    lines = {} if data is None else files.key_lines(text, kind)
+    rows = dict(enumerate(text.split("\n"), 1))
+    located = [_located(problem, str(source), lines) for problem in problems.found]
+    for at, problem in enumerate(located):
+        if _UNDECODED in rows.get(problem.line or 0, "") and problem.message != _NOT_UNICODE:
+            located[at] = problem._replace(message=f"{problem.message}. The line {_NOT_UNICODE}")
+    raise ConfigError(sorted(dict.fromkeys(located), key=lambda problem: problem.line or 0))
 
 
-def _from_data(data: Any) -> ParsedRecipe:
+def _from_data(data: Any, *, undecoded: bool = False) -> ParsedRecipe:
     data = _resolved(data)
     imported = dialects.convert(data) if isinstance(data, Mapping) else None
     if imported is None:
+        if undecoded:
+            _check_decoded(data)
         return parse_recipe(data)
     own, native = imported.problems.found, Problems()
     if not own:
         with native.gather():
+            if undecoded:  # Only what is used counts: the rest of the file is the other tool's.
+                _check_decoded(imported.recipe)
             return replace(parse_recipe(imported.recipe), notes=tuple(imported.notes))
     else:  # The recipe is incomplete, but these two blocks can be checked alone.
         for key, parse in (("optimizer", parse_block), ("schedule", parse_schedule)):
@@ -61,7 +80,7 @@ def _resolved(data: Any) -> Any:
     """Data of a safe size, with any OmegaConf containers as plain ones."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is None:
-        _check_size(data)
+        check_size(data)
         return data
 
     def plain(value: Any) -> Any:
@@ -72,24 +91,18 @@ def _resolved(data: Any) -> Any:
         return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
     try:
-        _check_size(data)
+        check_size(data)
         return plain(data)
     except omegaconf.errors.OmegaConfBaseException as error:
         message = f"{str(error).splitlines()[0]}; give it a value"
         raise ConfigError.at(str(error.full_key or "recipe"), message) from None
 
 
-def _check_size(data: Any) -> None:
-    level, count = [data], 0
-    for _ in range(MOST_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, Mapping | list | tuple)]
-        if not containers:
-            return
-        count += sum(map(len, containers))
-        if count > MOST_BYTES:
-            raise ConfigError.at((), "the content has over a million values, which no recipe has")
-        level = [x for it in containers for x in (it.values() if isinstance(it, Mapping) else it)]
-    raise ConfigError.at((), TOO_DEEP)
+def _check_decoded(data: Any) -> None:
+    """Refuse a value with bytes that were not Unicode, as any reading of them would be a guess."""
+    paths = [path for path, value in walk(data) if isinstance(value, str) and _UNDECODED in value]
+    if paths:
+        raise ConfigError(Problem(path, _NOT_UNICODE) for path in paths)
 
 
 def _located(problem: Problem, file: str, lines: Mapping[Keys, int]) -> Problem:

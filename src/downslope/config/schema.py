@@ -1,50 +1,82 @@
 """The JSON Schema of a recipe, for editors to complete and check it with."""
 
 import inspect
+import json
+import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, WithJsonSchema
+from pydantic.json_schema import GenerateJsonSchema
 
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.blocks import spellings
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings
-from downslope.schedules.registry import NESTED, find_schedule, schedule_types
+from downslope.schedules.registry import NESTED, NestedSchedule, find_schedule, schedule_types
 from downslope.validation import Block
 
 Schema = dict[str, Any]
+_LINK = "#/$defs/"
 
 
 def _ref(name: str) -> Schema:
-    return {"$ref": f"#/$defs/{name}"}
+    return {"$ref": _LINK + name}
 
 
-def _or_null(schema: Schema) -> Schema:
-    return {"anyOf": [schema, {"type": "null"}]}
+def _defined(name: str) -> WithJsonSchema:
+    """Stands for one of our definitions, since pydantic refuses a `$ref` that is not its own."""
+    return WithJsonSchema({"title": _LINK + name})
 
 
-def _cleaned(node: Any) -> Any:
-    """A piece of pydantic's schema, without titles and in strict JSON."""
-    if isinstance(node, list | tuple):
-        return list(map(_cleaned, node))
-    if not isinstance(node, dict):
-        return node
-    if node.get("title") == NESTED:
-        return _ref("schedule") | {key: node[key] for key in node.keys() & {"description"}}
-    node = {k: _cleaned(v) for k, v in node.items() if not (k == "title" and isinstance(v, str))}
-    return node | {"default": "inf"} if node.get("default") == float("inf") else node
+class _Rule(Block):
+    model_config = ConfigDict(json_schema_extra={"minProperties": 2})
+
+    match: Annotated[Match, Field(json_schema_extra={"minProperties": 1})]
+    optimizer: Annotated[object, _defined("override")] = Field(default_factory=dict)
+    schedule: NestedSchedule | None = None
+
+
+class _Recipe(Settings):
+    """A downslope recipe."""
+
+    optimizer: Annotated[object, _defined("optimizer")]
+    """What updates the parameters that no rule takes."""
+    groups: list[_Rule] | None = None
+    """The first match wins."""
+    schedule: NestedSchedule | None = None
+    """The rate over the run."""
+    clip: Clip | None = None
+    schema_file: str = Field(default_factory=str, alias="$schema")
+
+
+class _StrictJson(GenerateJsonSchema):
+    """JSON has no infinity, so recipes write it as a word."""
+
+    def float_schema(self, schema: Any) -> Schema:
+        number = super().float_schema(schema)
+        return {"anyOf": [number, {"const": "inf"}]} if schema.get("allow_inf_nan") else number
+
+    def encode_default(self, dft: Any) -> Any:
+        return "inf" if dft == math.inf else super().encode_default(dft)
+
+
+def _linked(node: Schema) -> Schema:
+    """A part of the schema without its title, and with the `$ref` that the title stands for."""
+    title = node.pop("title") if isinstance(node.get("title"), str) else ""
+    name = "schedule" if title == NESTED else title.partition(_LINK)[2]
+    return node | _ref(name) if name else node
 
 
 def _object(model: type[Block], definitions: Schema) -> Schema:
-    schema = _cleaned(model.model_json_schema())
+    text = json.dumps(model.model_json_schema(schema_generator=_StrictJson))
+    schema: Schema = json.loads(text, object_hook=_linked)
     definitions.update(schema.pop("$defs", {}))
-    schema["properties"] = {name: schema["properties"][name] for name in model.offered()}
-    for name, option in schema["properties"].items():
-        if any(getattr(rule, "allow_inf_nan", False) for rule in model.model_fields[name].metadata):
-            about = {key: option.pop(key) for key in ("default", "description")}
-            schema["properties"][name] = {"anyOf": [option, {"const": "inf"}], **about}
-    return dict(schema)
+    for name in model.model_fields.keys() - model.offered():
+        del schema["properties"][name]
+    return schema
 
 
 def _names(names: Iterable[str], *, shorthands: bool = False) -> Schema:
@@ -83,7 +115,8 @@ def _algorithm(name: str, definitions: Schema) -> Schema:
         options[flag] = {"enum": values, "description": "Accepted for torch.optim's sake."}
     if algorithm.fallback:
         about = "The optimizer for all but the hidden matrices."
-        options["fallback"] = _or_null(_ref("override")) | {
+        options["fallback"] = {
+            "anyOf": [_ref("override"), {"type": "null"}],
             "default": algorithm.fallback,
             "description": about,
         }
@@ -134,37 +167,5 @@ def json_schema() -> Schema:
         "then": _names(plain_schedules),
         "else": schedule,
     }
-
-    match = _object(Match, definitions) | {"minProperties": 1}
-    rule = {
-        "type": "object",
-        "properties": {
-            "match": match,
-            "optimizer": _ref("override"),
-            "schedule": _or_null(_ref("schedule")),
-        },
-        "required": ["match"],
-        "minProperties": 2,
-        "additionalProperties": False,
-    }
-    sections = {
-        "optimizer": _ref("optimizer")
-        | {"description": "What updates the parameters that no rule takes."},
-        "groups": {
-            "type": ["array", "null"],
-            "items": rule,
-            "description": "The first match wins.",
-        },
-        "schedule": _or_null(_ref("schedule")) | {"description": "The rate over the run."},
-        "clip": _or_null(_object(Clip, definitions)),
-        "$schema": {"type": "string"},
-    }
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "downslope recipe",
-        "type": "object",
-        "properties": sections | _object(Settings, definitions)["properties"],
-        "required": ["optimizer"],
-        "additionalProperties": False,
-        "$defs": definitions,
-    }
+    about = {"$schema": _StrictJson.schema_dialect, "title": "downslope recipe"}
+    return about | _object(_Recipe, definitions) | {"$defs": definitions}

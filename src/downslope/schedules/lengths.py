@@ -11,7 +11,7 @@ from downslope.validation import Block
 
 Interval = Literal["step", "epoch", "micro_batch"]
 _NUMBER = r"(?:\d{1,15}(?:\.\d*)?|\.\d+)"
-_WITH_UNIT = rf"^({_NUMBER}) *(%|epochs?)$"
+_WITH_UNIT = rf"^({_NUMBER})\s*(%|epochs?)$"
 Length = (
     Annotated[float, Field(ge=0)]
     | Annotated[str, Field(pattern=_WITH_UNIT, examples=["10%", "2 epochs"])]
