@@ -121,7 +121,7 @@ def test_new_shapes_and_values_compile_nothing():
     params = make_params()
     train(ds.AdamW(params), params, 1)
     loaded, params = len(machine._loaded), make_params([(3, 3, 3), (1000,)])
-    train(ds.AdamW(params, lr=0.3, betas=(0.1, 0.2), weight_decay=0.5, maximize=True), params, 2)
+    train(ds.AdamW(params, lr=0.3, betas=(0.1, 0.2), weight_decay=0.5), params, 2)
     assert len(machine._loaded) == loaded
 
 

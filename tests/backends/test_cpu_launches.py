@@ -19,7 +19,8 @@ from downslope.ir.ops import block_max
 
 from support.guards import Guards
 
-SMALL = [(41, rows, columns) for rows in (1, 2, 3, 8, 9, 17) for columns in (1, 2, 7, 8, 9, 16, 33)]
+COLUMNS = 1, 2, 3, 4, 5, 8, 9, 16, 33
+SMALL = [(41, rows, columns) for rows in (1, 2, 3, 4, 8, 9, 17) for columns in COLUMNS]
 LARGE = [
     (1, 700, 301),
     (9000, 3, 3),

@@ -51,9 +51,10 @@ def _operands(program: Program) -> tuple[list[dict[Operand, int]], int]:
             if name in program.stores or (is_sum and dtype not in ("f32", "f64")):
                 raise NotImplementedError(f"{name!r} can only be filled with sums of floats")
             operand[Operand.IS_COLUMN], operand[Operand.IS_SUM] = level is Level.COLUMN, is_sum
-            operand[Operand.ROUTINE] = routines.address("slabs", ("spread", "add")[is_sum], dtype)
+            routine = ("summing", "add") if is_sum else ("spreading", "spread")
+            operand[Operand.ROUTINE] = routines.address(*routine, dtype)
             operand[Operand.TILE_OFFSET] = offset
-            offset += (TILE + 4 * MARGIN) * size
+            offset += (TILE + 2 * MARGIN) * size
         if level > Level.ELEMENT or name in program.indexed:
             operands.append(operand)
     return operands, offset

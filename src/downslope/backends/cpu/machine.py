@@ -15,6 +15,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from downslope.backends import disk_cache
+from downslope.backends.cpu import symbols
 from downslope.backends.cpu.control import ENTRY
 
 _lock = threading.Lock()
@@ -45,14 +46,18 @@ def _cpu() -> tuple[str, str]:
     return name or llvm.get_host_cpu_name(), features
 
 
-def _target_machine() -> Any:
-    """A code generator for this CPU."""
-    name, features = _cpu()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+def target_machine(triple: str, name: str, features: str) -> Any:
+    """A code generator for a system and a CPU, set up for code that is loaded into a process."""
+    target = llvm.Target.from_triple(triple)
     reloc = {"x86": "static", "ppc": "pic"}.get(target.name[:3], "default")
     return target.create_target_machine(
         cpu=name, features=features, opt=3, reloc=reloc, codemodel="jitdefault", jit=True
     )
+
+
+def _this_machine() -> Any:
+    name, features = _cpu()
+    return target_machine(llvm.get_process_triple(), name, features)
 
 
 @cache
@@ -63,8 +68,9 @@ def _toolchain() -> bytes:
     return hashlib.sha256(repr(facts).encode() + sources).digest()
 
 
-def _object_code(text: str) -> bytes:
-    module, machine = llvm.parse_assembly(text), _target_machine()
+def object_code(text: str, machine: Any) -> bytes:
+    """A module's object file."""
+    module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     for function in module.functions:
@@ -75,12 +81,18 @@ def _object_code(text: str) -> bytes:
     tools = llvm.create_pass_builder(machine, tuning)
     tools.getModulePassManager().run(module, tools)
     code: bytes = machine.emit_object(module)
-    # LLVM ends the process when it cannot resolve a symbol, so such code must never be loaded.
-    if any(helper in code for helper in (b"__extendhf", b"__trunc", b"__gnu_")):
-        raise RuntimeError("this CPU has no float16 conversion instructions")
-    if any(prefix in code for prefix in (b"numba_", b"NRT_", b"PyErr_")):
-        raise RuntimeError("the kernel needs Numba's run-time library; unset NUMBA_OPT")
     return code
+
+
+def _load(code: bytes) -> tuple[int, Any]:
+    for name, address in symbols.resolve(code).items():
+        llvm.add_symbol(name, address)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _this_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    if not (address := engine.get_function_address(ENTRY)):
+        raise RuntimeError("the compiled kernel has no entry point")
+    return address, engine
 
 
 def entry_point(description: str, build: Callable[[], str]) -> int:
@@ -93,13 +105,7 @@ def entry_point(description: str, build: Callable[[], str]) -> int:
         if key not in _loaded:
             code = disk_cache.read(key)
             if code is None:
-                code = _object_code(build())
+                code = object_code(build(), _this_machine())
                 disk_cache.write(key, code)
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            address = engine.get_function_address(ENTRY)
-            if not address:
-                raise RuntimeError("the compiled kernel has no entry point")
-            _loaded[key] = address, engine
+            _loaded[key] = _load(code)
         return _loaded[key][0]

@@ -10,9 +10,9 @@ from downslope.ir.graph import BLOCK
 if TYPE_CHECKING:
     from downslope.backends.cpu.words import Word
 
-TILE = 2048
+TILE = 4096
 """Elements whose row and column values lie on the stack at a time."""
-MARGIN = 16
+MARGIN = 32
 """Values past a tile or an accumulator that a whole vector may touch."""
 
 

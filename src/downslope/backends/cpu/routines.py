@@ -14,9 +14,11 @@ ROUTINES = (
     ("indexed", "walk"),
     ("tiles", "walk"),
     ("tiles", "merge"),
-    *(("slabs", name, dtype) for name in ("spread", "add") for dtype in ("f32", "f64")),
+    *(("spreading", "spread", dtype) for dtype in ("f32", "f64")),
+    *(("summing", "add", dtype) for dtype in ("f32", "f64")),
 )
-"""Every routine that is not a program's body, as the arguments of `source`."""
+"""Every routine that is not a program's body, as the arguments of `source`. The tests compile
+each one for all supported systems."""
 
 
 def source(module: str, builder: str, *arguments: object) -> str:

@@ -35,7 +35,7 @@ def plan() -> str:
         f.leave(free - launch[Launch.END])
 
     chunks, task, load, empty = (f.variable(0) for _ in range(4))
-    tasks[0] = 0
+    tasks[0], indexed = 0, spec[Spec.INDEXED] > 0
 
     def add_chunk(tensor: Word, start: Word, stop: Word, cost: Word, room: Word | int) -> None:
         chunk = records.chunk_at(launch, chunks)
@@ -52,21 +52,20 @@ def plan() -> str:
         rows, columns = records.size_of(launch, tensor)
         count = rows * columns
         empty.set(empty + count.equals(0).pick(1, 0))
-        with f.either(spec[Spec.INDEXED] > 0) as (by_index, by_range):
-            with by_index:
+        with f.cases() as case:
+            with case(indexed):
                 parts = ((count + (CHUNK - 1)) // CHUNK).min(_MOST_PARTS)
                 with f.range(0, parts) as part:
                     add_chunk(tensor, part, parts, count // parts, 0)
-            with by_range:
-                length, room = _chunk_size(f, launch, tensor, count)
-                start = f.variable(0)
-                with f.loop() as only_while:
-                    only_while(start < count)
-                    stop = f.variable(count)
-                    with f.when(start + length < count):
-                        stop.set(records.block_start(spec, start + length, columns))
-                    add_chunk(tensor, start, stop, stop - start, room)
-                    start.set(stop)
+            length, room = _chunk_size(f, launch, tensor, count)
+            start = f.variable(0)
+            with f.loop() as only_while:
+                only_while(start < count)
+                stop = f.variable(count)
+                with f.when(start + length < count):
+                    stop.set(records.block_start(spec, start + length, columns))
+                add_chunk(tensor, start, stop, stop - start, room)
+                start.set(stop)
     launch[Launch.CHUNK_COUNT], launch[Launch.EMPTY_TENSORS] = chunks, empty
     launch[Launch.TASK_COUNT], launch[Launch.NEXT_TASK] = task + (load > 0).pick(1, 0), 0
     return f.finish((free - launch[Launch.END]).max(0))

@@ -128,13 +128,31 @@ class Function:
         with control.loop(self.builder) as only_while:
             yield lambda condition: only_while(condition.value)
 
-    def when(self, condition: Word) -> Any:
-        """`if`, as a context."""
-        return self.builder.if_then(condition.value)
+    @contextmanager
+    def when(self, condition: Word) -> Iterator[None]:
+        """`if`."""
+        taken, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(condition.value, taken, after)
+        self.builder.position_at_end(taken)
+        yield
+        if not self.builder.block.is_terminated:
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
 
-    def either(self, condition: Word) -> Any:
-        """`if` and `else`, as a context that gives one context for each."""
-        return self.builder.if_else(condition.value)
+    @contextmanager
+    def cases(self) -> Iterator[Callable[[Word], Any]]:
+        """`if` and `elif`: it gives a `when` that then skips the rest, which is thus the `else`."""
+        after = self.builder.append_basic_block()
+
+        @contextmanager
+        def case(condition: Word) -> Iterator[None]:
+            with self.when(condition):
+                yield
+                self.builder.branch(after)
+
+        yield case
+        self.builder.branch(after)
+        self.builder.position_at_end(after)
 
     def leave(self, result: Word | int = 0) -> None:
         """`return`."""
