@@ -53,7 +53,7 @@ class Block(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+    def _normalize(cls, value: Any, info: ValidationInfo) -> Any:
         kind = type(value)
         if kind in _NUMBERS_AND_NULL:  # This runs at every step in which an option changed.
             return value

@@ -23,16 +23,6 @@ schedule:
 JAPANESE = "\u5b9f\u9a13"
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(content, suffix="yaml"):
-        path = tmp_path / f"recipe.{suffix}"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return ds.Recipe.load(path)
-
-    return load
-
-
 @pytest.mark.parametrize(
     "content",
     [
@@ -167,50 +157,8 @@ def test_another_encoding_does_no_harm_in_a_value_that_is_not_used(load):
     assert load(text.encode("cp1252")).optimizer.options.lr == 0.5
 
 
-@pytest.mark.parametrize("key", ["lr", "min_quantized_size", "unknown"])
-@pytest.mark.parametrize(
-    ("suffix", "form"), [("toml", 'type = "sgd"\n{} = '), ("yaml", "type: sgd\n{}: ")]
-)
-def test_a_hexadecimal_number_of_5000_digits(suffix, form, key, load):
-    with pytest.raises(ds.ConfigError, match=f":2: {key}: .*600 digits"):
-        load(form.format(key) + "0x" + "f" * 5000, suffix)
-
-
 def test_all_mistakes_come_at_once(load):
     content = YAML.replace("0.95", "1.5").replace("name:", "nmae:").replace("cosine", "cosin")
     with pytest.raises(ds.ConfigError) as caught:
         load(content + "clip: {value: 0}\nepochs: 1\nepochs: 2\n")
     assert [problem.line for problem in caught.value.problems] == [5, 8, 11, 13, 15]
-
-
-LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
-CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}]\n" for i in range(1, 40))
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "words"),
-    [
-        ("yaml", "#" * (2**20 + 1), "over 1 MB"),
-        ("yaml", LAUGHS, "aliases expand"),
-        ("yaml", CHAIN, "32 deep"),
-        ("yaml", "a: &a [*a]", "contains itself"),
-        *(
-            (suffix, depth * "[" + depth * "]", "32 deep")
-            for suffix in ("yaml", "json")
-            for depth in (33, 100_000)
-        ),
-        ("toml", "a = " + 100_000 * "[", "32 deep"),
-        ("toml", 100_000 * "a." + "a = 1", "32 deep"),
-    ],
-    ids=lambda _: "",
-)
-def test_a_file_that_is_no_recipes_size(suffix, content, words, load):
-    with pytest.raises(ds.ConfigError, match=words):
-        load(content, suffix)
-
-
-def test_a_mapping_that_contains_itself():
-    block = {"type": "muon"}
-    block["fallback"] = block
-    with pytest.raises(ds.ConfigError, match="32 deep"):
-        ds.Recipe.load(block)

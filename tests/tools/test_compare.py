@@ -1,10 +1,8 @@
-"""Comparisons, the range test and the presets."""
+"""Comparisons of recipes, their reports and their command."""
 
 import copy
 import itertools
 import json
-import math
-import random
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -16,50 +14,13 @@ from click.testing import CliRunner
 from torch import nn
 
 import downslope as ds
-from downslope.config import presets
 from downslope.tools.cli.main import main
 from downslope.tools.compare import runs
 from downslope.tools.compare.sweep import scaled
 
-from support.helpers import assert_equal
+from support.comparing import SGD, compare, make_task
 
 pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
-SGD = {"type": "sgd", "lr": 0.05}
-
-
-def make_task(**changes):
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(96, 6, generator=generator)
-    data = torch.utils.data.TensorDataset(x, x[:, :2] * x[:, 2:4])
-    parts = {
-        "model": nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.1), nn.ReLU(), nn.Linear(16, 2)),
-        "data": torch.utils.data.DataLoader(data, 16, shuffle=True, generator=generator),
-        "loss": lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
-        "held_out": [data[:32], data[32:64]],
-    }
-    return ds.Task(**parts | changes)
-
-
-def compare(recipes, task=None, **options):
-    defaults = {"steps": 12, "evaluations": 3, "output": None, "progress": False}
-    return ds.compare(recipes, task or make_task(), **defaults | options)
-
-
-@pytest.fixture
-def untouched():
-    """A task whose model, gradients and generators must be as they were when the test ends."""
-    task = make_task()
-    task.loss(task.model, task.held_out[0]).backward()
-    task.model.eval()
-
-    def look():
-        grads = [param.grad for param in task.model.parameters()]
-        generators = torch.get_rng_state(), task.data.generator.get_state()
-        return task.model.state_dict(), grads, generators, random.getstate(), task.model.training
-
-    before = copy.deepcopy(look())
-    yield task
-    assert_equal(look(), before)
 
 
 def test_a_run_is_what_a_plain_loop_gives():
@@ -221,24 +182,3 @@ def test_the_command(tmp_path, monkeypatch):
     for bad in (["--task", "mine.py:other"], ["--task", "mine.py"], ["--sweep", "a"]):
         assert run("adamw", *bad).exit_code == 2
     assert "Did you mean 'preset:pretrain'" in run("preset:pretraining").stderr
-
-
-def test_the_range_test_finds_where_a_bowl_diverges_and_changes_nothing(untouched):
-    """Gradient descent on 50 * w**2 is best at a rate of 0.01, and diverges above 0.02."""
-    bowl = nn.ParameterDict({"weight": nn.Parameter(torch.ones(1, dtype=torch.float64))})
-    task = ds.Task(bowl, [0], lambda model, _: 50 * model.weight.square().sum())
-    found = ds.range_test(SGD | {"schedule": "cosine"}, task, low=1e-4, high=10, steps=51)
-    assert found.rates[:11:10] == pytest.approx([1e-4, 1e-3])
-    assert 0.02 < found.rates[-1] < 5
-    assert 0.001 < found.suggestion < 0.003
-    assert bowl.weight.item() == 1
-    assert all(map(math.isfinite, ds.range_test("muon", untouched, steps=9).losses))
-
-
-@pytest.mark.parametrize("name", presets.summaries())
-def test_a_preset_trains_and_converts(name):
-    (run,) = compare([name], sweep=[1], steps=30).runs
-    assert run.losses[-1] < run.losses[0]
-    printed = CliRunner().invoke(main, ["convert", name]).stdout
-    assert ds.Recipe.load(yaml.safe_load(printed)) == ds.Recipe.load(name)
-    assert name in CliRunner().invoke(main, ["list"]).stdout

@@ -16,7 +16,7 @@ from downslope.validation import Problems, brief, is_null, validate
 
 @dataclass(frozen=True)
 class OptimizerBlock:
-    """A checked block. `given` has its stated and inherited options, under their proper names."""
+    """A checked block. `given` has its stated and inherited options, by their canonical names."""
 
     type: str
     given: dict[str, Any]
@@ -38,7 +38,7 @@ class OptimizerBlock:
 
 
 def spellings(algorithm: Algorithm[Any]) -> dict[str, str]:
-    """Each other spelling of an option, with its proper name."""
+    """Each alias of an option, with its canonical name."""
     return {"learning_rate": "lr", **algorithm.aliases}
 
 

@@ -26,7 +26,7 @@ class Route(NamedTuple):
 
 
 class RoutedGroup(NamedTuple):
-    """Parameters that go the same way, and so make one group."""
+    """Parameters with the same rule and algorithm, which make one group."""
 
     block: OptimizerBlock
     routes: list[Route]
@@ -92,7 +92,7 @@ class Router:
         for at in (
             at for at, is_fallback in list(buckets) if is_fallback and (at, False) not in buckets
         ):
-            # Nothing here stayed with the first algorithm, so the options are the fallback's.
+            # Every parameter went to the fallback, so the options apply to that.
             stated = given.block.stated if at < 0 else rules[at].optimizer
             if "type" not in stated:
                 options = {key: stated[key] for key in stated if key != "fallback"}

@@ -1,4 +1,4 @@
-"""A schedule on a run, and the plain values that tell how far along it a group is."""
+"""A schedule bound to a run's length, and the group keys that hold its position."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ BASE, STEP = "initial_lr", "schedule_step"
 
 
 class BoundSchedule:
-    """Gives the point of any step, for any base rate."""
+    """Gives the rate and momentum of any step, for any base rate."""
 
     def __init__(self, schedule: Schedule, run: RunLength, path: Path) -> None:
         self.schedule, self.span = schedule, Span(run, schedule.interval, path)

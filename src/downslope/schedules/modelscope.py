@@ -1,4 +1,4 @@
-"""The two ways in which ModelScope steps a scheduler that no `interval` stands for."""
+"""ModelScope's two stepping strategies that no `interval` can express."""
 
 from dataclasses import replace
 from typing import Literal

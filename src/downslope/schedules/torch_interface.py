@@ -53,7 +53,7 @@ class PassiveScheduler(_BaseScheduler):
         return int(self.optimizer.param_groups[0].get(STEP, 0))
 
     def step(self, epoch: Any = None) -> None:
-        """Does nothing: the optimizer moves its own schedule."""
+        """Does nothing: the optimizer advances its own schedule."""
 
     def state_dict(self) -> dict[str, Any]:
         """Empty: the optimizer's checkpoint has the schedule's position."""
@@ -88,7 +88,7 @@ class ScheduleLR(_BaseScheduler):
         self._progress = own
 
     def step(self, epoch: None = None) -> None:  # type: ignore[override]
-        """Move on by one optimizer step."""
+        """Advance by one optimizer step."""
         if epoch is not None:
             raise ConfigError.at("step", "takes no argument; give a metric to observe()")
         self._set_progress([entry | {STEP: entry[STEP] + 1} for entry in self._progress])

@@ -124,7 +124,7 @@ def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_j
     Whether the rules under `groups` match anything is only known with the model.
     """
     recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
-    # Lengths may still come from the training script, so stand-ins serve to try the schedules.
+    # Lengths may still come from the training script, so the schedules are tried on dummy ones.
     known = recipe.settings
     rates(recipe.with_length(known.total_steps or 1000, known.steps_per_epoch or 100), [0, 1])
     notes = list(recipe.notes)

@@ -46,9 +46,9 @@ def _named(recipes: Any) -> dict[str, Recipe]:
 
 
 def _dry_run(task: Task, recipe: Recipe, steps: int) -> list[Any]:
-    """Two steps that count for nothing, so that mistakes show and kernels compile beforehand.
+    """Two untimed steps, to raise any errors and compile the kernels before the real runs.
 
-    Returns the rates that they leave.
+    Returns each group's rate after them.
     """
     with tasks.seeded(0, task.data):
         loop, batches = TrainingLoop(task, recipe, steps), tasks.batches(task, 0)
@@ -59,7 +59,7 @@ def _dry_run(task: Task, recipe: Recipe, steps: int) -> list[Any]:
 
 
 def _factors(task: Task, name: str, recipe: Recipe, settings: _Settings) -> list[float]:
-    """A recipe that has no rate runs once."""
+    """The factors to multiply a recipe's rates by. One without a rate runs once."""
     if any(plateau.mode == "max" for plateau in plateaus(recipe)):
         message = "has a plateau of mode max, but it would watch the held-out loss; use min"
         raise ConfigError.at(("recipes", name), message)
@@ -83,7 +83,7 @@ def _config(task: Task, settings: _Settings) -> dict[str, Any]:
         first = {"first_batch": tasks.checksum(next(tasks.batches(task, 0)))}
     loss = tasks.held_out_loss(task, model)
     if not abs(loss) < float("inf"):
-        raise ConfigError.at("loss", f"is {loss} before any step; mend the model or the data")
+        raise ConfigError.at("loss", f"is {loss} before any step; fix the model or the data")
     return {
         "length": settings.steps,
         "number_of_evaluations": settings.evaluations,
@@ -153,7 +153,7 @@ def compare(
             bar.set_description(f"{run.name} {run.rate}, seed {run.seed}")
             cached = [it for it in earlier if (it.recipe, it.seed) == (run.recipe, run.seed)]
             earlier = [it for it in earlier if it not in cached]
-            # One that failed may have met a passing trouble, such as a full GPU.
+            # A failed run is repeated, since its error may have been transient, such as OOM.
             if cached and not (cached[0].failure or "").startswith("failed"):
                 run = replace(cached[0], name=run.name, factor=run.factor)
             else:

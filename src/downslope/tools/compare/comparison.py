@@ -90,7 +90,7 @@ class Comparison:
 
     @property
     def winner(self) -> Recipe | None:
-        """The best recipe at its best rate, or None if no run came to its end."""
+        """The best recipe at its best rate, or None if no run finished."""
         return next((entry.recipe for entry in self.ranking() if not entry.failure), None)
 
     def note(self, best: Entry) -> str:

@@ -1,4 +1,4 @@
-"""Raises the rate step by step, until the loss rises too."""
+"""The learning-rate range test: raises the rate at each step, until the loss diverges."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from downslope.tools.compare.runs import TrainingLoop
 from downslope.tools.compare.task import Task
 from downslope.validation import Block, validate
 
-_REACH = 2
+_SMOOTHING_RADIUS = 2
 """Smoothing takes a median over this many steps on either side, which has no lag."""
 
 
@@ -78,5 +78,8 @@ def range_test(
     after = losses[1:]  # A step's loss is only known at the next one.
     return RangeTest(
         [span.low * growth**at for at in range(len(after))],
-        [median(after[max(0, at - _REACH) : at + _REACH + 1]) for at in range(len(after))],
+        [
+            median(after[max(0, at - _SMOOTHING_RADIUS) : at + _SMOOTHING_RADIUS + 1])
+            for at in range(len(after))
+        ],
     )

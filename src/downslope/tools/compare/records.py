@@ -1,4 +1,4 @@
-"""The JSON file of a comparison, which also lets an interrupted one go on."""
+"""The JSON file of a comparison, which also lets an interrupted one resume."""
 
 import json
 import math

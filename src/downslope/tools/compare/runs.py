@@ -48,7 +48,7 @@ class Run:
 
 
 class TrainingLoop:
-    """A model and its optimizer, stepped by the clock."""
+    """A model and its optimizer, with each step timed."""
 
     def __init__(self, task: Task, recipe: Recipe, steps: int) -> None:
         self._task, self._accumulated = task, recipe.accumulation_steps

@@ -1,4 +1,4 @@
-"""What recipes are tried on, and how each try gets the same start and the same batches."""
+"""The model, data and loss of a comparison, seeded so that all runs get the same batches."""
 
 import copy
 import random
@@ -28,7 +28,7 @@ class Task:
     loss: Callable[[Any, Any], Tensor]
     """From the model and one batch to the loss. It moves the batch to the model's device."""
     held_out: Iterable[Any] = ()
-    """The batches whose mean loss judges a run."""
+    """The batches whose mean loss ranks a run."""
 
     def __post_init__(self) -> None:
         expected = {
@@ -68,8 +68,8 @@ def seeded(seed: int, data: object) -> Iterator[None]:
     python, numpy, own = random.getstate(), np.random.get_state(), [*map(copy.deepcopy, generators)]
     with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
         try:
-            for sow in (random.seed, np.random.seed, torch.manual_seed):
-                sow(seed)
+            for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+                set_seed(seed)
             for generator in generators:
                 generator.manual_seed(seed)
             yield
@@ -81,7 +81,7 @@ def seeded(seed: int, data: object) -> Iterator[None]:
 
 
 def fresh_model(task: Task) -> nn.Module:
-    """A model of the run's own, in training mode. Parts that were kept out of that stay out."""
+    """A copy of the model in training mode. Submodules that were set to eval mode stay so."""
     model = copy.deepcopy(task.model if isinstance(task.model, nn.Module) else task.model())
     if not isinstance(model, nn.Module):
         raise ConfigError.at("model", f"returned {brief(model)}; expected a module")
@@ -116,7 +116,7 @@ def held_out_loss(task: Task, model: nn.Module) -> float:
     for module, training in modes.items():
         module.train(training)
     if not losses:
-        raise ConfigError.at("held_out", "has no batches; give some, to judge the runs by")
+        raise ConfigError.at("held_out", "has no batches; give some, to rank the runs by")
     return sum(losses) / len(losses)
 
 
