@@ -10,7 +10,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist loadgroup
 
 test-full: .venv/dev.installed
 	$(BIN)/pytest -q -n auto -m full

@@ -43,7 +43,7 @@ def test_cutting_and_joining_loses_nothing(name, dtype, bits):
 @pytest.mark.parametrize("name", [name for name in ELEMENTWISE if name != "prodigy"])
 @pytest.mark.parametrize("bits", [32, 8])
 def test_a_shard_steps_as_its_piece_of_the_whole(name, bits):
-    """Prodigy needs the other ranks' sums, so test_distributed.py has it."""
+    """Prodigy needs the other ranks' sums, so tests/distributed has it."""
     params, recipe = (
         make_params(SHAPES),
         fullest(name) | {"min_quantized_size": 9, "backend": "torch"},

@@ -2,8 +2,12 @@
 
 import datetime
 import os
+import tempfile
 import time
+import traceback
+from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -11,27 +15,71 @@ from torch import nn
 
 from downslope.distributed.sharding import Sharding, whole
 
+ON_ONE_WORKER = pytest.mark.xdist_group("ranks")
+"""With `--dist loadgroup`, keeps each of pytest's workers from starting ranks of its own."""
 
-def _enter(rank, world_size, folder, function, args):
+
+def _serve(rank, world_size, path, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
-    store = dist.FileStore(os.path.join(folder, f"store{world_size}"), world_size)
-    limit = datetime.timedelta(seconds=120)
+    store, limit = dist.FileStore(path, world_size), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=limit)
-    function(*args)
-    dist.barrier()
-    dist.destroy_process_group()
+    while True:
+        try:
+            function, args, options = pipe.recv()
+            function(*args, **options)
+            dist.barrier()
+        except BaseException:  # pytest's own failures are not Exceptions.
+            pipe.send(f"rank {rank} failed:\n{traceback.format_exc()}")
+        else:
+            pipe.send(None)
 
 
-def launch(world_size, folder, function, *args):
-    context = mp.spawn(_enter, (world_size, str(folder), function, args), world_size, join=False)
-    end = time.monotonic() + 400
-    try:
-        while not context.join(1):
-            assert time.monotonic() < end, "the ranks hang"
-    finally:
-        for process in context.processes:
+class Ranks:
+    """Processes that run one function after another. After a failure, new ones take over."""
+
+    def __init__(self, world_size, folder):
+        self._world_size, self._folder, self._processes = world_size, folder, {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stop()
+
+    def _start(self):
+        context = mp.get_context("spawn")
+        store = os.path.join(tempfile.mkdtemp(dir=self._folder), "store")
+        for rank in range(self._world_size):
+            ours, theirs = context.Pipe()
+            args = rank, self._world_size, store, theirs
+            self._processes[ours] = context.Process(target=_serve, args=args, daemon=True)
+            self._processes[ours].start()
+            theirs.close()
+
+    def _stop(self):
+        while self._processes:
+            _, process = self._processes.popitem()
             process.kill()
+            process.join()
+
+    def run(self, function, /, *args, **options):
+        """Call a module's function on every rank, and fail if it fails on any."""
+        if not self._processes:
+            self._start()
+        try:
+            busy, end = set(self._processes), time.monotonic() + 400
+            for pipe in busy:
+                pipe.send((function, args, options))
+            while busy:
+                done = wait(busy, end - time.monotonic())
+                assert done, "the ranks hang"
+                failures = [failure for pipe in done if (failure := pipe.recv())]
+                assert not failures, "\n".join(failures)
+                busy.difference_update(done)
+        except BaseException:
+            self._stop()  # The others may be waiting in a collective.
+            raise
 
 
 def make_model(dtype=torch.float32):

@@ -1,0 +1,93 @@
+"""Every algorithm and storage form, sharded, against one process."""
+
+import pytest
+import torch
+
+import downslope as ds
+
+from support.helpers import KERNEL_TYPES, assert_equal
+from support.ranks import ON_ONE_WORKER, feed, make_model
+from support.sharded import (
+    MIXED,
+    NARROW,
+    by_columns,
+    compare,
+    fsdp,
+    recipe_of,
+    unsharded,
+)
+
+pytestmark = ON_ONE_WORKER
+
+
+@pytest.mark.parametrize("name", KERNEL_TYPES)
+@pytest.mark.parametrize("shard", [fsdp, by_columns])
+def test_shards_match_one_process(ranks, name, shard):
+    ranks.run(compare, recipe_of(name), shard)
+
+
+@pytest.mark.parametrize("name", KERNEL_TYPES)
+def test_zero_matches_one_process(ranks, name):
+    ranks.run(compare, recipe_of(name), unsharded, make=ds.zero)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"type": "prodigy", "slice_p": 4, "d0": 1e-3, "weight_decay": 0.1, "decouple": False},
+        {"type": "adamw", "clip": {"global_norm": 1.0, "norm_type": "inf", "tensor_norm": 5.0}},
+    ],
+    ids=["sampled slots", "infinity norm"],
+)
+@pytest.mark.parametrize("shard", [fsdp, by_columns])
+def test_options_that_span_shards(ranks, recipe, shard):
+    ranks.run(compare, recipe, shard)
+
+
+@pytest.mark.parametrize("name", KERNEL_TYPES)
+def test_narrow_storage_matches_one_process(three_ranks, name):
+    """Shards of whole rows draw the same noise, so only a last bit of a sum can flip a rounding."""
+    recipe = recipe_of(name) | NARROW | {"backend": "torch"}
+    recipe |= {"d0": 1e-3} if name == "prodigy" else {}
+    three_ranks.run(compare, recipe, fsdp, torch.float32, 0.01, steps=4)
+    at, roundings = KERNEL_TYPES.index(name), ["stochastic", "kahan", "master", "nearest"]
+    half = recipe | {"state_bits": (32, 16, 8)[at % 3], "rounding": roundings[at % 4]}
+    dtype = (torch.bfloat16, torch.float16)[at // 4 % 2]
+    three_ranks.run(compare, half, fsdp, dtype, 0.01, steps=4)
+
+
+ROWS_OR_ZERO = pytest.mark.parametrize(("shard", "make"), [(fsdp, ds.build), (unsharded, ds.zero)])
+
+
+@ROWS_OR_ZERO
+def test_paged_8_bit_adamw_on_bfloat16_gives_the_same_bits(three_ranks, shard, make, tmp_path):
+    recipe = {"type": "adamw", **NARROW, "paged": True, "page_dir": tmp_path}
+    three_ranks.run(compare, recipe, shard, torch.bfloat16, 0, make)
+
+
+@ROWS_OR_ZERO
+def test_a_mixture_of_algorithms(three_ranks, shard, make):
+    three_ranks.run(compare, MIXED, shard, torch.float32, 0.01, make)
+
+
+def column_shards_keep_16_bits():
+    cut = compare({"type": "adamw", **NARROW}, by_columns, torch.float32, 0.05)
+    assert [row.storage for row in cut.explain().rows][:3] == ["8-bit", "bfloat16", "bfloat16"]
+
+
+def test_column_shards_keep_16_bits(three_ranks):
+    three_ranks.run(column_shards_keep_16_bits)
+
+
+def seeds_are_those_of_one_process(shard):
+    seeds = []
+    for model in (make_model(torch.bfloat16), shard(make_model(torch.bfloat16))):
+        optimizer = ds.AdamW(model)
+        feed(optimizer, model, range(1))
+        seeds.append([optimizer.state[param]["rounding_seed"] for param in model.parameters()])
+    assert_equal(*seeds)
+
+
+@pytest.mark.parametrize("shard", [fsdp, by_columns])
+def test_rounding_seeds_are_those_of_one_process(ranks, shard):
+    ranks.run(seeds_are_those_of_one_process, shard)
