@@ -28,6 +28,7 @@ class Nibbles(Codec):
         return (
             Buffer(f"{key}_nibbles", torch.uint8, weights=2),
             Buffer(f"{key}_unit", torch.float32, weights=BLOCK, per_block=True),
+            Buffer(f"{key}_spare", torch.int8, weights=BLOCK, per_block=True, optional=True),
         )
 
     def load(self, graph, key):
@@ -38,6 +39,7 @@ class Nibbles(Codec):
         unit = block_max(abs(value).view("i32")).view("f32") / 7
         graph.store(f"{key}_nibbles", "u8", (value / unit + 7.5).to("i32"))
         graph.store(f"{key}_unit", "f32", unit, Level.BLOCK)
+        graph.store(f"{key}_spare", "i8", unit.view("i32") & 1, Level.BLOCK)
 
 
 class PackingKernel(TorchKernel):
@@ -55,14 +57,18 @@ class PackingKernel(TorchKernel):
 def use_nibbles(monkeypatch):
     """From the call on, signed slots that ask for 8 bits get nibbles, where those fit."""
 
+    def forget():
+        layout._layout.cache_clear()
+        choice.stored_keys.cache_clear()
+
     def use():
         table = {8: {"signed": Nibbles()}, 9: choice.QUANTIZERS[8]}
         monkeypatch.setattr(choice, "QUANTIZERS", table)
         monkeypatch.setattr(access, "TorchKernel", PackingKernel)
-        layout._layout.cache_clear()
+        forget()
 
     yield use
-    layout._layout.cache_clear()
+    forget()
 
 
 def build(bits, shape=SHAPE):
@@ -90,16 +96,20 @@ def packed(request, use_nibbles):
 def test_the_layout_and_memory_follow_the_declaration(packed):
     assert packed.state_dict()["state"][0]["exp_avg_nibbles"].shape == (3, 17)
     assert packed.memory() == build(8).memory()
-    assert packed.memory()["exp_avg"] == 3 * 17 + 3 * 4
+    assert packed.memory()["exp_avg"] == 3 * (17 + 4 + 1)
     assert packed.explain().rows[0].storage == "nibbles + 8-bit"
     assert build(8, (3, 35)).explain().rows[0].storage == "8-bit"
 
 
-def test_it_converts_back_and_a_missing_buffer_is_refused(packed):
+def test_it_converts_back_and_only_an_optional_buffer_may_be_missing(packed):
     saved, wide = through_a_file(packed.state_dict()), build(32)
     wide.load_state_dict(saved, convert=True)
     assert_equal(first_moment(wide), first_moment(packed))
     assert wide.memory().keys() == {"step", "exp_avg", "exp_avg_sq"}
+    del saved["state"][0]["exp_avg_spare"]
+    resumed = build(8)
+    resumed.load_state_dict(saved)
+    torch.testing.assert_close(first_moment(resumed), first_moment(packed))
     del saved["state"][0]["exp_avg_unit"]
     with pytest.raises(ds.CheckpointError, match="exp_avg_unit"):
         build(8).load_state_dict(saved)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -78,9 +79,10 @@ def _quantizers() -> Iterator[Codec]:
     return (codec for codecs in QUANTIZERS.values() for codec in codecs.values())
 
 
-def stored_keys(key: str) -> set[str]:
+@lru_cache(256)
+def stored_keys(key: str) -> frozenset[str]:
     """Every key that a slot may have in a state, whatever its width."""
-    return {key, *(name for codec in _quantizers() for name in codec.keys(key))}
+    return frozenset([key, *(name for codec in _quantizers() for name in codec.keys(key))])
 
 
 def stored_quantizer(state: Mapping[str, Any], key: str, slot: Slot) -> Codec | None:

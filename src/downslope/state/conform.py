@@ -59,9 +59,16 @@ def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) 
         return checked(key, real, Spec(shape, torch.float32))
     if (codec := stored_quantizer(state, key, slot)) is None:
         return None
-    declared = codec.buffers(key)
-    buffers = {it.key: checked(it.key, state.get(it.key), Spec.of(it, shape)) for it in declared}
-    return decode(codec, key, buffers, shape, buffers[declared[0].key].device)
+    specs = {it.key: Spec.of(it, shape) for it in codec.buffers(key)}
+    buffers = {
+        name: checked(name, state.get(name), spec)
+        for name, spec in specs.items()
+        if name in state or not spec.optional
+    }
+    codes = next(iter(buffers.values()))
+    for name in specs.keys() - buffers.keys():
+        buffers[name] = codes.new_zeros(specs[name].shape, dtype=specs[name].dtype)
+    return decode(codec, key, buffers, shape, codes.device)
 
 
 def _is_like(value: object, spec: Spec) -> bool:
@@ -154,7 +161,7 @@ class Conformed:
         """Fill a slot, unless it is there in the right form."""
         state, shape = self.state, self._layout.slot_shape(slot)
         names = codec.keys(key)
-        present = stored_keys(key) & state.keys()
+        present = stored_keys(key).intersection(state)
         if not present:
             self.new.add(key)
         values: Tensor | None
@@ -165,7 +172,7 @@ class Conformed:
         elif present == set(names) and _is_like(state[names[0]], self._layout.tensors[names[0]]):
             return
         else:
-            values = slot_values(state, key, slot, self._layout)
+            values = slot_values(state, key, slot, self._layout) if present else None
         if values is None and slot.initial:
             values = torch.full(
                 shape, slot.initial, dtype=self._layout.format.compute, device=self._param.device

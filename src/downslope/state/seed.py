@@ -6,14 +6,16 @@ the same few weights would round away each time, and the rest would never move.
 
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from downslope.state.codecs.base import Shape
 
-_PIECE = 2**20
+_PIECE = 2**19
 """Weights hashed at a time, which bounds the temporaries."""
+_MOST_CACHED = 2**12
 
 
 def rounding_seed(position: int, shape: Shape, checksum: int | None = None) -> int:
@@ -39,8 +41,9 @@ def _checksum(bits: Tensor, starts: Sequence[int]) -> Tensor:
         later = [start + head.shape[dim] * (at == dim) for at, start in enumerate(starts)]
         return _checksum(head, starts) + _checksum(tail, later)
     for dim, start in reversed(list(enumerate(starts))):
-        factors = _odd_factors(dim, start, bits.shape[dim], bits.device)
-        bits = (bits * factors).sum(-1, dtype=torch.int32)
+        make = _cached_factors if bits.shape[dim] <= _MOST_CACHED else _odd_factors
+        factors = make(dim, start, bits.shape[dim], bits.device)
+        bits = bits.int().mul_(factors).sum(-1, dtype=torch.int32)
     return bits
 
 
@@ -48,3 +51,6 @@ def _odd_factors(dim: int, start: int, count: int, device: torch.device) -> Tens
     x = torch.arange(count, dtype=torch.int32, device=device)
     x = x.add_((start + (dim + 1) * 0x3C6EF372) % 2**32 - 2**31).mul_(0x7FEB352D)
     return x.bitwise_xor_(x >> 15).mul_(0x2C1B3C6D).bitwise_or_(1)
+
+
+_cached_factors = lru_cache(64)(_odd_factors)
