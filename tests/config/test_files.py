@@ -139,7 +139,7 @@ def test_quoted_text_stays_as_typed(suffix, folder, load):
 
 @pytest.mark.parametrize(
     "folder",
-    ["/a\u3000b", "a=\u3000[b,\u00a0c]", "2024-01-01", "1:30", "09", "0612_1e-4", "._", "y"],
+    ["/a\u3000b", "a=\u3000[b,\u00a0c]", "2024-01-01", "1:30", "09", "0612_1e-4", "._", "-_", "y"],
 )
 def test_unquoted_text_stays_as_typed(folder, load):
     assert load(f"type: paged_sgd\npage_dir: {folder}\n").optimizer.options.page_dir == folder

@@ -16,7 +16,7 @@ from downslope.errors import ConfigError, Path, Problem
 Lines = dict[Path, int]
 _TAG = "tag:yaml.org,2002:"
 _YAML_1_1 = VersionedResolver((1, 1))
-_NO_NUMBER = re.compile(r"[-+\d.]+_[\d_.]*[eE].*|\._.*")  # Such as a folder named 0612_1e-4.
+_NO_NUMBER = re.compile(r"[-+\d.]+_[\d_.]*[eE].*|[-+.]+_.*")  # Such as a folder named 0612_1e-4.
 
 
 class _Resolver(VersionedResolver):
