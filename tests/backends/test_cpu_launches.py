@@ -171,6 +171,35 @@ def test_indexed_rows_are_updated_in_order(dtype):
         assert total == pytest.approx(g.double().sum().item(), abs=1e-8)
 
 
+@pytest.mark.parametrize("dtype", ["f16", "u8"])
+def test_narrow_row_and_column_values_are_widened_on_plain_threads(dtype, monkeypatch):
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "thread_number", lambda: 0)
+    graph = Graph()
+    row, column = graph.load("r", dtype, Level.ROW), graph.load("c", dtype, Level.COLUMN)
+    graph.store("y", "f32", row * 256 + column)
+    shapes = [*SMALL, *LARGE[:2]]
+    buffers = {
+        "r": [torch.randint(200, (s, r, 1)).to(DTYPES[dtype]) for s, r, _ in shapes],
+        "c": [torch.randint(200, (s, 1, c)).to(DTYPES[dtype]) for s, _, c in shapes],
+        "y": [torch.zeros(shape) for shape in shapes],
+    }
+    extent = Extent([(1, math.prod(shape)) for shape in shapes], [shape[1:] for shape in shapes])
+    CpuKernel(graph.finish())(extent, {k: Column.of(x) for k, x in buffers.items()}, {})
+    for r, c, y in zip(*buffers.values(), strict=True):
+        assert torch.equal(y, r.float() * 256 + c)
+
+
+def test_what_cannot_be_run_is_refused_when_it_is_compiled():
+    graph = Graph()
+    graph.store("p", "f32", graph.load("r", "f32", Level.ROW))
+    with pytest.raises(NotImplementedError, match="'r' is not by element"):
+        CpuKernel(dataclasses.replace(graph.finish(), indexed=frozenset({"p"})))
+    graph.sum_into("count", Level.COLUMN, graph.position())
+    with pytest.raises(NotImplementedError, match="'count' can only be filled with sums of floats"):
+        CpuKernel(graph.finish())
+
+
 @cache
 def scaling_kernel():
     graph = Graph()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from llvmlite import binding as llvm
 
-from downslope.backends.cpu import kernel, machine, routines, symbols
+from downslope.backends.cpu import machine, routines, spec, symbols
 from downslope.backends.cpu.body import body_module
 from downslope.backends.cpu.control import ENTRY
 
@@ -43,7 +43,7 @@ def needs(text, target):
 
 @cache
 def bodies(case):
-    return [body_module(kernel.by_element(program)) for program in case.programs()]
+    return [body_module(spec.by_element(program)) for program in case.programs()]
 
 
 def calling(name):

@@ -2,16 +2,16 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from downslope.backends.cpu import machine, routines, threads
-from downslope.backends.cpu.records import MARGIN, TILE, Launch, Operand, Spec
-from downslope.backends.launch import DTYPES, ROW_INDICES, Column, Extent, PerTensor, flat
-from downslope.ir.graph import Buffer, Level, Program
+from downslope.backends.cpu import routines, threads
+from downslope.backends.cpu.records import Launch
+from downslope.backends.cpu.spec import compile_spec
+from downslope.backends.launch import ROW_INDICES, Column, Extent, PerTensor, flat
+from downslope.ir.graph import Level, Program
 
 _ARRAYS = frozenset({np.ndarray, torch.Tensor})
 _GIVEN, _TASK_COUNT = 8 * Launch.SPEC, int(Launch.TASK_COUNT)
@@ -32,69 +32,12 @@ _idle: list[_Workspace] = []
 """A launch takes its workspace out of here, so no other thread or nested launch can have it."""
 
 
-def by_element(program: Program) -> Program:
-    """The program as its body sees it: row, column and indexed buffers are ordinary ones."""
-    buffers = {n: Buffer(x.dtype, min(x.level, Level.ELEMENT)) for n, x in program.buffers.items()}
-    stores = program.stores | program.sums
-    return replace(program, buffers=buffers, stores=stores, sums={}, indexed=frozenset())
-
-
-def _operands(program: Program) -> tuple[list[dict[Operand, int]], int]:
-    """The program's `Operand` records, and the size of their tiles."""
-    operands, offset = [], 0
-    for at, (name, (dtype, level)) in enumerate(program.buffers.items()):
-        size, is_sum = DTYPES[dtype].itemsize, name in program.sums
-        if program.indexed and level is not Level.ELEMENT:
-            raise NotImplementedError(f"{name!r} is not by element, so no buffer can be indexed")
-        operand = {Operand.BUFFER: at, Operand.ITEM_SIZE: size}
-        if level > Level.ELEMENT:
-            if name in program.stores or (is_sum and dtype not in ("f32", "f64")):
-                raise NotImplementedError(f"{name!r} can only be filled with sums of floats")
-            operand[Operand.IS_COLUMN], operand[Operand.IS_SUM] = level is Level.COLUMN, is_sum
-            routine = ("summing", "add") if is_sum else ("spreading", "spread")
-            operand[Operand.ROUTINE] = routines.address(*routine, dtype)
-            operand[Operand.TILE_OFFSET] = offset
-            offset += (TILE + 2 * MARGIN) * size
-        if level > Level.ELEMENT or name in program.indexed:
-            operands.append(operand)
-    return operands, offset
-
-
-def _spec(program: Program) -> list[int]:
-    """The program's `Spec` record. All the code that it points to is compiled here."""
-    plain = by_element(program)
-    operands, tile_bytes = _operands(program)
-    if program.indexed and program.blocked:
-        raise NotImplementedError("a program with blocks cannot have indexed buffers")
-    body = machine.entry_point(plain.text(), lambda: routines.source("body", "body_module", plain))
-    walker = "indexed" if program.indexed else "tiles"
-    sums = [program.buffers[name].level for name in program.sums]
-    fields = {
-        Spec.BODY: body,
-        Spec.WALK: routines.address(walker, "walk") if operands else body,
-        Spec.BUFFERS: len(program.buffers),
-        Spec.ARGUMENTS: len(program.arguments),
-        Spec.REDUCTIONS: len(program.reductions),
-        Spec.BLOCKED: program.blocked,
-        Spec.INDEXED: bool(program.indexed),
-        Spec.ROW_SUMS: sums.count(Level.ROW),
-        Spec.COLUMN_SUMS: sums.count(Level.COLUMN),
-        Spec.TILE_BYTES: tile_bytes,
-        Spec.OPERANDS: len(operands),
-    }
-    return [
-        *(fields[field] for field in sorted(fields)),
-        *(kind == "peak" for kind, _ in program.reductions.values()),
-        *(operand.get(field, 0) for operand in operands for field in Operand),
-    ]
-
-
 class CpuKernel:
     """A program as machine code. A launch compiles nothing, whatever its sizes."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._spec = np.array(_spec(program), np.int64)
+        self._spec = np.array(compile_spec(program), np.int64)
         self._spec_address = self._spec.ctypes.data
         self._plan = routines.function("scheduling", "plan")
         self._work = routines.address("scheduling", "work")
@@ -123,40 +66,10 @@ class CpuKernel:
         backward = extent.memo.get("ended at the end", False)
         extent.memo["ended at the end"] = self._total is not None and not backward
 
-        first = self._header_words
-        sizes = first + count * len(self._columns)
-        varying = sizes + count * (4 if self._has_matrices else 2)
-        totals = varying + count * len(arrays)
-        try:
-            space = _idle.pop()
-        except IndexError:
-            space = _Workspace(0)
-        lacking = 8 * totals - (space.end - space.address)
-        while True:
-            if lacking > 0:
-                space = _Workspace(len(space.words) + lacking // 8 + totals)
-            base, sources = space.address, [0] * len(numbers)
-            np.concatenate(tables, out=space.words[first:varying])
-            if arrays:
-                np.concatenate(list(arrays.values()), out=space.floats[varying:totals])
-                for row, at in enumerate(arrays):
-                    sources[at] = base + 8 * (varying + row * count)
-            places = base + 8 * first, base + 8 * sizes, base + 8 * totals, space.end
-            self._header.pack_into(
-                space.bytes,
-                _GIVEN,
-                self._spec_address,
-                count,
-                backward,
-                *places,
-                *numbers,
-                *sources,
-            )
-            if not (lacking := self._plan(base)):
-                break
-
-        team = torch.get_num_threads() if space.words.item(_TASK_COUNT) > 1 else 1
-        threads.run(self._work, base, team)
+        team = torch.get_num_threads()
+        space, totals = self._planned(count, team, backward, tables, numbers, arrays)
+        base = space.address
+        threads.run(self._work, base, team if space.words.item(_TASK_COUNT) > 1 else 1)
         if self._merge:
             self._merge(base)
             if space.words[Launch.EMPTY_TENSORS]:
@@ -169,6 +82,40 @@ class CpuKernel:
                 totals += count
         _idle.append(space)
         return results
+
+    def _planned(
+        self,
+        count: int,
+        team: int,
+        backward: bool,
+        tables: list[Any],
+        numbers: list[Any],
+        arrays: dict[int, Any],
+    ) -> tuple[_Workspace, int]:
+        """A workspace that is ready for the threads, and the word at which its totals start."""
+        first = self._header_words
+        sizes = first + count * len(self._columns)
+        varying = sizes + count * (4 if self._has_matrices else 2)
+        totals = varying + count * len(arrays)
+        try:
+            space = _idle.pop()
+        except IndexError:
+            space = _Workspace(0)
+        lacking = space.address + 8 * totals - space.end
+        while True:
+            if lacking > 0:
+                space = _Workspace(len(space.words) + lacking // 8 + totals)
+            base, sources = space.address, [0] * len(numbers)
+            np.concatenate(tables, out=space.words[first:varying])
+            if arrays:
+                np.concatenate(list(arrays.values()), out=space.floats[varying:totals])
+                for row, at in enumerate(arrays):
+                    sources[at] = base + 8 * (varying + row * count)
+            fields = self._spec_address, count, team, backward
+            places = base + 8 * first, base + 8 * sizes, base + 8 * totals, space.end
+            self._header.pack_into(space.bytes, _GIVEN, *fields, *places, *numbers, *sources)
+            if not (lacking := self._plan(base)):
+                return space, totals
 
     def _clear_empty_sums(self, extent: Extent, columns: Mapping[str, Column]) -> None:
         """A matrix without columns still has rows, and only its buffer tells how many."""

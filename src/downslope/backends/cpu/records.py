@@ -29,6 +29,8 @@ class Spec(_Fields):
     """`body(frame, start, stop)` runs the program on a range of one tensor's elements."""
     WALK = auto()
     """What a chunk is handed to, in the same way: the body, or a routine that calls it."""
+    THREAD_NUMBER = auto()
+    """A C function that gives the calling thread's place in its team, or 0."""
     BUFFERS = auto()
     ARGUMENTS = auto()
     REDUCTIONS = auto()
@@ -63,10 +65,12 @@ class Launch(_Fields):
     TASKS = auto()
     """The first chunk of each task, and the end. A task is what a thread takes at a time."""
     TASK_COUNT = auto()
-    NEXT_TASK = auto()
+    COUNTERS = auto()
+    """For each share of the tasks, on a cache line of its own, how many have been taken."""
     EMPTY_TENSORS = auto()
     SPEC = auto()
     TENSORS = auto()
+    THREADS = auto()
     BACKWARD = auto()
     ADDRESSES = auto()
     """A table of buffers by tensors. Row indices count as the last buffer."""

@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 
 from downslope.backends.cpu import machine
+from downslope.backends.launch import DTYPES
 
 ROUTINES = (
     ("scheduling", "plan"),
@@ -14,7 +15,7 @@ ROUTINES = (
     ("indexed", "walk"),
     ("tiles", "walk"),
     ("tiles", "merge"),
-    *(("spreading", "spread", dtype) for dtype in ("f32", "f64")),
+    *(("spreading", "spread", dtype) for dtype in DTYPES),
     *(("summing", "add", dtype) for dtype in ("f32", "f64")),
 )
 """Every routine that is not a program's body, as the arguments of `source`. The tests compile

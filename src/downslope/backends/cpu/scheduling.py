@@ -1,6 +1,10 @@
 """The native routines that every launch shares: cut it into chunks, run them, add their results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from downslope.backends.cpu import records
+from downslope.backends.cpu.control import I64, call_address
 from downslope.backends.cpu.instructions import TYPES, Lanes
 from downslope.backends.cpu.records import Chunk, Frame, Launch, Spec
 from downslope.backends.cpu.words import Function, Word
@@ -16,6 +20,8 @@ _FEWEST_ROWS, _MOST_CHUNKS = 32, 256
 """Each chunk has its own column sums. These limits keep them small beside the tensor."""
 _MOST_PARTS = 16
 """Of a tensor with indexed buffers. Each part reads all the indices."""
+_LINE = 16
+"""Words that keep two counters off one cache line."""
 
 
 def plan() -> str:
@@ -28,7 +34,9 @@ def plan() -> str:
         rows, columns = records.size_of(launch, tensor)
         elements.set(elements + rows * columns)
     most = tensors + elements // (CHUNK // 2)
-    tasks = launch[Launch.TASKS] = launch[Launch.TOTALS].skip(tensors * spec[Spec.REDUCTIONS])
+    counters = launch[Launch.TOTALS].skip(tensors * spec[Spec.REDUCTIONS] + _LINE)
+    tasks = counters.skip(launch[Launch.THREADS] * _LINE)
+    launch[Launch.COUNTERS], launch[Launch.TASKS] = counters, tasks
     launch[Launch.CHUNKS] = tasks.skip(most + 2)
     free = f.variable(records.chunk_at(launch, most))
     with f.when(free > launch[Launch.END]):
@@ -67,7 +75,9 @@ def plan() -> str:
                 add_chunk(tensor, start, stop, stop - start, room)
                 start.set(stop)
     launch[Launch.CHUNK_COUNT], launch[Launch.EMPTY_TENSORS] = chunks, empty
-    launch[Launch.TASK_COUNT], launch[Launch.NEXT_TASK] = task + (load > 0).pick(1, 0), 0
+    launch[Launch.TASK_COUNT] = task + (load > 0).pick(1, 0)
+    with f.range(0, launch[Launch.THREADS]) as share:
+        counters[share * _LINE] = 0
     return f.finish((free - launch[Launch.END]).max(0))
 
 
@@ -85,38 +95,60 @@ def _chunk_size(f: Function, launch: Word, tensor: Word, count: Word) -> tuple[W
     return length, room
 
 
+@contextmanager
+def _tasks(f: Function, launch: Word) -> Iterator[Word]:
+    """Loop over the tasks that this thread gets: those of its own share, and then what is left.
+
+    So the same thread has the same part of memory in each launch, and finds it in its cache.
+    """
+    count, backward = launch[Launch.TASK_COUNT], launch[Launch.BACKWARD] > 0
+    ask, own, shares = launch[Launch.SPEC][Spec.THREAD_NUMBER], f.variable(0), f.variable(1)
+    with f.when(ask > 0):
+        own.set(
+            Word(f.builder, f.builder.zext(call_address(f.builder, ask.value, TYPES["i32"]), I64))
+        )
+        shares.set(launch[Launch.THREADS].min(count))
+    with f.range(own, own + shares) as turn:
+        share = turn % shares
+        first, end = count * share // shares, count * (share + 1) // shares
+        counter = launch[Launch.COUNTERS].skip(share * _LINE).pointer()
+        with f.loop() as only_while:
+            taken = Word(f.builder, f.builder.atomic_rmw("add", counter, I64(1), "monotonic"))
+            only_while(first + taken < end)
+            yield launch[Launch.TASKS].skip(backward.pick(end - 1 - taken, first + taken))
+
+
 def work() -> str:
     """All threads call `work(launch)`, and take tasks until none is left."""
     f = Function(1)
     (launch,) = f.arguments
-    spec, count = launch[Launch.SPEC], launch[Launch.TASK_COUNT]
+    spec, tensors, table = (
+        launch[field] for field in (Launch.SPEC, Launch.TENSORS, Launch.ADDRESSES)
+    )
     buffers, arguments, reductions = (
         spec[field] for field in (Spec.BUFFERS, Spec.ARGUMENTS, Spec.REDUCTIONS)
     )
     frame = f.stack((buffers + arguments + reductions + Frame.ADDRESSES) * 8)
     frame[Frame.LAUNCH] = launch
-    addresses = frame.skip(Frame.ADDRESSES)
+    addresses, given = frame.skip(Frame.ADDRESSES), launch.skip(Launch.ARGUMENTS)
     numbers, results = addresses.skip(buffers), addresses.skip(buffers + arguments)
-    given, backward = launch.skip(Launch.ARGUMENTS), launch[Launch.BACKWARD] > 0
-    with f.loop() as only_while:
-        counter = launch.skip(Launch.NEXT_TASK).pointer()
-        taken = Word(f.builder, f.builder.atomic_rmw("add", counter, f.word(1).value, "monotonic"))
-        only_while(taken < count)
-        task = launch[Launch.TASKS].skip(backward.pick(count - 1 - taken, taken))
-        with f.range(task[0], task[1]) as which:
-            chunk = frame[Frame.CHUNK] = records.chunk_at(launch, which)
-            tensor = chunk[Chunk.TENSOR]
-            frame[Frame.COLUMNS] = records.size_of(launch, tensor)[1]
-            with f.range(0, buffers) as at:
-                addresses[at] = records.address_of(launch, at, tensor)
-            with f.range(0, arguments) as at:
-                array = given[arguments + at]
-                numbers[at] = array.equals(0).pick(given.skip(at), array.skip(tensor))[0]
-            with f.range(0, reductions) as at:
-                results[at] = 0
-            spec[Spec.WALK](frame, chunk[Chunk.START], chunk[Chunk.STOP])
-            with f.range(0, reductions) as at:
-                chunk[at + Chunk.REDUCTIONS] = results[at]
+    varying, varying_count = f.stack(arguments * 8 + 8), f.variable(0)
+    with f.range(0, arguments) as at:
+        numbers[at], varying[varying_count] = given[at], at
+        varying_count.set(varying_count + given[arguments + at].equals(0).pick(0, 1))
+    with f.range(0, reductions) as at:
+        results[at] = 0
+    with _tasks(f, launch) as task, f.range(task[0], task[1]) as which:
+        chunk = records.chunk_at(launch, which)
+        tensor = chunk[Chunk.TENSOR]
+        frame[Frame.CHUNK], frame[Frame.COLUMNS] = chunk, records.size_of(launch, tensor)[1]
+        with f.range(0, buffers) as at:
+            addresses[at] = table[at * tensors + tensor]
+        with f.range(0, varying_count) as at:
+            numbers[varying[at]] = given[arguments + varying[at]][tensor]
+        spec[Spec.WALK](frame, chunk[Chunk.START], chunk[Chunk.STOP])
+        with f.range(0, reductions) as at:
+            chunk[at + Chunk.REDUCTIONS], results[at] = results[at], 0
     return f.finish()
 
 

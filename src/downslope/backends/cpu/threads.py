@@ -6,9 +6,9 @@ them for the cores, because they keep spinning for a while after the backward pa
 
 import ctypes
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -16,15 +16,27 @@ _KERNEL = cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
 _FIRST_PROCESS = os.getpid()
 
 
-@cache
-def _openmp() -> Callable[[int, int, int, int], None] | None:
+def _of_torch(name: str) -> Any:
+    """A C function of torch or of a library that it links, or None."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        return getattr(ctypes.CDLL(torch._C.__file__), name)
     except (OSError, AttributeError):
+        return None
+
+
+@cache
+def _openmp() -> Any:
+    if (parallel := _of_torch("GOMP_parallel")) is None:
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     return parallel
+
+
+@cache
+def thread_number() -> int:
+    """The address of `omp_get_thread_num`, or 0 without OpenMP."""
+    return ctypes.cast(_of_torch("omp_get_thread_num"), ctypes.c_void_p).value or 0
 
 
 @cache
