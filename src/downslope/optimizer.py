@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from downslope.algorithms.registry import OPTIMIZERS
 from downslope.backends.selection import check_backend
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.checkpoint.save import finish
@@ -52,6 +53,7 @@ class Optimizer(torch.optim.Optimizer):
         self._routes: list[Route] = []
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
+        OPTIMIZERS.add(self)
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -274,6 +276,10 @@ class Optimizer(torch.optim.Optimizer):
         scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
         self.state.clear()
         self._engine.restart({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        OPTIMIZERS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from downslope.algorithms.options import PLACES, WIDTHS
+from downslope.algorithms.registry import type_names
 from downslope.checkpoint.flat import FLAT, as_floats
 from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.save import PENDING, SAVED_BITS
@@ -95,7 +96,8 @@ def _in_our_terms(
             f"the checkpoint has format {brief(version)}, and this downslope reads up to "
             f"{FORMAT_VERSION}. Upgrade downslope"
         )
-    theirs = [str(saved.get("type"))]
+    stated = str(saved.get("type"))
+    theirs = [type_names().get(stated, stated)]
     if "format_version" not in saved:
         theirs, saved, entries = adopt(group["type"], saved, entries, group["params"])
     if group["type"] not in theirs:

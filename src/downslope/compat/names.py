@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.registry import ALGORITHMS, type_names
 from downslope.errors import ConfigError, Path, choices, squeezed
 from downslope.validation import brief
 
@@ -14,7 +14,8 @@ TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 def find_type(name: object, path: Path) -> tuple[str, dict[str, Any]]:
     """The registered name for a type, however it is cased, and the options that it implies."""
     if isinstance(name, str):
-        known = {squeezed(known): known for known in ALGORITHMS} | {k: k for k in ALGORITHMS}
+        names = type_names()
+        known = {squeezed(key): value for key, value in names.items()} | names
         parts = re.fullmatch("(paged)?(.*?)(8bit)?", squeezed(name), re.DOTALL)
         if name in known:
             return known[name], {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import INHERITED, Options
-from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
 from downslope.errors import ConfigError, Path, choices
 from downslope.validation import Problems, brief, is_null, validate
@@ -74,7 +74,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     if parent and parent.type != name:
         inherited = {key: inherited[key] for key in INHERITED if key in inherited}
     given = inherited | implied | stated
-    routing = {"fallback": given.pop("fallback", algorithm.fallback)} if algorithm.fallback else {}
+    default = default_fallback(algorithm)
+    routing = {"fallback": given.pop("fallback", default)} if default else {}
     spelling = {proper: alias for alias, proper in spellings(algorithm).items() if alias in aliased}
     with problems.gather():
         options = validate(algorithm.options, given, path, spelling)
@@ -105,7 +106,7 @@ def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock |
     stated = {"type": data} if isinstance(data, str) else data
     if not isinstance(stated, Mapping):
         raise ConfigError.at(path, f"got {brief(data)}; expected a type name, a mapping or null")
-    stated = {"type": parent.algorithm.fallback, **stated}
+    stated = {"type": default_fallback(parent.algorithm), **stated}
     algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
     if algorithm.fallback or algorithm.wraps:
         raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
