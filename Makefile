@@ -42,6 +42,7 @@ site: .venv/dev.installed
 
 docs: .venv/dev.installed
 	$(BIN)/python -m downslope.tools.reference > docs/algorithms.md
+	$(BIN)/python -m downslope.tools.stub > src/downslope/_classes.pyi
 	$(BIN)/python -m benchmarks.picture
 
 .venv/%.installed: pyproject.toml constraints.txt

@@ -6,26 +6,6 @@ from typing import TYPE_CHECKING
 from downslope.algorithms.registry import optimizer_types, register_optimizer
 from downslope.checkpoint.files import load, save
 from downslope.checkpoint.flat import join_state, shard_state
-from downslope.classes import (
-    LAMB,
-    LARS,
-    LBFGS,
-    SGD,
-    SOAP,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Lion,
-    Muon,
-    NAdam,
-    Prodigy,
-    RAdam,
-    RMSprop,
-    ScheduleFreeAdamW,
-)
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
@@ -49,30 +29,12 @@ else:
 
 
 __all__ = [
-    "LAMB",
-    "LARS",
-    "LBFGS",
-    "SGD",
-    "SOAP",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
     "CheckpointError",
     "ConfigError",
-    "Lion",
-    "Muon",
-    "NAdam",
     "NonFiniteError",
     "Optimizer",
-    "Prodigy",
-    "RAdam",
-    "RMSprop",
     "Recipe",
     "Schedule",
-    "ScheduleFreeAdamW",
     "StepError",
     "Task",
     "build",
@@ -90,3 +52,15 @@ __all__ = [
     "shard_state",
     "zero",
 ]
+
+# Each built-in algorithm's class. Editors and type checkers read them from a generated stub.
+if TYPE_CHECKING:
+    from downslope import _classes
+    from downslope._classes import *  # noqa: F403
+
+    __all__ += _classes.__all__
+else:
+    from downslope.classes import CLASSES as _CLASSES
+
+    globals().update(_CLASSES)
+    __all__.extend(_CLASSES)

@@ -1,62 +1,103 @@
-"""A class for each built-in algorithm, with the signature of the optimizer that it replaces.
+"""Builds each built-in algorithm's class, such as `AdamW`, from the algorithm's options."""
 
-The options are documented, and checked, in `downslope.algorithms`.
-"""
-
-import math
+import inspect
+import operator
 import os
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, TypedDict, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, reduce
+from inspect import Parameter, Signature
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Literal, TypedDict, Union, Unpack, get_args, get_origin
 
 from torch import Tensor
 
-from downslope.algorithms.registry import ALGORITHMS
-from downslope.backends.selection import BackendName
+from downslope.algorithms.base import Algorithm
+from downslope.algorithms.options import Options
+from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type, default_fallback
 from downslope.config.blocks import spellings
 from downslope.config.parameters import Params
-from downslope.config.settings import NonFinite
+from downslope.config.settings import Settings
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
+from downslope.schedules.lengths import RunLength
+from downslope.validation import Block
 
-Number = float | Tensor
-Pair = tuple[Number, Number]
-
-
-class Scheduling(TypedDict, total=False):
-    """The keyword arguments that every class adds to its reference's."""
-
-    schedule: Mapping[str, Any] | str | None
-    total_steps: int | None
-    steps_per_epoch: int | None
+_Block = str | Mapping[str, Any] | None
+_Arguments = dict[str, tuple[Any, Any]]
+"""Each argument's type and default, by its name."""
+_TAKE_TENSORS = ("lr", "betas", "weight_decay")
 
 
-class Features(Scheduling, total=False):
-    """Those, and the ones that LBFGS does not take."""
-
-    clip: Mapping[str, float | None] | None
-    percentile_clipping: int
-    nonfinite: NonFinite | None
-    backend: BackendName
-    state_bits: Literal[8, 16, 32]
-    min_quantized_size: int
-    rounding: Literal["stochastic", "kahan", "master", "nearest"] | None
-    paged: bool
-    page_dir: str | os.PathLike[str] | None
+def _plain_type(kind: Any, number: Any) -> Any:
+    """An annotation without pydantic's constraints, and with `number` in place of float."""
+    origin, args = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _plain_type(args[0], number)
+    if origin is None or origin is Literal:
+        return number if kind is float else kind
+    inner = tuple(_plain_type(arg, number) for arg in args)
+    return reduce(operator.or_, inner) if origin in (Union, UnionType) else origin[inner]
 
 
-class Common(Features, total=False):
-    """Those, and torch's flags, for a class that takes `foreach` by position."""
+def _arguments_of(model: type[Block], without: type[Block] = Block) -> _Arguments:
+    """The options that leave a choice."""
+    return {
+        name: (
+            _plain_type(field.annotation, float | Tensor if name in _TAKE_TENSORS else float),
+            Parameter.empty
+            if field.is_required()
+            else field.get_default(call_default_factory=True),
+        )
+        for name, field in model.model_fields.items()
+        if name not in without.model_fields and not _is_fixed(field.annotation)
+    }
 
-    maximize: bool
-    fused: bool | None
-    capturable: bool
-    differentiable: bool
+
+def _is_fixed(kind: Any) -> bool:
+    return get_origin(kind) is Literal and len(get_args(kind)) == 1
 
 
-class Shared(Common, total=False):
-    """All keyword arguments that classes share."""
+_SCHEDULING: _Arguments = {"schedule": (_Block, None), **_arguments_of(RunLength)}
+_SHARED: _Arguments = {
+    **_SCHEDULING,
+    **_arguments_of(Settings),
+    "groups": (Sequence[Mapping[str, Any]] | None, None),
+    "clip": (Mapping[str, float | None] | None, None),
+    **_arguments_of(Options),
+    "page_dir": (str | os.PathLike[str] | None, None),
+    **dict.fromkeys(("foreach", "fused"), (bool | None, None)),
+    **dict.fromkeys(("capturable", "differentiable"), (bool, False)),
+}
+"""What every class takes by keyword. One that wraps a torch optimizer takes `_SCHEDULING` alone."""
 
-    foreach: bool | None
+
+@cache
+def _keywords(wraps: bool, positional: tuple[str, ...]) -> Any:
+    """The type of `**shared`, which leaves out what the class takes by position."""
+    without = "".join(name.title() for name in positional)
+    title = ("Scheduling" if wraps else "Shared") + (without and f"Without{without}")
+    shared = _SCHEDULING if wraps else _SHARED
+    make: Callable[..., Any] = TypedDict  # type: ignore[assignment]
+    types = {name: kind for name, (kind, _) in shared.items() if name not in positional}
+    return make(title, types, total=False)
+
+
+def _signature(algorithm: Algorithm[Any]) -> Signature:
+    own = _arguments_of(algorithm.options, without=Options)
+    if unknown := set(algorithm.keyword_only) - algorithm.options.model_fields.keys():
+        raise TypeError(f"{algorithm.name} lists {min(unknown)!r} as keyword_only, but lacks it")
+    positional = {name: own[name] for name in own if name not in algorithm.keyword_only}
+    positional |= {name: _SHARED[name] for name in algorithm.positional_flags}
+    keywords: _Arguments = {"fallback": (_Block, algorithm.fallback)} if algorithm.fallback else {}
+    keywords |= {name: own[name] for name in own if name not in positional}
+    shared = Unpack[_keywords(bool(algorithm.wraps), algorithm.positional_flags)]
+    either = Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [Parameter("self", either), Parameter("params", either, annotation=Params)]
+    for kind, arguments in ((either, positional), (Parameter.KEYWORD_ONLY, keywords)):
+        for name, (annotation, default) in arguments.items():
+            parameters.append(Parameter(name, kind, default=default, annotation=annotation))
+    parameters.append(Parameter("shared", Parameter.VAR_KEYWORD, annotation=shared))
+    return Signature(parameters, return_annotation=None)
 
 
 class Named(Optimizer):
@@ -64,388 +105,48 @@ class Named(Optimizer):
 
     type_name: ClassVar[str]
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        own = {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
-        shared = own.pop("shared", {})
-        if "type" in shared:
-            raise ConfigError.at("type", "is set by the class; use downslope.build to choose one")
-        for alias, proper in spellings(ALGORITHMS[self.type_name]).items():
-            # Another spelling may stand in for an argument that is at its default.
-            default = ALGORITHMS[self.type_name].options.model_fields[proper].default
-            if alias in shared and own.get(proper) == default:
-                del own[proper]
-        super().__init__(arguments["params"], {"type": self.type_name, **own, **shared})
 
-
-class SGD(Named):
-    """Stochastic gradient descent. It replaces `torch.optim.SGD`."""
-
-    type_name = "sgd"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: Number = 0.0,
-        nesterov: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Adam(Named):
-    """Adam. It replaces `torch.optim.Adam`."""
-
-    type_name = "adam"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-        *,
-        decoupled_weight_decay: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class AdamW(Named):
-    """Adam with decoupled weight decay. It replaces `torch.optim.AdamW`."""
-
-    type_name = "adamw"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Lion(Named):
-    """Lion. It replaces `lion_pytorch.Lion`."""
-
-    type_name = "lion"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-4,
-        betas: Pair = (0.9, 0.99),
-        weight_decay: float = 0.0,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Prodigy(Named):
-    """Prodigy, whose groups show `d` and `effective_lr`. It replaces `prodigyopt.Prodigy`."""
-
-    type_name = "prodigy"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1.0,
-        betas: Pair = (0.9, 0.999),
-        beta3: float | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        decouple: bool = True,
-        use_bias_correction: bool = False,
-        safeguard_warmup: bool = False,
-        d0: float = 1e-6,
-        d_coef: float = 1.0,
-        growth_rate: float = math.inf,
-        *,
-        slice_p: int = 1,
-        warmup_steps: int = 0,
-        shared_estimate: bool = True,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Adadelta(Named):
-    """Adadelta. It replaces `torch.optim.Adadelta`."""
-
-    type_name = "adadelta"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        foreach: bool | None = None,
-        **shared: Unpack[Common],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Adagrad(Named):
-    """Adagrad. It replaces `torch.optim.Adagrad`."""
-
-    type_name = "adagrad"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-2,
-        lr_decay: float = 0.0,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        eps: float = 1e-10,
-        foreach: bool | None = None,
-        **shared: Unpack[Common],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Adamax(Named):
-    """Adamax. It replaces `torch.optim.Adamax`."""
-
-    type_name = "adamax"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 2e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        foreach: bool | None = None,
-        **shared: Unpack[Common],
-    ) -> None:
-        super().__init__(locals())
-
-
-class NAdam(Named):
-    """Adam with Nesterov momentum. It replaces `torch.optim.NAdam`."""
-
-    type_name = "nadam"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 2e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        momentum_decay: float = 4e-3,
-        decoupled_weight_decay: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class RAdam(Named):
-    """Rectified Adam. It replaces `torch.optim.RAdam`."""
-
-    type_name = "radam"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class RMSprop(Named):
-    """RMSprop. It replaces `torch.optim.RMSprop`."""
-
-    type_name = "rmsprop"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        momentum: float = 0.0,
-        centered: bool = False,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-        **shared: Unpack[Features],
-    ) -> None:
-        super().__init__(locals())
-
-
-class LBFGS(Named):
-    """torch's L-BFGS. It takes one group and a closure, and has no clipping or storage options."""
-
-    type_name = "lbfgs"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1.0,
-        max_iter: int = 20,
-        max_eval: int | None = None,
-        tolerance_grad: float = 1e-7,
-        tolerance_change: float = 1e-9,
-        history_size: int = 100,
-        line_search_fn: Literal["strong_wolfe"] | None = None,
-        **shared: Unpack[Scheduling],
-    ) -> None:
-        super().__init__(locals())
-
-
-class LAMB(Named):
-    """LAMB: Adam's direction, with a trust ratio for each tensor."""
-
-    type_name = "lamb"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        *,
-        bias_correction: bool = True,
-        amsgrad: bool = False,
-        adam_w_mode: bool = True,
-        max_unorm: float | None = None,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class LARS(Named):
-    """LARS: SGD, with a trust ratio for each tensor."""
-
-    type_name = "lars"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1.0,
-        momentum: float = 0.9,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        *,
-        trust_coeff: float = 1e-3,
-        eps: float = 1e-8,
-        max_unorm: float | None = None,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Adafactor(Named):
-    """Adafactor. It replaces transformers' `Adafactor`; torch's is another algorithm."""
-
-    type_name = "adafactor"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number | None = None,
-        eps: tuple[float, float] = (1e-30, 1e-3),
-        clip_threshold: float = 1.0,
-        decay_rate: float = -0.8,
-        beta1: float | None = None,
-        weight_decay: float = 0.0,
-        scale_parameter: bool = True,
-        relative_step: bool = True,
-        warmup_init: bool = False,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class ScheduleFreeAdamW(Named):
-    """Schedule-free AdamW. It replaces `schedulefree.AdamWScheduleFree`."""
-
-    type_name = "schedule_free_adamw"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 2.5e-3,
-        betas: Pair = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        warmup_steps: int = 0,
-        r: float = 0.0,
-        weight_lr_power: float = 2.0,
-        foreach: bool | None = None,
-        **shared: Unpack[Common],
-    ) -> None:
-        super().__init__(locals())
-
-
-class Muon(Named):
-    """Muon. It replaces `torch.optim.Muon`, and hands what is no hidden matrix to `fallback`."""
-
-    type_name = "muon"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: Literal["original", "match_rms_adamw", "sqrt_max"] | None = None,
-        *,
-        fallback: str | Mapping[str, Any] | None = "adamw",
-        stacked: bool = False,
-        split: int = 1,
-        split_along: Literal["rows", "columns"] = "rows",
-        precision: Literal["auto", "full", "bfloat16"] = "auto",
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
-
-
-class SOAP(Named):
-    """SOAP: Adam in the eigenbases of Shampoo's matrices."""
-
-    type_name = "soap"
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Number = 3e-3,
-        betas: Pair = (0.95, 0.95),
-        shampoo_beta: float | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        precondition_frequency: int = 10,
-        max_precond_dim: int = 10000,
-        merge_dims: bool = False,
-        precondition_1d: bool = False,
-        normalize_grads: bool = False,
-        *,
-        correct_bias: bool = True,
-        **shared: Unpack[Shared],
-    ) -> None:
-        super().__init__(locals())
+def _recipe(type_name: str, own: dict[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    if "type" in shared:
+        raise ConfigError.at("type", "is set by the class; use downslope.build to choose one")
+    algorithm = ALGORITHMS[type_name]
+    for alias, proper in spellings(algorithm).items():
+        # Another spelling may stand in for an argument that is at its default.
+        if alias in shared and own.get(proper) == algorithm.options.model_fields[proper].default:
+            own.pop(proper, None)
+    return {"type": type_name, **own, **shared}
+
+
+def _make_class(algorithm: Algorithm[Any]) -> type[Named]:
+    title, signature = type(algorithm).__name__, _signature(algorithm)
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            bound = signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{title}(): {error}") from None
+        if algorithm.fallback:
+            bound.arguments.setdefault("fallback", default_fallback(algorithm))
+        bound.apply_defaults()
+        own = dict(bound.arguments)
+        _, params, shared = own.pop("self"), own.pop("params"), own.pop("shared")
+        # A subclass may name another algorithm.
+        name = built_in_type(algorithm.name) if self.type_name == algorithm.name else self.type_name
+        super(made, self).__init__(params, _recipe(name, own, shared))
+
+    __init__.__qualname__ = f"{title}.__init__"
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    annotated = list(signature.parameters.values())[1:]
+    __init__.__annotations__ = {it.name: it.annotation for it in annotated} | {"return": None}
+    about = inspect.cleandoc(type(algorithm).__doc__ or "")
+    if replaces := vars(type(algorithm)).get("replaces"):
+        summary, gap, details = about.partition("\n\n")
+        about = f"{summary}\nIt replaces `{replaces}`.{gap}{details}"
+    members = {"__init__": __init__, "__doc__": about, "__module__": __name__}
+    made: Any = type(title, (Named,), members | {"type_name": algorithm.name})
+    return made  # type: ignore[no-any-return]
+
+
+CLASSES = {kind.__name__: kind for kind in map(_make_class, BUILT_IN.values())}
+"""Each class by its name, which is that of its algorithm's class."""
+globals().update(CLASSES)  # pickle looks for them here.

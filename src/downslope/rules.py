@@ -16,6 +16,7 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Beta, Count, NonNegative, Options, Positive
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, equal, maximum, minimum, sign, sqrt, to_float64, where
@@ -36,6 +37,7 @@ __all__ = [
     "Call",
     "Coefficients",
     "ColumnPass",
+    "ContractHints",
     "Count",
     "Elements",
     "Factor",

@@ -9,8 +9,8 @@ import torch
 import downslope as ds
 from downslope import rules
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.testing import Contract
 
-from support.contract import Contract
 from support.helpers import code_blocks, make_params, train, unchanged
 
 
@@ -26,10 +26,13 @@ def page(tmp_path_factory):
     del ALGORITHMS["ademamix"], sys.modules["ademamix"]
 
 
+@pytest.mark.usefixtures("page")
 class TestAdEMAMix(Contract):
-    @pytest.fixture
-    def name(self, page):
-        return "ademamix"
+    algorithm = "ademamix"
+
+    @pytest.mark.xfail(strict=True, reason="the page's rule multiplies the weight by a decay of 0")
+    def test_a_weight_of_minus_infinity_stays_and_harms_no_other(self, recipe, any_backend):
+        super().test_a_weight_of_minus_infinity_stays_and_harms_no_other(recipe, any_backend)
 
 
 def test_it_matches_another_implementation(page):
@@ -41,7 +44,7 @@ def test_it_matches_another_implementation(page):
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["adamw", "Mine", "mine_8bit", None])
+@pytest.mark.parametrize("name", ["ademamix", "Mine", "mine_8bit", None])
 def test_a_name_that_cannot_be_used(page, name):
     with pytest.raises(ds.ConfigError, match="name"):
         ds.register_optimizer(type("Mine", (page.AdEMAMix,), {"name": name}))

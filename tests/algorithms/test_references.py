@@ -5,12 +5,13 @@ import torch
 
 import downslope as ds
 from downslope.algorithms.bases import average_gram
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.testing.variants import variants
 
 from support.helpers import KERNEL_TYPES, clones, give_gradients, make_params, train
 from support.references import REFERENCES, reference
-from support.variants import shapes_for, variants
 
-NAMES = KERNEL_TYPES
+NAMES = [name for name in KERNEL_TYPES if name in REFERENCES]
 RECIPES = [
     *(pytest.param({"type": name}, id=name) for name in NAMES),
     *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
@@ -47,8 +48,13 @@ def assert_same_state(ours, theirs, tolerance):
             assert error <= tolerance * value.abs().max(), key
 
 
-def test_every_algorithm_has_a_reference():
-    assert set(REFERENCES) == set(KERNEL_TYPES)
+def shapes_for(name):
+    return ALGORITHMS[name].contract_hints.shapes
+
+
+@pytest.mark.parametrize("name", KERNEL_TYPES)
+def test_an_algorithm_has_a_reference(name):
+    assert name in REFERENCES, f"add an independent {name} to tests/support/references.py"
 
 
 @pytest.mark.usefixtures("_float64")

@@ -5,9 +5,9 @@ import torch
 
 import downslope as ds
 from downslope.backends.triton import offload
+from downslope.testing import Contract
 
 from support import helpers
-from support.contract import Contract
 from support.helpers import KERNEL_TYPES, assert_equal, make_params, params_of, train
 from support.matrix import COVER, Case
 
@@ -30,7 +30,11 @@ def name(request):
 
 
 class TestContract(Contract):
-    pass
+    device, backend = "cuda", "triton"
+
+    @pytest.fixture(params=KERNEL_TYPES)
+    def name(self, request):
+        return request.param
 
 
 def test_auto_takes_triton():

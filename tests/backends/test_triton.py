@@ -18,9 +18,9 @@ from downslope.backends.triton import offload, source
 from downslope.backends.triton.pieces import Pieces
 from downslope.ir.graph import Graph, Level
 from downslope.state.codecs.noise import SEED, TICK
+from downslope.testing import Contract
 from downslope.transforms.clipping import LIMIT
 
-from support.contract import Contract
 from support.helpers import (
     KERNEL_TYPES,
     assert_equal,
@@ -88,16 +88,13 @@ def test_it_gives_what_the_cpu_kernel_gives(case):
 class TestContract(Contract):
     """The storage forms are left to the test above, which shows them equal to the CPU kernel's."""
 
+    backend = "triton"
     test_narrow_storage_follows_full_width = test_memory_is_predicted_and_true = None
     test_a_paged_resume_equals_an_unpaged_run = test_any_thread_count_gives_the_same_bits = None
 
     @pytest.fixture(params=KERNEL_TYPES)
     def name(self, request):
         return request.param
-
-    @pytest.fixture
-    def fused(self):
-        return "triton"
 
 
 @interpreted

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import downslope as ds
+from downslope.testing.variants import fullest
 
 from support.helpers import (
     assert_equal,
@@ -19,7 +20,6 @@ from support.helpers import (
     unchanged,
 )
 from support.references import reference
-from support.variants import fullest
 
 TORCHS = [
     "sgd",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import downslope as ds
+from downslope.testing.variants import fullest
 
 from support.fuzzing import ODD, ROUNDS, damage, outcomes, spoil
 from support.helpers import (
@@ -18,7 +19,6 @@ from support.helpers import (
     params_of,
     train,
 )
-from support.variants import fullest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

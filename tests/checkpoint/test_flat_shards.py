@@ -5,6 +5,7 @@ import torch
 
 import downslope as ds
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.testing.variants import fullest
 
 from support.helpers import (
     KERNEL_TYPES,
@@ -14,7 +15,6 @@ from support.helpers import (
     through_a_file,
     train,
 )
-from support.variants import fullest
 
 ELEMENTWISE = [name for name in KERNEL_TYPES if ALGORITHMS[name].elementwise]
 SHAPES = [(7, 41), (5,), ()]

@@ -22,11 +22,11 @@ from hypothesis.stateful import (
 
 import downslope as ds
 from downslope.engine.groups import label, members
+from downslope.testing.storage import DTYPES, ROUNDINGS
+from downslope.testing.variants import fullest
 
 from support.guards import Guards
 from support.helpers import KERNEL_TYPES, assert_equal, params_of, through_a_file
-from support.storage_contract import DTYPES, ROUNDINGS
-from support.variants import fullest
 
 one_of = st.sampled_from
 INDEX, SEED = st.integers(0, 11), st.integers(0, 999)

@@ -1,55 +1,35 @@
-"""A small noisy problem to optimize, and ways to compare what comes of it."""
+"""What most tests share. The problem to optimize is that of `downslope.testing`."""
 
-import copy
-import io
 import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
 import downslope as ds
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.testing.problem import SHAPES, random_params
+from downslope.testing.problem import assert_equal as assert_equal
+from downslope.testing.problem import assert_same_optimizer as assert_same_optimizer
+from downslope.testing.problem import clones as clones
+from downslope.testing.problem import give_gradients as give_gradients
+from downslope.testing.problem import params_of as params_of
+from downslope.testing.problem import through_a_file as through_a_file
+from downslope.testing.problem import train as train
+from downslope.testing.problem import unchanged as unchanged
 
 ROOT = Path(__file__).parents[2]
-KERNEL_TYPES = [name for name in ds.optimizer_types() if name != "lbfgs"]
-"""LBFGS is the one algorithm outside the contract."""
-SHAPES = [(9, 20), (20, 7), (37,)]
+KERNEL_TYPES = [name for name in ds.optimizer_types() if not ALGORITHMS[name].wraps]
+"""An algorithm that wraps a torch optimizer is outside the contract."""
 device = "cpu"
 """Where `make_params` puts its tensors. The GPU tests change it."""
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(1)
-    drawn = dtype if dtype.is_complex else torch.float64
-    return [
-        torch.nn.Parameter(torch.randn(shape, dtype=drawn, generator=generator).to(device, dtype))
-        for shape in shapes
-    ]
-
-
-def clones(params):
-    return [torch.nn.Parameter(param.detach().clone()) for param in params]
-
-
-def give_gradients(params, step, scale=1.0):
-    """The gradient of a quadratic bowl around 0.5, with noise that depends on the step alone."""
-    generator = torch.Generator().manual_seed(100 + step)
-    for param in params:
-        drawn = param.dtype if param.is_complex() else torch.float64
-        noise = torch.randn(param.shape, dtype=drawn, generator=generator)
-        grad = scale * (param.detach() - 0.5 + 0.3 * noise.to(param.device))
-        param.grad = torch.empty_like(param).copy_(grad)
-
-
-def train(optimizer, params, steps, start=0, scale=1.0):
-    for step in range(start, start + steps):
-        give_gradients(params, step, scale)
-        optimizer.step()
-    return params
+    return random_params(shapes, dtype, device)
 
 
 def by_torch(make, steps=20):
@@ -60,36 +40,6 @@ def by_torch(make, steps=20):
         optimizer.step()
         scheduler.step()
     return pytest.approx(rates, abs=1e-12)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def assert_equal(a, b, **options):
-    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, **options)
-
-
-def assert_same_optimizer(a, b):
-    """The weights, the state and the groups, to the bit."""
-    assert_equal(params_of(a), params_of(b))
-    a, b = a.state_dict(), b.state_dict()
-    assert_equal(a["state"], b["state"])
-    assert a["param_groups"] == b["param_groups"]
-
-
-@contextmanager
-def unchanged(optimizer):
-    before = copy.deepcopy(optimizer)
-    yield
-    assert_same_optimizer(optimizer, before)
-
-
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def start_python(code, *args, cwd=None, **environment):

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 import downslope as ds
+from downslope.algorithms.registry import ALGORITHMS
 from downslope.backends.selection import Backends
+from downslope.testing.storage import ROUNDINGS
+from downslope.testing.variants import fullest
 
 from support.helpers import KERNEL_TYPES, make_params, train
-from support.storage_contract import ROUNDINGS
-from support.variants import fullest
 
 WEIGHTS = [
     (torch.float32, None),
@@ -35,8 +36,8 @@ class Case(NamedTuple):
         """The clippings take turns, as they know nothing of algorithms or storage."""
         turn = KERNEL_TYPES.index(self.name) + BITS.index(self.bits) + WEIGHTS.index(self[2:])
         storage = {"state_bits": self.bits, "rounding": self.rounding, "min_quantized_size": 100}
-        refresh = {"precondition_frequency": 2} if self.name == "soap" else {}
-        return fullest(self.name) | refresh | storage | {"clip": CLIPS[turn % len(CLIPS)]}
+        stages = dict(ALGORITHMS[self.name].contract_hints.all_stages)
+        return fullest(self.name) | stages | storage | {"clip": CLIPS[turn % len(CLIPS)]}
 
     def run(self, shapes, backend, **options):
         params = make_params(shapes, self.dtype)

@@ -11,10 +11,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import downslope as ds
 from downslope.distributed.sharding import local
+from downslope.testing.variants import fullest
 
 from support.helpers import assert_equal
 from support.ranks import feed, make_model, weights
-from support.variants import fullest
 
 CLIP = {"global_norm": 30.0, "tensor_norm": 20.0, "percentile": 80, "value": 2.0}
 NARROW = {"state_bits": 8, "min_quantized_size": 0}

@@ -50,6 +50,8 @@ class Adadelta(Algorithm[AdadeltaOptions]):
 
     name = "adadelta"
     options = AdadeltaOptions
+    replaces = "torch.optim.Adadelta"
+    positional_flags = ("foreach",)
 
     def decay_mode(self, options: AdadeltaOptions) -> DecayMode:
         return "coupled"

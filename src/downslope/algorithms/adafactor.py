@@ -23,6 +23,7 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import (
     Beta,
     DecoupledDecay,
@@ -134,6 +135,11 @@ class Adafactor(Algorithm[AdafactorOptions]):
     options = AdafactorOptions
     elementwise = False
     scratch = ("work",)
+    replaces = "transformers.Adafactor"
+    contract_hints = ContractHints(
+        needs={"lr": {"relative_step": False, "lr": 0.01}, "relative_step": {"lr": 0.1}},
+        values={"eps": [(0.1, 1e-3), (1e-30, 2.0)]},
+    )
 
     def slots(self, options: AdafactorOptions, shape: Shape) -> Slots:
         slots: Slots = {} if options.beta1 is None else {"exp_avg": Slot()}

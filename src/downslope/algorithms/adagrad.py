@@ -49,6 +49,8 @@ class Adagrad(Algorithm[AdagradOptions]):
 
     name = "adagrad"
     options = AdagradOptions
+    replaces = "torch.optim.Adagrad"
+    positional_flags = ("foreach",)
 
     def decay_mode(self, options: AdagradOptions) -> DecayMode:
         return "coupled"

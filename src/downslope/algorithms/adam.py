@@ -13,6 +13,7 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
@@ -104,6 +105,9 @@ class Adam(Algorithm[AdamOptions]):
 
     name = "adam"
     options: ClassVar[type[Options]] = AdamOptions
+    replaces = "torch.optim.Adam"
+    keyword_only = ("decoupled_weight_decay",)
+    contract_hints = ContractHints(needs={"amsgrad": {"betas": (0.9, 0.9)}})
 
     def decay_mode(self, options: AdamOptions) -> DecayMode:
         return "decoupled" if options.decoupled_weight_decay else "coupled"
@@ -130,3 +134,4 @@ class AdamW(Adam):
 
     name = "adamw"
     options = AdamWOptions
+    replaces = "torch.optim.AdamW"

@@ -45,6 +45,8 @@ class Adamax(Algorithm[AdamaxOptions]):
 
     name = "adamax"
     options = AdamaxOptions
+    replaces = "torch.optim.Adamax"
+    positional_flags = ("foreach",)
 
     def decay_mode(self, options: AdamaxOptions) -> DecayMode:
         return "coupled"

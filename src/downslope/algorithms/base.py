@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from torch import Tensor
 
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Options
 from downslope.ir.tracing import Rule, Transform
 from downslope.transforms.decay import DecayMode
@@ -167,6 +168,16 @@ class Algorithm(Generic[O]):
     """For an algorithm of hidden matrices: the type that takes all other parameters."""
     wraps: ClassVar[Any] = None
     """A torch optimizer that does the whole step, in place of slots and stages."""
+    contract_hints: ClassVar[ContractHints] = ContractHints()
+    """What `downslope.testing` cannot work out from the options."""
+
+    # These three shape the class that a built-in algorithm gets, such as `downslope.AdamW`.
+    replaces: ClassVar[str | None] = None
+    """The class of another library whose signature it has."""
+    keyword_only: ClassVar[tuple[str, ...]] = ()
+    """Options that cannot be given by position. The others come in the order of `options`."""
+    positional_flags: ClassVar[tuple[str, ...]] = ()
+    """Shared options, such as `foreach`, that may follow those by position."""
 
     @property
     def works_on_matrices(self) -> bool:

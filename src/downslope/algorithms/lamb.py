@@ -9,6 +9,7 @@ from downslope.algorithms.adam import (
     next_moments,
 )
 from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Betas, Eps, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.algorithms.trust import MaxUnorm, measure_norms, norms, trusted
@@ -59,6 +60,10 @@ class LAMB(Algorithm[LAMBOptions]):
     name = "lamb"
     options = LAMBOptions
     elementwise = False
+    keyword_only = ("bias_correction", "amsgrad", "adam_w_mode", "max_unorm")
+    contract_hints = ContractHints(
+        needs={"amsgrad": {"betas": (0.9, 0.9)}}, long_steps={"lr": 0.05}
+    )
 
     def decay_mode(self, options: LAMBOptions) -> DecayMode:
         if not options.adam_w_mode:

@@ -9,6 +9,7 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Eps, NonNegative, Positive, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.algorithms.sgd import SGDOptions, momentum_values, step_momentum, with_momentum
@@ -57,6 +58,8 @@ class LARS(Algorithm[LARSOptions]):
     options = LARSOptions
     elementwise = False
     uses_step_count = False
+    keyword_only = ("trust_coeff", "eps", "max_unorm")
+    contract_hints = ContractHints(needs={"max_unorm": {"weight_decay": 0.1}})
 
     def decay_mode(self, options: LARSOptions) -> DecayMode:
         return "coupled"

@@ -56,6 +56,7 @@ class LBFGS(Algorithm[LBFGSOptions]):
     options = LBFGSOptions
     elementwise = False
     wraps = torch.optim.LBFGS
+    replaces = "torch.optim.LBFGS"
 
     def slots(self, options: LBFGSOptions, shape: Shape) -> Slots:
         return {}

@@ -45,6 +45,7 @@ class Lion(Algorithm[LionOptions]):
     name = "lion"
     options = LionOptions
     uses_step_count = False
+    replaces = "lion_pytorch.Lion"
 
     def slots(self, options: LionOptions, shape: Shape) -> Slots:
         return {"exp_avg": Slot()}

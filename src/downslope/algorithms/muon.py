@@ -19,6 +19,7 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import (
     Beta,
     DecoupledDecay,
@@ -159,6 +160,13 @@ class Muon(Algorithm[MuonOptions]):
     uses_step_count = False
     scratch = ("work",)
     fallback = "adamw"
+    replaces = "torch.optim.Muon"
+    keyword_only = ("stacked", "split", "split_along", "precision")
+    contract_hints = ContractHints(
+        needs={"split_along": {"split": 2}},
+        values={"eps": [50.0], "adjust_lr_fn": ["match_rms_adamw", "sqrt_max"], "precision": []},
+        shapes=[(8, 20), (20, 6), (8, 20), (4, 6, 4)],
+    )
 
     def check_shape(self, options: MuonOptions, shape: Shape) -> str | None:
         if len(shape) < 2:

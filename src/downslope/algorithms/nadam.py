@@ -47,6 +47,7 @@ class NAdam(Algorithm[NAdamOptions]):
     name = "nadam"
     options = NAdamOptions
     scalars: ClassVar = {"mu_product": 1.0}
+    replaces = "torch.optim.NAdam"
 
     def decay_mode(self, options: NAdamOptions) -> DecayMode:
         return "decoupled" if options.decoupled_weight_decay else "coupled"

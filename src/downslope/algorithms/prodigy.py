@@ -23,6 +23,7 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import (
     Beta,
     Betas,
@@ -139,6 +140,13 @@ class Prodigy(Algorithm[ProdigyOptions]):
     options = ProdigyOptions
     joint = True
     aliases: ClassVar = {"initial_d": "d0"}
+    replaces = "prodigyopt.Prodigy"
+    keyword_only = ("slice_p", "warmup_steps", "shared_estimate")
+    contract_hints = ContractHints(
+        needs={"safeguard_warmup": {"lr": 0.5}},
+        values={"growth_rate": [1.05], "d0": [1e-3], "slice_p": [3], "shared_estimate": []},
+        long_steps={"d0": 1e-3},
+    )
 
     def decay_mode(self, options: ProdigyOptions) -> DecayMode:
         return "decoupled" if options.decouple else "coupled"

@@ -66,6 +66,7 @@ class RAdam(Algorithm[RAdamOptions]):
 
     name = "radam"
     options = RAdamOptions
+    replaces = "torch.optim.RAdam"
 
     def decay_mode(self, options: RAdamOptions) -> DecayMode:
         return "decoupled" if options.decoupled_weight_decay else "coupled"

@@ -61,6 +61,8 @@ class RMSprop(Algorithm[RMSpropOptions]):
 
     name = "rmsprop"
     options = RMSpropOptions
+    replaces = "torch.optim.RMSprop"
+    positional_flags = ("capturable", "foreach", "maximize", "differentiable")
 
     def decay_mode(self, options: RMSpropOptions) -> DecayMode:
         return "coupled"

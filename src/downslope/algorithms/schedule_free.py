@@ -15,6 +15,7 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import (
     Beta,
     Count,
@@ -68,6 +69,9 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
     options = ScheduleFreeOptions
     update_transforms = (ScheduleFree(),)
     modes = (to_evaluation, to_training)
+    replaces = "schedulefree.AdamWScheduleFree"
+    positional_flags = ("foreach",)
+    contract_hints = ContractHints(needs={"weight_lr_power": {"warmup_steps": 10}})
 
     def decay_mode(self, options: ScheduleFreeOptions) -> DecayMode:
         return "in_update"

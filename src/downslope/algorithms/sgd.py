@@ -13,6 +13,7 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
@@ -81,6 +82,10 @@ class SGD(Algorithm[SGDOptions]):
     name = "sgd"
     options = SGDOptions
     uses_step_count = False
+    replaces = "torch.optim.SGD"
+    contract_hints = ContractHints(
+        needs={"dampening": {"momentum": 0.9}, "nesterov": {"momentum": 0.9}}
+    )
 
     def decay_mode(self, options: SGDOptions) -> DecayMode:
         return "coupled"

@@ -25,6 +25,7 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
+from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import (
     Beta,
     Betas,
@@ -155,6 +156,14 @@ class SOAP(Algorithm[SOAPOptions]):
     options = SOAPOptions
     elementwise = False
     scratch = ("work", "spare")
+    keyword_only = ("correct_bias",)
+    contract_hints = ContractHints(
+        needs={"merge_dims": {"max_precond_dim": 6}},
+        values={"max_precond_dim": [5]},
+        # The result is only defined where every Gram matrix has distinct eigenvalues.
+        shapes=[(8, 8), (8, 8), (2, 3, 6), (2,)],
+        all_stages={"precondition_frequency": 2},
+    )
 
     def decay_mode(self, options: SOAPOptions) -> DecayMode:
         return "decoupled_after"

@@ -2,78 +2,83 @@
 
 import itertools
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
+from torch import Tensor
 
-import downslope as ds
+from downslope.algorithms.base import Slot
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.optimizer import Optimizer, build
+from downslope.testing.problem import assert_equal, clones, params_of, random_params, through_a_file
+from downslope.testing.subject import Subject
+from downslope.testing.variants import Recipe, fullest
 
-from support.helpers import (
-    assert_equal,
-    clones,
-    make_params,
-    params_of,
-    through_a_file,
-)
-from support.variants import fullest
+Stored = tuple[Recipe, torch.dtype]
 
 # A square matrix whose rows end in part of a vector, a long vector, and one too small to narrow.
 SHAPES = [(41, 41), (300,), (5,)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 FORMS = list(itertools.product([32, 16, 8], DTYPES))
-LONG_STEPS = {"prodigy": {"d0": 1e-3}, "lamb": {"lr": 0.05}}
 ROUNDINGS = ["stochastic", "kahan", "master", "nearest"]
 
 
-def start(recipe, dtype):
-    """Small weights that every dtype holds exactly."""
-    params = [
-        torch.nn.Parameter((p * 0.05).bfloat16().half().to(dtype)) for p in make_params(SHAPES)
-    ]
-    return ds.build(params, recipe)
-
-
-def feed(optimizer, steps):
+def feed(optimizer: Optimizer, steps: range) -> Optimizer:
     """The same gradients whatever the weights are, and whatever their dtype."""
+    means = random_params(SHAPES, torch.float32, "cpu")
     for step in steps:
         generator = torch.Generator().manual_seed(step)
-        for param, mean in zip(params_of(optimizer), make_params(SHAPES), strict=True):
-            grad = 0.2 * (mean.detach() + torch.randn(param.shape, generator=generator).to(mean))
-            param.grad = grad.bfloat16().half().to(param.dtype)
+        for param, mean in zip(params_of(optimizer), means, strict=True):
+            grad = 0.2 * (mean.detach() + torch.randn(param.shape, generator=generator))
+            param.grad = grad.bfloat16().half().to(param)
         optimizer.step()
     return optimizer
 
 
-def weights(optimizer):
+def weights(optimizer: Optimizer) -> Tensor:
     return torch.cat([param.detach().double().flatten() for param in params_of(optimizer)])
 
 
-class StorageContract:
+class StorageContract(Subject):
+    """The part of the contract that is about storage."""
+
+    def _start(self, recipe: Recipe, dtype: torch.dtype) -> Optimizer:
+        """Small weights that every dtype holds exactly."""
+        small = ((param * 0.05).bfloat16().half().to(dtype) for param in self._params(SHAPES))
+        return build(clones(small), recipe)
+
     @pytest.fixture(params=FORMS, ids=lambda form: f"{form[0]}-{form[1]}")
-    def stored(self, name, fused, request):
+    def stored(self, name: str, request: pytest.FixtureRequest) -> Stored:
         """A recipe and a dtype. The roundings take turns, as they know nothing of algorithms."""
         bits, dtype = request.param
-        recipe = fullest(name) | {"state_bits": bits, "min_quantized_size": 100, "backend": fused}
+        recipe = fullest(name) | {
+            "state_bits": bits,
+            "min_quantized_size": 100,
+            "backend": self.backend,
+        }
         # Steps well above the weights' rounding, so that single runs can be compared.
         rate = ALGORITHMS[name].options.model_fields["lr"].default
-        recipe |= LONG_STEPS.get(name, {"lr": 10 * rate} if rate else {})
+        recipe |= ALGORITHMS[name].contract_hints.long_steps or ({"lr": 10 * rate} if rate else {})
         turn = zlib.crc32(name.encode()) + FORMS.index(request.param) // len(DTYPES)
         return recipe | {"rounding": ROUNDINGS[turn % 4], "clip": {"global_norm": 10.0}}, dtype
 
-    def test_narrow_storage_follows_full_width(self, stored, fused):
+    def test_narrow_storage_follows_full_width(self, stored: Stored) -> None:
         recipe, dtype = stored
-        first = weights(start(recipe, dtype))
-        exact = weights(feed(start(recipe | {"state_bits": 32}, torch.float32), range(15)))
-        runs = [feed(start(recipe | {"backend": b}, dtype), range(15)) for b in (fused, "torch")]
+        first = weights(self._start(recipe, dtype))
+        exact = weights(feed(self._start(recipe | {"state_bits": 32}, torch.float32), range(15)))
+        runs = [
+            feed(self._start(recipe | {"backend": b}, dtype), range(15))
+            for b in (self.backend, "torch")
+        ]
         for optimizer in runs:
             assert (weights(optimizer) - exact).norm() < 0.1 * (exact - first).norm()
         assert (weights(runs[0]) - weights(runs[1])).norm() < 0.03 * (exact - first).norm()
 
-    def test_a_paged_resume_equals_an_unpaged_run(self, stored, tmp_path):
+    def test_a_paged_resume_equals_an_unpaged_run(self, stored: Stored, tmp_path: Path) -> None:
         recipe, dtype = stored
-        whole = feed(start(recipe, dtype), range(6))
-        paged = ds.build(clones(params_of(whole)), recipe | {"paged": True, "page_dir": tmp_path})
+        whole = feed(self._start(recipe, dtype), range(6))
+        paged = build(clones(params_of(whole)), recipe | {"paged": True, "page_dir": tmp_path})
         paged.load_state_dict(through_a_file(whole.state_dict()))
         assert_equal(paged.state_dict()["state"], whole.state_dict()["state"], check_device=False)
         for optimizer in (whole, paged):
@@ -81,18 +86,18 @@ class StorageContract:
         assert_equal(weights(paged), weights(whole))
         assert_equal(paged.state_dict()["state"], whole.state_dict()["state"], check_device=False)
 
-    def test_memory_is_predicted_and_true(self, stored):
-        optimizer = start(*stored)
+    def test_memory_is_predicted_and_true(self, stored: Stored) -> None:
+        optimizer = self._start(*stored)
         on_meta = [torch.nn.Parameter(param.to("meta")) for param in params_of(optimizer)]
-        predicted = ds.build(on_meta, stored[0]).memory()
+        predicted = build(on_meta, stored[0]).memory()
         feed(optimizer, range(2))
         tensors = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
         assert optimizer.memory() == predicted
         assert predicted.total_bytes == sum(t.untyped_storage().nbytes() for t in tensors)
 
-        wide = start(stored[0] | {"state_bits": 32}, stored[1]).memory()
+        wide = self._start(stored[0] | {"state_bits": 32}, stored[1]).memory()
         slots = ALGORITHMS[stored[0]["type"]].slots(optimizer.recipe.optimizer.options, SHAPES[0])
         for key, slot in slots.items():
-            if getattr(slot, "holds", "weights") != "weights":
+            if isinstance(slot, Slot) and slot.holds != "weights":
                 bits = max(stored[0]["state_bits"], slot.min_bits)
                 assert predicted[key] <= 1.02 * wide[key] * {32: 1, 16: 0.5, 8: 0.4}[bits]

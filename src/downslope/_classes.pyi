@@ -1,0 +1,580 @@
+"""The classes that `classes.py` builds, for editors, type checkers and the API page.
+
+Made by `make docs`; do not edit.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import inf
+from os import PathLike
+from typing import Any, Literal, TypedDict, Unpack
+
+from torch import Tensor
+
+from downslope.classes import Named
+from downslope.config.parameters import Params
+
+__all__ = [
+    'Adadelta',
+    'Adafactor',
+    'Adagrad',
+    'Adam',
+    'AdamW',
+    'Adamax',
+    'LAMB',
+    'LARS',
+    'LBFGS',
+    'Lion',
+    'Muon',
+    'NAdam',
+    'Prodigy',
+    'RAdam',
+    'RMSprop',
+    'SGD',
+    'SOAP',
+    'ScheduleFreeAdamW',
+]
+
+class SharedWithoutForeach(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: Mapping[str, float | None] | None
+    maximize: bool
+    percentile_clipping: int
+    state_bits: Literal[8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+class Shared(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: Mapping[str, float | None] | None
+    maximize: bool
+    percentile_clipping: int
+    state_bits: Literal[8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+class Scheduling(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+
+class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: Mapping[str, float | None] | None
+    percentile_clipping: int
+    state_bits: Literal[8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
+    fused: bool | None
+
+class Adadelta(Named):
+    """Scales each gradient by the ratio of recent steps to recent gradients.
+    It replaces `torch.optim.Adadelta`.
+
+    - Use: To reproduce older work.
+    - Memory: Two slots.
+    - Tuning: Leave `lr` at 1, and raise `eps` for longer first steps.
+    - Pitfalls: It starts slowly.
+    - Paper: Zeiler, arXiv 1212.5701.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
+class Adafactor(Named):
+    """Adam without momentum, with each matrix's second moment kept as row and column means.
+    It replaces `transformers.Adafactor`.
+
+    - Use: T5 and its kin, and models whose optimizer state would not fit.
+    - Memory: Rows plus columns for a matrix, one slot for a vector, and one more slot with
+      `beta1`.
+    - Tuning: To fine-tune, set `lr=1e-3, relative_step=False, scale_parameter=False`.
+    - Pitfalls: `lr` is None under `relative_step`, so no scheduler can drive it. This is
+      transformers' algorithm, not `torch.optim.Adafactor`.
+    - Paper: Shazeer and Stern, arXiv 1804.04235.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor | None = None,
+        eps: tuple[float, float] = (1e-30, 0.001),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float | Tensor = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Adagrad(Named):
+    """Divides each gradient by the root of the sum of all its squares so far.
+    It replaces `torch.optim.Adagrad`.
+
+    - Use: Sparse features and large embedding tables. Without decay, a sparse gradient costs only
+      its rows.
+    - Memory: One slot.
+    - Tuning: Try rates from 0.01 to 0.5.
+    - Pitfalls: Steps only ever shrink, so long runs stall.
+    - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        lr_decay: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
+class Adam(Named):
+    """Divides a running mean of the gradient by its running root mean square.
+    It replaces `torch.optim.Adam`.
+
+    - Use: To reproduce work that used it. Otherwise use `adamw`.
+    - Memory: Two slots, or three with `amsgrad`.
+    - Tuning: Try rates from 1e-4 to 3e-3.
+    - Pitfalls: The L2 penalty is divided like the gradient, so it hardly acts on weights with
+      large gradients.
+    - Paper: Kingma and Ba, arXiv 1412.6980.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdamW(Named):
+    """Adam, with weight decay applied to the weights themselves.
+    It replaces `torch.optim.AdamW`.
+
+    - Use: The default choice.
+    - Memory: Two slots, or three with `amsgrad`.
+    - Tuning: Try rates from 1e-4 to 3e-3, or ten times less to fine-tune. A second beta of 0.95
+      steadies large models.
+    - Pitfalls: The default decay of 0.01 also shrinks norms and biases, unless a group exempts
+      them.
+    - Paper: Loshchilov and Hutter, arXiv 1711.05101.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Adamax(Named):
+    """Adam, dividing by a decaying maximum of the gradient's size.
+    It replaces `torch.optim.Adamax`.
+
+    - Use: Gradients with rare large spikes.
+    - Memory: Two slots.
+    - Tuning: Use about twice Adam's rate.
+    - Pitfalls: One spike slows a weight for about 1 / (1 - beta2) steps.
+    - Paper: Kingma and Ba, arXiv 1412.6980.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.002,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
+class LAMB(Named):
+    """Takes Adam's direction, and makes each tensor's step `lr` times the tensor's norm.
+
+    - Use: Very large batches.
+    - Memory: Two slots, or three with `amsgrad`.
+    - Tuning: Try rates from 1e-3 to 2e-2, with a warmup.
+    - Pitfalls: Tensors that start small move slowly. The ratio is 1 where a norm is 0, so an
+      all-zero tensor moves, which it never does in bitsandbytes; and `max_unorm` measures the
+      update after bias correction.
+    - Paper: You and others, arXiv 1904.00962.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        *,
+        bias_correction: bool = True,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        max_unorm: float | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class LARS(Named):
+    """SGD with momentum, on gradients scaled to a share of each tensor's norm.
+
+    - Use: Convolutional networks at very large batches.
+    - Memory: One slot, or none without momentum.
+    - Tuning: Try rates from 0.5 to 20, with a warmup.
+    - Pitfalls: Norms and biases usually do better under `sgd`. `max_unorm` replaces the trust
+      ratio, so `trust_coeff` and `eps` then play no part; it caps the direction that momentum
+      gives.
+    - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0.9,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        *,
+        trust_coeff: float = 0.001,
+        eps: float = 1e-08,
+        max_unorm: float | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class LBFGS(Named):
+    """torch's quasi-Newton method, which calls a closure several times per step.
+    It replaces `torch.optim.LBFGS`.
+
+    - Use: Small problems with the full batch and a smooth loss.
+    - Memory: Two copies of the weights for each entry of the history.
+    - Tuning: Set `line_search_fn="strong_wolfe"`.
+    - Pitfalls: It takes one group, and refuses mixing, clipping, decay and storage options. A
+      closure that raises leaves the step half done.
+    - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-07,
+        tolerance_change: float = 1e-09,
+        history_size: int = 100,
+        line_search_fn: Literal['strong_wolfe'] | None = None,
+        **shared: Unpack[Scheduling],
+    ) -> None: ...
+
+class Lion(Named):
+    """Moves every weight by the same distance, along the sign of a blended momentum.
+    It replaces `lion_pytorch.Lion`.
+
+    - Use: Large batches, at half of AdamW's state.
+    - Memory: One slot.
+    - Tuning: Use 3 to 10 times less `lr` than AdamW, and 3 to 10 times more decay.
+    - Pitfalls: Rarely used weights, such as embedding rows, keep moving for as long as their
+      momentum has a sign. The Rust crate trustformers-optim runs `betas=(0.99, 0.9),
+      weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
+    - Paper: Chen and others, arXiv 2302.06675.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Muon(Named):
+    """Makes each matrix's momentum nearly orthogonal, so that all its directions move alike.
+    It replaces `torch.optim.Muon`.
+
+    - Use: The hidden matrices of transformers and convolutional networks. Given the model, it
+      hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
+      none.
+    - Memory: One slot.
+    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. The
+      fallback has its own rate, and inherits only `maximize`, percentile clipping and storage.
+    - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
+      Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
+    - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
+      2024.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        weight_decay: float | Tensor = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-07,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'sqrt_max'] | None = None,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw',
+        stacked: bool = False,
+        split: int = 1,
+        split_along: Literal['rows', 'columns'] = 'rows',
+        precision: Literal['auto', 'full', 'bfloat16'] = 'auto',
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class NAdam(Named):
+    """Adam with Nesterov momentum, which rises over the run.
+    It replaces `torch.optim.NAdam`.
+
+    - Use: In place of Adam, when a small gain is worth a try.
+    - Memory: Two slots.
+    - Tuning: As for Adam. Set `decoupled_weight_decay` for AdamW's kind of decay.
+    - Pitfalls: The momentum starts at half of the first beta, and takes thousands of steps to near
+      it.
+    - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.002,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        momentum_decay: float = 0.004,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Prodigy(Named):
+    """Adam that estimates its own rate `d` from how far the weights have come. Each group shows
+    `d`, and the `effective_lr` of its last step.
+    It replaces `prodigyopt.Prodigy`.
+
+    - Use: When there is no time for a sweep, as in many LoRA runs.
+    - Memory: Four slots. `slice_p` shrinks two of them, and a first beta of 0 drops one.
+    - Tuning: Leave `lr` at 1 and decay it; change `d_coef` if the estimate is off. The rates of
+      groups are multipliers on one estimate.
+    - Pitfalls: `d` never falls. Set `safeguard_warmup` with a warmup. A group at a rate of 0
+      rests. The Rust crate torsh-optim has another rule under this name, whose `growth_rate` is an
+      exponent.
+    - Paper: Mishchenko and Defazio, arXiv 2306.06101.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-06,
+        d_coef: float = 1.0,
+        growth_rate: float = inf,
+        *,
+        slice_p: int = 1,
+        warmup_steps: int = 0,
+        shared_estimate: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class RAdam(Named):
+    """Adam with a built-in warmup, which follows how well the variance is known.
+    It replaces `torch.optim.RAdam`.
+
+    - Use: Adam without a warmup to tune.
+    - Memory: Two slots.
+    - Tuning: As for Adam. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: The first five steps are plain momentum, so huge gradients need clipping.
+    - Paper: Liu and others, arXiv 1908.03265.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class RMSprop(Named):
+    """Divides each gradient by its running root mean square.
+    It replaces `torch.optim.RMSprop`.
+
+    - Use: Reinforcement learning and recurrent networks.
+    - Memory: One slot, and one more each for `momentum` and `centered`.
+    - Tuning: Try rates from 1e-4 to 1e-2.
+    - Pitfalls: Without bias correction the first steps are ten times the rate. With `centered`,
+      the variance is kept above the state's rounding error, where torch's can turn NaN.
+    - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **shared: Unpack[SharedWithoutCapturableForeachMaximizeDifferentiable],
+    ) -> None: ...
+
+class SGD(Named):
+    """Steps against the gradient, or against a running sum of gradients.
+    It replaces `torch.optim.SGD`.
+
+    - Use: Convolutional networks with a tuned schedule, and wherever memory is tightest.
+    - Memory: None, or one slot with momentum.
+    - Tuning: Try rates from 0.01 to 1 with a momentum of 0.9.
+    - Pitfalls: Transformers train badly with it. Sparse gradients cost only their rows without
+      momentum and decay; otherwise they are made dense.
+    - Paper: Sutskever and others, On the importance of initialization and momentum in deep
+      learning, 2013.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class SOAP(Named):
+    """Runs Adam in the eigenbases of the gradient's Gram matrices.
+
+    - Use: When steps are costly, as with large batches, and fewer of them pay for a slower
+      optimizer.
+    - Memory: Two slots, and two n by n matrices for each dimension of length n up to
+      `max_precond_dim`.
+    - Tuning: Start from the defaults. Raise `precondition_frequency` to save time, and lower
+      `max_precond_dim` to save memory.
+    - Pitfalls: The first call only finds the bases and moves nothing, so `step` is one ahead of
+      the authors' count. Where a Gram matrix is singular, rounding picks part of the basis, so
+      runs on different hardware drift apart.
+    - Paper: Vyas and others, arXiv 2409.11321.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.003,
+        betas: tuple[float | Tensor, float | Tensor] = (0.95, 0.95),
+        shampoo_beta: float | Literal[-1] | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        precondition_frequency: int = 10,
+        max_precond_dim: int = 10000,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        normalize_grads: bool = False,
+        *,
+        correct_bias: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class ScheduleFreeAdamW(Named):
+    """AdamW that averages its path instead of decaying its rate.
+    It replaces `schedulefree.AdamWScheduleFree`.
+
+    - Use: When the length of the run is not known.
+    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
+    - Tuning: Use 1 to 10 times AdamW's rate, with `warmup_steps`. Try a first beta of 0.95 or more
+      for long runs.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
+      Batch norm statistics need a few forward passes at those weights. Unlike the authors' code,
+      it starts in training mode.
+    - Paper: Defazio and others, arXiv 2405.15682.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...

@@ -1,0 +1,9 @@
+"""The tests that every algorithm must pass, for pytest. Install `downslope[testing]` for them."""
+
+import pytest
+
+pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("contract", "problem", "storage")))
+
+from downslope.testing.contract import Contract  # noqa: E402
+
+__all__ = ["Contract"]
