@@ -31,11 +31,22 @@ STACKS = [
 EXTENT = Extent([(s, r * c) for s, r, c in STACKS], [stack[1:] for stack in STACKS])
 
 
-@pytest.fixture(params=["torch", "torch in small pages"])
+@pytest.fixture(params=["torch", "torch in small pages", "triton", "triton in segments"])
 def kernel(request, monkeypatch):
     if request.param == "torch in small pages":
         monkeypatch.setattr(torch_backend, "PAGE", 512)
-    return TorchKernel
+    if request.param.startswith("torch"):
+        return TorchKernel
+    if not pytest.importorskip("downslope.backends.triton.functions").is_interpreted():
+        pytest.skip("on a GPU, the self-check and Adafactor's tests run these kernels")
+    from downslope.backends.triton import functions, sums, sums_source
+    from downslope.backends.triton.kernel import TritonKernel
+
+    if request.param == "triton in segments":
+        monkeypatch.setattr(functions, "sum_function", functions.sum_function.__wrapped__)
+        for module in (sums, sums_source):
+            monkeypatch.setattr(module, "SEGMENT", 32)
+    return TritonKernel
 
 
 def launch(kernel, graph, arguments=None, **buffers):

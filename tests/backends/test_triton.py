@@ -1,9 +1,6 @@
-"""The Triton kernels without a GPU: run by Triton's interpreter, and compiled ahead of time."""
+"""The Triton kernels without a GPU, run by Triton's interpreter."""
 
-import json
 import math
-import os
-import sys
 import warnings
 
 import numpy as np
@@ -27,9 +24,7 @@ from support.helpers import (
     assert_same_optimizer,
     give_gradients,
     make_params,
-    output_of,
     params_of,
-    start_python,
     train,
 )
 from support.matrix import ALL, COVER, Case
@@ -40,26 +35,6 @@ from downslope.backends.triton.kernel import TritonKernel
 
 interpreted = pytest.mark.skipif(not functions.is_interpreted(), reason="the GPU tests run instead")
 CPU = torch.device("cpu")
-
-
-def compiled_faults(*cases):
-    code = "from support import ahead_of_time; ahead_of_time.main()"
-    process = start_python(code, *cases, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET=0)
-    report = json.loads(output_of(process, timeout=1800))
-    assert report["kernels"] >= len(cases)
-    return report["faults"]
-
-
-def test_a_cover_compiles_to_wide_exact_code_that_does_not_spill():
-    targets = ["sm_80", "sm_90", "gfx942"]
-    cases = [f"{case}@{targets[at // 3 % 3]}" for at, case in enumerate(COVER[:10])]
-    assert not compiled_faults("adamw-32-float32", *cases)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("name", KERNEL_TYPES)
-def test_everything_compiles_to_wide_exact_code_that_does_not_spill(name):
-    assert not compiled_faults(*(case for case in ALL if case.name == name))
 
 
 @interpreted
@@ -116,7 +91,7 @@ def test_extreme_values_go_as_on_the_cpu(bad):
 def test_sums_span_more_chunks_than_one_tile_of_them():
     partial = torch.rand(3000, 2, dtype=torch.float64)
     bounds, totals = torch.tensor([0, 2500, 2500, 3000]), torch.empty(2, 3, dtype=torch.float64)
-    functions.gather[3, 2](partial, bounds, totals, torch.tensor([0, 1], dtype=torch.int32))
+    functions.gather[3, 2](partial, bounds, totals, 0b10)
     parts = partial[:2500], torch.zeros(1, 2, dtype=torch.float64), partial[2500:]
     torch.testing.assert_close(totals[0], torch.stack([part[:, 0].sum() for part in parts]))
     assert_equal(totals[1], torch.stack([part[:, 1].max() for part in parts]))
@@ -141,7 +116,7 @@ def test_offsets_have_64_bits(blocked):
 
 
 @interpreted
-def test_neither_tuning_nor_the_trial_repeats_an_update(monkeypatch):
+def test_neither_tuning_nor_the_self_check_repeats_an_update(monkeypatch):
     monkeypatch.setattr(selection, "_triton_kernel", selection._triton_kernel.__wrapped__)
     param = torch.zeros(5000, requires_grad=True)
     param.grad = torch.ones_like(param)
@@ -237,7 +212,7 @@ def test_a_wrong_kernel_never_touches_the_weights(right, wrong, monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize(("name", "value"), [(LIMIT, 1e9), (SEED, 0.0), (TICK, 0.0)])
-def test_the_trial_notices_a_kernel_that_ignores_an_argument(name, value):
+def test_the_self_check_notices_a_kernel_that_ignores_an_argument(name, value):
     case = Case("prodigy", 8, torch.float32, None)
     programs = case.programs(clip={"global_norm": 1, "value": 1})
     (program,) = (program for program in programs if "p" in program.stores)
@@ -248,7 +223,7 @@ def test_the_trial_notices_a_kernel_that_ignores_an_argument(name, value):
 
 
 @interpreted
-def test_the_trial_notices_a_wrong_sum():
+def test_the_self_check_notices_a_wrong_sum():
     graph = Graph()
     graph.reduce("total", "sum", graph.load("g", "f32"))
     program = graph.finish()

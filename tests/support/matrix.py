@@ -57,6 +57,19 @@ class Case(NamedTuple):
         return list(found)
 
 
+class DefaultCase(Case):
+    """The kernels that most runs use: no option is set but the storage and a global norm."""
+
+    def __str__(self):
+        return f"default-{super().__str__()}"
+
+    @property
+    def recipe(self):
+        storage = {"state_bits": self.bits, "rounding": self.rounding, "min_quantized_size": 100}
+        return {"type": self.name, "clip": {"global_norm": 1.0}} | storage
+
+
+DEFAULTS = [DefaultCase("adamw", bits, *weights) for bits in BITS for weights in WEIGHTS]
 ALL = [Case(name, bits, *weights) for name in KERNEL_TYPES for bits in BITS for weights in WEIGHTS]
 COVER = [
     Case(name, BITS[at % len(BITS)], *WEIGHTS[at % len(WEIGHTS)])

@@ -9,10 +9,13 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import DTYPES, Column, Extent, Kernel, PerTensor
 from downslope.backends.torch_backend import TorchKernel
-from downslope.ir.graph import BLOCK, Buffer, Level, Program
+from downslope.ir.graph import BLOCK, Level, Program
 
+_STACKS = (2, 87, 24), (1, 2, 37), (1, 0, 8), (10, 2, 2)
 _SIZES = (6, 696), (2, 37), (0, 8), (1, 40)
 """Several chunks with part of a block in each row; odd rows; nothing; one at an odd address."""
+_LONG = {Level.ROW: (1, 2, 2100), Level.COLUMN: (1, 2100, 2)}
+"""Added for a program with such sums, which are then taken in segments."""
 _MARGIN = 16
 """Elements on both sides of each tensor, which must stay as they are."""
 _CPU = torch.device("cpu")
@@ -22,51 +25,63 @@ class Disagreement(RuntimeError):
     """A kernel gave a wrong result on the sample."""
 
 
-def _spans(level: Level) -> list[slice]:
-    spans, end = [], 0
-    for at, (rows, columns) in enumerate(_SIZES):
-        start = end + -end % 16 + _MARGIN + (at == len(_SIZES) - 1)
-        end = start + rows * (-(-columns // BLOCK) if level is Level.BLOCK else columns)
-        spans.append(slice(start, end))
-    return spans
+class _Sample:
+    """Small tensors for a program. Each buffer has them all in one piece of memory."""
 
+    def __init__(self, program: Program) -> None:
+        self._program, self._random = program, np.random.default_rng(0)
+        long = [_LONG[level] for level in sorted({program.buffers[x].level for x in program.sums})]
+        self._stacks = [*long, *_STACKS]
+        self._sizes = [*(stack[1:] for stack in long), *_SIZES]
 
-def _memory(name: str, buffer: Buffer, random: np.random.Generator) -> Tensor:
-    """Values that keep every rule finite: only gradients are negative, and codes start at zero."""
-    size = _spans(buffer.level)[-1].stop + _MARGIN
-    values = random.uniform(0.25, 0.5, size)
-    if name == "g":  # Large enough for a limit to act on some.
-        values *= random.choice([-8, -1, 1, 8], size)
-    if buffer.dtype == "i16":
-        return torch.from_numpy(values).bfloat16().view(torch.int16)
-    memory = torch.from_numpy(values * (1 if buffer.dtype[0] == "f" else 200))
-    for span in _spans(buffer.level) if buffer.dtype[0] != "f" else ():
-        memory[span] = 0
-    return memory.to(DTYPES[buffer.dtype])
+    def _spans(self, level: Level) -> list[slice]:
+        spans, end = [], 0
+        for (rows, columns), (depth, height, width) in zip(self._sizes, self._stacks, strict=True):
+            start = end + -end % 16 + _MARGIN + ((rows, columns) == _SIZES[-1])
+            counts = {
+                Level.ELEMENT: rows * columns,
+                Level.BLOCK: rows * -(-columns // BLOCK),
+                Level.ROW: depth * height,
+                Level.COLUMN: depth * width,
+            }
+            end = start + counts[level]
+            spans.append(slice(start, end))
+        return spans
 
+    def memory(self, name: str) -> Tensor:
+        """Values that keep every rule finite: only gradients are negative, and codes are zero."""
+        buffer = self._program.buffers[name]
+        spans = self._spans(buffer.level)
+        values = self._random.uniform(0.25, 0.5, spans[-1].stop + _MARGIN)
+        if name == "g":  # Large enough for a limit to act on some.
+            values *= self._random.choice([-8, -1, 1, 8], len(values))
+        if buffer.dtype == "i16":
+            return torch.from_numpy(values).bfloat16().view(torch.int16)
+        memory = torch.from_numpy(values * (1 if buffer.dtype[0] == "f" else 200))
+        for span in spans if buffer.dtype[0] != "f" else ():
+            memory[span] = 0
+        return memory.to(DTYPES[buffer.dtype])
 
-def _argument(program: Program, name: str, random: np.random.Generator) -> Any:
-    """A value for each tensor. Integers, such as seeds, are large, and a gate is shut for one."""
-    (index,) = (i for i, n in program.nodes.items() if (n.op, n.attr) == ("argument", name))
-    users = [node for node in program.nodes.values() if index in node.args]
-    if all(node.dtype == "i32" for node in users):
-        return random.integers(2**30, 2**31, len(_SIZES)).astype(float)
-    if all(node.dtype == "bool" for node in users):
-        return np.arange(1, len(_SIZES) + 1) % 2.0
-    return random.uniform(0.5, 0.9, len(_SIZES))
+    def argument(self, name: str) -> Any:
+        """A value for each tensor. Integers, such as seeds, are large, and conditions vary."""
+        nodes, count = self._program.nodes, len(self._sizes)
+        (index,) = (at for at, node in nodes.items() if (node.op, node.attr) == ("argument", name))
+        users = [node for node in nodes.values() if index in node.args]
+        if all(node.dtype == "i32" for node in users):
+            return self._random.integers(2**30, 2**31, count).astype(float)
+        if all(node.dtype == "bool" for node in users):
+            return np.arange(1, count + 1) % 2.0
+        return self._random.uniform(0.5, 0.9, count)
 
-
-def _run(
-    kernel: Kernel,
-    program: Program,
-    memory: dict[str, Tensor],
-    arguments: dict[str, float | PerTensor],
-) -> dict[str, PerTensor]:
-    columns = {
-        name: Column.of([memory[name][span] for span in _spans(buffer.level)])
-        for name, buffer in program.buffers.items()
-    }
-    return kernel(Extent(_SIZES), columns, arguments)
+    def run(
+        self, kernel: Kernel, memory: dict[str, Tensor], arguments: dict[str, float | PerTensor]
+    ) -> dict[str, PerTensor]:
+        columns = {
+            name: Column.of([memory[name][span] for span in self._spans(buffer.level)])
+            for name, buffer in self._program.buffers.items()
+        }
+        extent = Extent(self._sizes, [stack[1:] for stack in self._stacks])
+        return kernel(extent, columns, arguments)
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -83,16 +98,16 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 
 def check(kernel: Kernel, program: Program, device: torch.device) -> None:
     """Run the kernel on a sample, and raise unless it does what the torch back end does."""
-    random, reference = np.random.default_rng(0), TorchKernel(program, _CPU)
-    expected = {name: _memory(name, buffer, random) for name, buffer in program.buffers.items()}
-    arguments = {name: _argument(program, name, random) for name in program.arguments}
+    sample, reference = _Sample(program), TorchKernel(program, _CPU)
+    expected = {name: sample.memory(name) for name in program.buffers}
+    arguments = {name: sample.argument(name) for name in program.arguments}
     for name in program.arguments[::2]:  # These are one number for all tensors.
         arguments[name] = arguments[name][0] if arguments[name].all() else arguments[name]
     if program.blocked:  # This fills the codes.
-        _run(reference, program, expected, arguments)
+        sample.run(reference, expected, arguments)
     memory = {name: values.to(device, copy=True) for name, values in expected.items()}
     totals, expected_totals = (
-        transfers.fetch(list(_run(runner, program, its_memory, arguments).values()))
+        transfers.fetch(list(sample.run(runner, its_memory, arguments).values()))
         for runner, its_memory in ((kernel, memory), (reference, expected))
     )
     for name, values in memory.items():

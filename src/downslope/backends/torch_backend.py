@@ -51,7 +51,7 @@ def check_not_indexed(program: Program) -> None:
 def _reduce_blocks(op: str, x: Tensor) -> Tensor:
     if missing := -x.shape[2] % BLOCK:
         x = torch.cat([x, x[..., -1:].expand(-1, -1, missing)], 2)
-    blocks = x.unflatten(2, (-1, BLOCK))
+    blocks = x.reshape(*x.shape[:2], -1, BLOCK)
     return blocks.amax(3) if op == "block_max" else blocks.amin(3)
 
 

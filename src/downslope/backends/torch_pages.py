@@ -56,7 +56,7 @@ class Page(NamedTuple):
     @property
     def start(self) -> int:
         """The index of its first element."""
-        return self.rows.start * self.shape[1] + self.columns.start
+        return int(self.rows.start * self.shape[1] + self.columns.start)
 
     def of(self, tensor: Tensor, level: Level) -> Tensor:
         """Its part of an element or block buffer."""

@@ -22,10 +22,15 @@ def streams_of(device: torch.device) -> Any:
     return torch.get_device_module(device)
 
 
+def current_stream(device: torch.device) -> Any:
+    """The stream on which work for the device is now queued."""
+    return streams_of(device).current_stream(device)
+
+
 def finish(device: torch.device) -> None:
     """Wait for the work and the copies that have been queued."""
     if has_streams(device):
-        streams_of(device).current_stream(device).synchronize()
+        current_stream(device).synchronize()
 
 
 def is_remote(tensor: Tensor, device: torch.device) -> bool:

@@ -1,35 +1,58 @@
-"""Keeps the tables of a launch on the device, and launches a Triton kernel on them."""
+"""Runs a program as Triton kernels: one for each row or column sum, and then one for the rest."""
 
-import struct
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.backends.launch import Column, Extent, PerTensor
-from downslope.backends.triton import functions, offload
+from downslope.backends.torch_backend import TorchKernel, check_not_indexed
+from downslope.backends.triton import functions, offload, sums
+from downslope.backends.triton.operands import Operands
 from downslope.backends.triton.pieces import Pieces
-from downslope.backends.triton.source import HEAD, options
+from downslope.backends.triton.source import options
 from downslope.ir.graph import Program
 
 
-class _Mirror:
-    """Copies of host arrays on a device, each uploaded again only when its content changes."""
+def _pruned(program: Program) -> Program:
+    live = {*program.stores.values(), *program.sums.values()}
+    live.update(index for _, index in program.reductions.values())
+    for index in reversed(program.nodes):
+        live.update(program.nodes[index].args if index in live else ())
+    nodes = {index: node for index, node in program.nodes.items() if index in live}
+    used = {(node.op, node.attr) for node in nodes.values()}
+    written = program.stores | program.sums
+    return replace(
+        program,
+        nodes=nodes,
+        buffers={k: x for k, x in program.buffers.items() if k in written or ("load", k) in used},
+        arguments=tuple(name for name in program.arguments if ("argument", name) in used),
+    )
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._copies: dict[str, tuple[bytes, Tensor]] = {}
 
-    def __call__(self, key: str, array: NDArray[Any]) -> Tensor:
-        content = array.tobytes()
-        if key not in self._copies or self._copies[key][0] != content:
-            self._copies[key] = content, transfers.upload(array, self._device)
-        return self._copies[key][1]
+@lru_cache(1024)
+def parts(program: Program) -> tuple[list[Program], Program]:
+    """A program for each row or column sum, and one for the stores and reductions."""
+    each = [
+        _pruned(replace(program, stores={}, reductions={}, sums={name: index}))
+        for name, index in program.sums.items()
+    ]
+    return each, _pruned(replace(program, sums={}))
+
+
+class _Chunks:
+    """An extent's chunks, on the device. All programs that cut it the same way share them."""
+
+    def __init__(self, pieces: Pieces, device: torch.device) -> None:
+        self.pieces = pieces
+        both = np.concatenate([pieces.owners(), pieces.bounds], dtype=np.int32)
+        self.owners = transfers.upload(both, device)
+        self.bounds = self.owners[-len(pieces.bounds) :]
 
 
 class _Tables:
@@ -38,15 +61,14 @@ class _Tables:
     def __init__(
         self, program: Program, extent: Extent, remote: Mapping[str, Column], device: torch.device
     ) -> None:
-        page_chunks = offload.PAGE_CHUNKS if remote else None
-        self.pieces = pieces = Pieces(extent, program.blocked, page_chunks)
+        cut = program.blocked, offload.PAGE_CHUNKS if remote else None
+        key = _Chunks, *cut, transfers.current_stream(device)
+        if key not in extent.memo:
+            extent.memo[key] = _Chunks(Pieces(extent, *cut), device)
+        self.chunks: _Chunks = extent.memo[key]
+        pieces = self.chunks.pieces
         self.offload = offload.OffloadPipeline(program, pieces, remote) if remote else None
-        self.mirror = _Mirror(device)
-        self.rows = np.pad(pieces.heads, ((0, 0), (0, len(program.buffers))))
-        self.owners = transfers.upload(pieces.owners(), device)
-        self.bounds = transfers.upload(pieces.bounds, device)
-        peaks = [kind == "peak" for kind, _ in program.reductions.values()]
-        self.peaks = transfers.upload(np.array(peaks, np.int32), device)
+        self.operands = Operands(program, pieces.heads, len(extent.sizes), device)
         size = max(1, int(pieces.bounds[-1]) * len(program.reductions))
         self.partial = torch.empty(size, dtype=torch.float64, device=device)
 
@@ -55,28 +77,13 @@ class TritonKernel:
     """A program on a GPU, or in Triton's interpreter on the CPU. Launching waits for nothing."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device = program, device
-        self._function = functions.kernel_function(program)
-        self._options = options(program, nvidia=torch.version.hip is None)
-
-    def _selected(self) -> AbstractContextManager[Any]:
-        """Triton launches on the current device. Its interpreter computes masked lanes too."""
-        if self._device.type == "cuda":
-            return torch.cuda.device(self._device)
-        return np.errstate(all="ignore")
-
-    def _tables(self, extent: Extent, columns: Mapping[str, Column]) -> _Tables:
-        remote = {
-            name: columns[name]
-            for name in self._program.buffers
-            if transfers.is_remote(columns[name].tensors[0], self._device)
-        }
-        stream = transfers.streams_of(self._device).current_stream(self._device)
-        key = stream, {name: column.addresses.tobytes() for name, column in remote.items()}
-        if extent.memo.get(self, [None])[0] != key:
-            extent.memo[self] = key, _Tables(self._program, extent, remote, self._device)
-        tables: _Tables = extent.memo[self][1]
-        return tables
+        check_not_indexed(program)
+        summing, self._program = parts(program)
+        self._sums, self._device = {part: TorchKernel(part, device) for part in summing}, device
+        self._options = options(self._program, nvidia=torch.version.hip is None)
+        peaks = [kind == "peak" for kind, _ in program.reductions.values()]
+        self._peaks = sum(peak << at for at, peak in enumerate(peaks))
+        self._function = functions.kernel_function(self._program) if self._program.nodes else None
 
     def __call__(
         self,
@@ -84,49 +91,73 @@ class TritonKernel:
         columns: Mapping[str, Column],
         arguments: Mapping[str, float | PerTensor],
     ) -> dict[str, PerTensor]:
-        program, count = self._program, len(extent.sizes)
+        reductions = self._program.reductions
         with self._selected():
-            tables = self._tables(extent, columns)
-            by_tensor = {
-                name: self._by_tensor(name, value, count, tables)
-                for name in program.arguments
-                if isinstance(value := arguments[name], np.ndarray | Tensor)
-            }
-            numbers: list[int] = []
-            for name in program.arguments:
-                if name in by_tensor:
-                    numbers += 0, by_tensor[name].data_ptr()
+            # The sums come first, since they are of what the buffers held before the stores.
+            for part, by_pages in self._sums.items():
+                # Their kernel goes across the order in which blocks and pages are laid out.
+                if part.blocked or self._remote(part, columns):
+                    by_pages(extent, columns, arguments)
                 else:
-                    numbers += struct.unpack("q", struct.pack("d", arguments[name]))[0], 0
-            self._launch(tables, columns, numbers)
-            if not program.reductions:
+                    sums.fill(part, extent, columns, arguments, self._device)
+            if self._function is None:
                 return {}
-            shape = len(program.reductions), count
+            tables = self._tables(extent, columns)
+            self._launch(self._function, tables, columns, arguments)
+            if not reductions:
+                return {}
+            shape = len(reductions), len(extent.sizes)
             totals = torch.empty(shape, dtype=torch.float64, device=self._device)
-            operands = tables.partial, tables.bounds, totals, tables.peaks
+            operands = tables.partial, tables.chunks.bounds, totals, self._peaks
             functions.gather[shape[::-1]](*operands, enable_fp_fusion=False)
-        return dict(zip(program.reductions, totals, strict=True))
+        return dict(zip(reductions, totals, strict=True))
 
-    def _by_tensor(self, name: str, value: PerTensor, count: int, tables: _Tables) -> Tensor:
-        if isinstance(value, Tensor):
-            return transfers.upload(value, self._device).double().expand(count).contiguous()
-        return tables.mirror(f"argument {name}", np.broadcast_to(value, count).astype(np.float64))
+    def _selected(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device. Its interpreter computes masked lanes too."""
+        if self._device.type == "cuda":
+            return torch.cuda.device(self._device)
+        return np.errstate(all="ignore")
 
-    def _launch(self, tables: _Tables, columns: Mapping[str, Column], numbers: list[int]) -> None:
-        pieces, pipeline = tables.pieces, tables.offload
+    def _remote(self, program: Program, columns: Mapping[str, Column]) -> dict[str, Column]:
+        return {
+            name: columns[name]
+            for name in program.buffers
+            if transfers.is_remote(columns[name].tensors[0], self._device)
+        }
+
+    def _tables(self, extent: Extent, columns: Mapping[str, Column]) -> _Tables:
+        remote, stream = (
+            self._remote(self._program, columns),
+            transfers.current_stream(self._device),
+        )
+        key = stream, {name: column.addresses.tobytes() for name, column in remote.items()}
+        if extent.memo.get(self, [None])[0] != key:
+            extent.memo[self] = key, _Tables(self._program, extent, remote, self._device)
+        tables: _Tables = extent.memo[self][1]
+        return tables
+
+    def _launch(
+        self,
+        function: Any,
+        tables: _Tables,
+        columns: Mapping[str, Column],
+        arguments: Mapping[str, float | PerTensor],
+    ) -> None:
+        pieces, pipeline = tables.chunks.pieces, tables.offload
         if not pieces.pages:
             return
         room = pipeline.allocate(self._device) if pipeline else None
-        for at, name in enumerate(self._program.buffers, HEAD):
+        for name, addresses in tables.operands.addresses.items():
             if pipeline and room is not None and name in pipeline.names:
-                tables.rows[:, at] = pipeline.addresses(name, room)
+                addresses[:] = pipeline.addresses(name, room)
             else:
-                tables.rows[:, at] = columns[name].addresses[pieces.tensors]
-        operands = tables.owners, tables.mirror("rows", tables.rows), tables.partial
+                addresses[:] = columns[name].addresses[pieces.tensors]
+        table, numbers = tables.operands.prepare(arguments)
+        operands = tables.chunks.owners, table, tables.partial
 
         def launch(page: int) -> None:
             first, end = pieces.pages[page]
-            self._function[end - first,](*operands, first, *numbers, **self._options)
+            function[end - first,](*operands, first, *numbers, **self._options)
 
         if pipeline and room is not None:
             pipeline.run(room, launch)

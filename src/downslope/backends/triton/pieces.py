@@ -1,5 +1,6 @@
 """Cuts the tensors of a launch into chunks, and the chunks into pages."""
 
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -31,13 +32,26 @@ class Pieces:
         self.cuts: Indices = np.union1d(self.bounds, np.array(self.pages, np.int64))
         """Each piece's first chunk, and the end."""
         self.tensors = tensors = np.searchsorted(self.bounds, self.cuts[:-1], "right") - 1
-        rows, columns, per_row, firsts = (x[tensors] for x in (rows, columns, per_row, self.bounds))
-        self.heads = np.stack([tensors, firsts, rows, columns], 1)
-        ends = np.stack([self.cuts[:-1], self.cuts[1:]])
+        heads = tensors, self.bounds[tensors], rows[tensors], columns[tensors]
+        self.heads = np.column_stack([*heads, extent.matrices.reshape(-1, 2)[tensors]])
+
+    @cached_property
+    def spans(self) -> dict[Level, Indices]:
+        """Where in each kind of buffer each piece starts and ends, as two rows."""
+        _, firsts, rows, columns, height, width = self.heads.T
+        per_row, ends = -(-columns // BLOCK), np.stack([self.cuts[:-1], self.cuts[1:]])
         blocks = np.minimum((ends - firsts) * CHUNK_BLOCKS, rows * per_row)
         elements = blocks // per_row * columns + blocks % per_row * BLOCK
-        self.spans: dict[Level, Indices] = {Level.BLOCK: blocks, Level.ELEMENT: elements}
-        """Where in its tensor each piece starts and ends, as two rows."""
+        to_end = np.array([[0], [1]])
+        in_rows, in_row = np.divmod(elements - to_end, width)
+        # A piece that has parts of two rows is given all the columns of its matrices.
+        in_row = np.where(in_rows[0] == in_rows[1], in_row + to_end, width * to_end)
+        return {
+            Level.BLOCK: blocks,
+            Level.ELEMENT: elements,
+            Level.ROW: in_rows + to_end,
+            Level.COLUMN: in_rows // height * width + in_row,
+        }
 
     def owners(self) -> NDArray[np.int32]:
         """Each chunk's piece."""
