@@ -92,6 +92,17 @@ def test_each_checkpoint_goes_to_its_own_algorithm():
     assert_equal(elsewhere.state_dict()["state"], saved[1]["state"])
 
 
+def test_the_built_in_one_shows_its_other_name_and_still_loads_torchs_checkpoints():
+    take_the_name()
+    params = make_params()
+    ours, theirs = ds.AdamW(params), torch.optim.AdamW(params)
+    train(theirs, params, 2)
+    ours.load_state_dict(theirs.state_dict())
+    assert_equal(ours.state[params[0]]["exp_avg"], theirs.state[params[0]]["exp_avg"])
+    assert {row.algorithm for row in ours.explain().rows} == {"builtin-adamw"}
+    assert "optimizer.builtin-adamw" in ds.json_schema()["$defs"]
+
+
 @pytest.mark.parametrize("make", [ds.AdamW, lambda params: copy.deepcopy(ds.Muon(params))])
 def test_the_name_cannot_be_taken_from_a_living_optimizer(make):
     optimizer = make(make_params())

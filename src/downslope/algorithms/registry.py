@@ -40,17 +40,20 @@ def register_optimizer(algorithm: A) -> A:
     if "lr" not in options.model_fields:
         raise ConfigError.at("options", f"{options.__name__} needs a field named lr")
     new, known = algorithm(), ALGORITHMS.get(name)
-    is_ours = algorithm.__module__.startswith("downslope.")
     # The same definition may run again, as in a notebook.
     if known is not None and _origin(type(known)) != _origin(algorithm):
-        if is_ours or known is not BUILT_IN.get(name):
+        if _is_built_in(new) or not _is_built_in(known):
             message = f"{name!r} is taken by {type(known).__module__}; choose another"
             raise ConfigError.at("name", message)
         _rename_built_in(name, algorithm)
     ALGORITHMS[name] = new
-    if is_ours:
+    if _is_built_in(new):
         BUILT_IN[name] = new
     return algorithm
+
+
+def _is_built_in(algorithm: Algorithm[Any]) -> bool:
+    return type(algorithm).__module__.startswith("downslope.")
 
 
 def _origin(kind: type) -> str:
@@ -72,7 +75,8 @@ def _rename_built_in(name: str, outside: type) -> None:
         f"algorithm is {_PREFIX + name!r}, and downslope's classes and default fallbacks keep it",
         stacklevel=3,
     )
-    ALGORITHMS[_PREFIX + name] = BUILT_IN[name]
+    renamed = ALGORITHMS[_PREFIX + name] = type(BUILT_IN[name])()
+    vars(renamed)["name"] = _PREFIX + name  # For messages, and to tell whose a state is.
 
 
 def built_in_type(name: str) -> str:
@@ -88,7 +92,7 @@ def type_names() -> dict[str, str]:
 def default_fallback(algorithm: Algorithm[Any]) -> str | None:
     """The `type` of an algorithm's fallback. That of a built-in algorithm is built in too."""
     name = algorithm.fallback
-    return built_in_type(name) if name and algorithm in BUILT_IN.values() else name
+    return built_in_type(name) if name and _is_built_in(algorithm) else name
 
 
 def optimizer_types() -> list[str]:
