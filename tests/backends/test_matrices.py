@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from downslope.backends import torch_backend
+from downslope.backends import self_check, torch_backend, transfers
 from downslope.backends.launch import DTYPES, Column, Extent
 from downslope.backends.torch_backend import TorchKernel
+from downslope.backends.torch_matrices import MatrixSums
 from downslope.ir.graph import BLOCK, Graph, Level
 from downslope.ir.ops import block_max
 
@@ -17,36 +18,34 @@ from support.helpers import assert_equal
 
 CPU = torch.device("cpu")
 STACKS = [
-    (1, 5, 1100),
-    (70, 3, 3),
+    (1, 3, 1100),
+    (7, 3, 3),
     (3, 0, 4),
-    (300, 1, 1),
+    (9, 1, 1),
     (2, 37, 24),
     (2, 4, 0),
-    (70, 3, 3),
-    (1, 1, 600),
+    (7, 3, 3),
+    (1, 1, 200),
     (0, 2, 2),
-    (1, 600, 1),
+    (1, 200, 1),
 ]
 EXTENT = Extent([(s, r * c) for s, r, c in STACKS], [stack[1:] for stack in STACKS])
 
 
-@pytest.fixture(params=["torch", "torch in small pages", "triton", "triton in segments"])
+@pytest.fixture
+def triton_kernel():
+    if not pytest.importorskip("downslope.backends.triton.functions").is_interpreted():
+        pytest.skip("on a GPU, the self-check and Adafactor's tests run these kernels")
+    from downslope.backends.triton.kernel import TritonKernel
+
+    return TritonKernel
+
+
+@pytest.fixture(params=["torch", "torch in small pages", "triton"])
 def kernel(request, monkeypatch):
     if request.param == "torch in small pages":
         monkeypatch.setattr(torch_backend, "PAGE", 512)
-    if request.param.startswith("torch"):
-        return TorchKernel
-    if not pytest.importorskip("downslope.backends.triton.functions").is_interpreted():
-        pytest.skip("on a GPU, the self-check and Adafactor's tests run these kernels")
-    from downslope.backends.triton import functions, sums, sums_source
-    from downslope.backends.triton.kernel import TritonKernel
-
-    if request.param == "triton in segments":
-        monkeypatch.setattr(functions, "sum_function", functions.sum_function.__wrapped__)
-        for module in (sums, sums_source):
-            monkeypatch.setattr(module, "SEGMENT", 32)
-    return TritonKernel
+    return request.getfixturevalue("triton_kernel") if request.param == "triton" else TorchKernel
 
 
 def launch(kernel, graph, arguments=None, **buffers):
@@ -133,3 +132,74 @@ def test_indexed_rows_are_refused(kernel):
     graph.store("x", "f32", graph.load("x", "f32") + 1)
     with pytest.raises(NotImplementedError, match=r"only the 'cpu' back end.*'x'"):
         kernel(replace(graph.finish(), indexed=frozenset("x")), CPU)
+
+
+def outer_difference(sums=()):
+    graph = Graph()
+    x = graph.load("row", "f32", Level.ROW) - graph.load("column", "f32", Level.COLUMN)
+    graph.store("x", "f32", x)
+    for name, level in sums:
+        graph.sum_into(name, level, x)
+    return graph.finish()
+
+
+def run_outer_difference(kernel, stacks, paged=lambda tensors: None):
+    program = outer_difference([("rows", Level.ROW), ("columns", Level.COLUMN)])
+    axes = {"x": (0, 1, 2), "row": (0, 1), "column": (0, 2), "rows": (0, 1), "columns": (0, 2)}
+    buffers = {
+        name: [torch.randn([stack[axis] for axis in own]) for stack in stacks]
+        for name, own in axes.items()
+    }
+    paged(buffers["row"] + buffers["column"])
+    extent = Extent([(s * r, c) for s, r, c in stacks], [stack[1:] for stack in stacks])
+    kernel(program, CPU)(extent, {name: Column.of(each) for name, each in buffers.items()}, {})
+    pairs = zip(buffers["row"], buffers["column"], strict=True)
+    expected = [row[:, :, None] - column[:, None] for row, column in pairs]
+    assert_equal(buffers["x"], expected)
+    assert_sums(buffers["rows"], expected, 2)
+    assert_sums(buffers["columns"], expected, 1)
+
+
+def test_long_sums_and_deep_stacks(kernel):
+    run_outer_difference(kernel, [(1, 2, 2100), (600, 3, 3), (1100, 1, 1), (1, 2060, 2)])
+
+
+def test_rows_and_columns_are_read_from_paged_state(kernel, monkeypatch):
+    paged = set()
+    monkeypatch.setattr("downslope.backends.triton.offload.PAGE_CHUNKS", 1)
+    monkeypatch.setattr(
+        transfers, "is_remote", lambda x, _: x.untyped_storage().data_ptr() in paged
+    )
+    stacks = [(2, 1, 9000), (1000, 3, 3), (2, 70, 90)]
+    run_outer_difference(
+        kernel, stacks, lambda tensors: paged.update(x.data_ptr() for x in tensors)
+    )
+
+
+def test_unfinished_sums_are_no_larger_than_a_page(monkeypatch):
+    held, add = [], MatrixSums.add
+
+    def spy(self, *args):
+        add(self, *args)
+        held.append(sum(sums.numel() for sums, _ in self._unfinished.values()))
+
+    monkeypatch.setattr(torch_backend, "PAGE", 512)
+    monkeypatch.setattr(MatrixSums, "add", spy)
+    run_outer_difference(TorchKernel, [(1, 2, 9000), (1, 9000, 2)])
+    assert max(held) == 512
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong"),
+    [("functions", "top + down", "top + down * 0"), ("sums_source", "segment * 2048 + ", "")],
+)
+def test_the_self_check_notices_wrong_rows(triton_kernel, module, right, wrong, monkeypatch):
+    from downslope.backends.triton import functions, sums_source
+
+    program = outer_difference([("rows", Level.ROW)] * (module == "sums_source"))
+    self_check.check(triton_kernel(program, CPU), program, CPU)
+    owner = functions if module == "functions" else sums_source
+    source, program = owner.source, replace(program)
+    monkeypatch.setattr(owner, "source", lambda it: source(it).replace(right, wrong))
+    with pytest.raises(self_check.Disagreement):
+        self_check.check(triton_kernel(program, CPU), program, CPU)

@@ -1,7 +1,9 @@
 """The Triton kernels without a GPU, run by Triton's interpreter."""
 
 import math
+import runpy
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 import downslope as ds
 from downslope.backends import selection, self_check, transfers
-from downslope.backends.launch import Extent
+from downslope.backends.launch import Column, Extent
 from downslope.backends.torch_backend import TorchKernel
 from downslope.backends.triton import offload, source
 from downslope.backends.triton.pieces import Pieces
@@ -143,6 +145,20 @@ def test_tables_are_uploaded_only_when_they_change(monkeypatch):
 
 
 @interpreted
+def test_a_new_extent_takes_one_upload_and_a_launch_at_most_one(monkeypatch):
+    uploads, upload = [], transfers.upload
+    monkeypatch.setattr(transfers, "upload", lambda *args: uploads.append(args) or upload(*args))
+    extent, xs = Extent([(1, 3), (1, 5)]), [torch.zeros(3), torch.zeros(5)]
+    arguments = {"a": np.array([1, 2]), "b": np.array([10.0, 20.0]), "c": 100.0}
+    for expected in (2, 3):
+        graph = Graph()
+        graph.store("x", "f32", graph.load("x", "f32") + sum(map(graph.argument, arguments)))
+        TritonKernel(graph.finish(), CPU)(extent, {"x": Column.of(xs)}, arguments)
+        assert len(uploads) == expected
+    assert [x.unique().tolist() for x in xs] == [[222], [244]]
+
+
+@interpreted
 @pytest.mark.parametrize("bits", [32, 8])
 def test_streamed_state_equals_resident_state(bits, monkeypatch, tmp_path):
     """State in files stands in for state in host memory, and must not be touched in place."""
@@ -231,6 +247,41 @@ def test_the_self_check_notices_a_wrong_sum():
     self_check.check(kernel, program, CPU)
     with pytest.raises(self_check.Disagreement, match="sums"):
         self_check.check(lambda *args: {"total": kernel(*args)["total"] * 1.001}, program, CPU)
+
+
+@interpreted
+@pytest.mark.parametrize("choice", ["auto", "triton"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+    ],
+)
+def test_running_out_of_memory_in_the_self_check_demotes_nothing(choice, error, monkeypatch):
+    monkeypatch.setattr(selection, "_triton_kernel", selection._triton_kernel.__wrapped__)
+    monkeypatch.setattr(selection.Backends, "_wanted", lambda *_: "triton")
+    monkeypatch.setattr(self_check, "check", Mock(side_effect=[error, None]))
+    param = torch.zeros(8, requires_grad=True)
+    param.grad, optimizer = torch.ones(8), ds.SGD([param], lr=1, backend=choice)
+    with pytest.raises(RuntimeError) as caught:
+        optimizer.step()
+    assert caught.value is error
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        optimizer.step()
+    assert (param == -1).all()
+    assert {row.backend for row in optimizer.explain().rows} == {"triton"}
+
+
+@pytest.mark.parametrize("text", ["lots", "23", "256", "-96", "96.0"])
+def test_a_bad_register_cap_is_an_error_and_demotes_nothing(text, monkeypatch):
+    monkeypatch.setenv("DOWNSLOPE_MAX_REGISTERS", text)
+    monkeypatch.setattr(selection, "_triton_kernel", lambda *_: runpy.run_path(source.__file__))
+    monkeypatch.setattr(functions, "is_interpreted", lambda: False)
+    backends, device = selection.Backends("auto"), torch.device("cuda")
+    with pytest.raises(ds.ConfigError, match=r"DOWNSLOPE_MAX_REGISTERS.*from 24 to 255"):
+        backends.kernel(Graph().finish(), device)
+    assert backends.name(device) == "triton"
 
 
 def test_which_back_end_serves_which_device(monkeypatch):

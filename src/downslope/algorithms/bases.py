@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from downslope.backends import transfers
+
 _HALVE_FROM = 256
 
 
@@ -42,21 +44,27 @@ def _average_square(grams: Tensor, x: Tensor, beta: float) -> None:
     grams[0, bottom, top] = corner.T
 
 
+def _decomposable(matrices: Tensor) -> Tensor:
+    """The matrices, on a device that has `eigh` and `qr`."""
+    return matrices.cpu() if transfers.is_mps(matrices.device) else matrices
+
+
 def eigenvectors(grams: Tensor) -> Tensor:
     """Each matrix's eigenvectors as columns, the largest eigenvalue's first."""
-    finite = grams.nan_to_num(0, 0, 0)
+    finite = _decomposable(grams.nan_to_num(0, 0, 0))
     try:
         vectors: Tensor = torch.linalg.eigh(finite).eigenvectors
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        vectors = torch.linalg.eigh(finite.cpu().double()).eigenvectors.to(grams)
-    return vectors.flip(-1)
+        vectors = torch.linalg.eigh(finite.cpu().double()).eigenvectors.to(grams.dtype)
+    return vectors.flip(-1).to(grams.device)
 
 
 def refine(grams: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """One power iteration. Returns the new bases, and which old column each new one came from."""
     product = grams @ basis
     order = (basis * product).sum(1).argsort(dim=1, descending=True, stable=True)
-    return torch.linalg.qr(product.gather(2, order.unsqueeze(1).expand_as(product))).Q, order
+    ordered = product.gather(2, order.unsqueeze(1).expand_as(product))
+    return torch.linalg.qr(_decomposable(ordered)).Q.to(grams.device), order
 
 
 def merged(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:

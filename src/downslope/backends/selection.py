@@ -21,7 +21,7 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _objection(backend: str, device: torch.device) -> str | None:
+def _why_unusable(backend: str, device: torch.device) -> str | None:
     """Why a back end cannot serve a device. ROCm's devices are called cuda too."""
     if backend == "cpu" and device.type not in ("cpu", "meta"):
         return f"'cpu' runs on the CPU only, but a parameter is on {device}"
@@ -40,10 +40,17 @@ def _objection(backend: str, device: torch.device) -> str | None:
     return None
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only torch's allocator has a type for it. Drivers say so in a RuntimeError."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(words in str(error).lower() for words in ("out of memory", "can't allocate memory"))
+
+
 def check_backend(choice: BackendName, device: torch.device) -> None:
     """Refuse a back end that cannot serve the device."""
-    if objection := _objection(_ALIASES.get(choice, choice), device):
-        raise ConfigError.at("backend", f"{objection}; use 'auto' or 'torch'")
+    if reason := _why_unusable(_ALIASES.get(choice, choice), device):
+        raise ConfigError.at("backend", f"{reason}; use 'auto' or 'torch'")
 
 
 class Backends:
@@ -51,7 +58,7 @@ class Backends:
 
     def __init__(self, choice: BackendName) -> None:
         self.choice = choice
-        self._fallen: set[torch.device] = set()
+        self._demoted: set[torch.device] = set()
         self._warned = False
 
     def _wanted(self, device: torch.device) -> str:
@@ -61,22 +68,25 @@ class Backends:
     def name(self, device: torch.device) -> str:
         """The back end that serves a device."""
         wanted = self._wanted(device)
-        return "torch" if device in self._fallen or _objection(wanted, device) else wanted
+        return "torch" if device in self._demoted or _why_unusable(wanted, device) else wanted
 
     def kernel(self, program: Program, device: torch.device) -> Kernel:
         """The program, compiled and ready to launch."""
         wanted = self._wanted(device)
-        if wanted == "torch" or device in self._fallen:
+        if wanted == "torch" or device in self._demoted:
             return _torch_kernel(program, device)
         try:
-            reason = _objection(wanted, device)
+            reason = _why_unusable(wanted, device)
             if reason is None:
                 return _cpu_kernel(program) if wanted == "cpu" else _triton_kernel(program, device)
         except Exception as error:
+            if isinstance(error, ConfigError) or _is_out_of_memory(error):
+                raise  # The kernel is not at fault, and the next step tries it again.
             name = "CPU" if wanted == "cpu" else "Triton"
             reason = f"the {name} kernel failed ({type(error).__name__}: {error})"
         if self.choice != "auto":
             raise ConfigError.at("backend", f"{reason}; use 'auto' or 'torch'")
+        fallback = _torch_kernel(program, device)
         if not self._warned:
             warnings.warn(
                 f"downslope is using its slower torch back end, because {reason}. "
@@ -84,8 +94,8 @@ class Backends:
                 stacklevel=2,
             )
         self._warned = True
-        self._fallen.add(device)
-        return _torch_kernel(program, device)
+        self._demoted.add(device)
+        return fallback
 
 
 @lru_cache(1024)

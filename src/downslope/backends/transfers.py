@@ -17,6 +17,11 @@ def has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
+def is_mps(device: torch.device) -> bool:
+    """Whether it is Apple's GPU, which lacks float64 and most matrix decompositions."""
+    return device.type == "mps"
+
+
 def streams_of(device: torch.device) -> Any:
     """The module with the device's `Stream`, `stream` and `current_stream`."""
     return torch.get_device_module(device)
@@ -45,18 +50,20 @@ def memory_range(tensor: Tensor) -> tuple[tuple[str, int, int], int, int]:
     plus an offset into that buffer, so each buffer is a space of its own.
     """
     device, start = tensor.device, tensor.data_ptr()
-    buffer = start - int(tensor.storage_offset()) * tensor.itemsize if device.type == "mps" else 0
+    buffer = start - int(tensor.storage_offset()) * tensor.itemsize if is_mps(device) else 0
     return (device.type, device.index or 0, buffer), start, start + tensor.nbytes
 
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, where the device has it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if is_mps(device) else torch.float64
 
 
 def upload(values: NDArray[Any] | Tensor | float, device: torch.device) -> Tensor:
     """Values on `device`. Those from the host may be changed as soon as this returns."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(widest_float(device))
     if tensor.is_cpu and has_streams(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

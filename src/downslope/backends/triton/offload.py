@@ -43,7 +43,7 @@ class OffloadPipeline:
         self._shifts = {name: np.zeros_like(self._slots) for name in columns}
         self._slot_bytes = 0
         for page in range(len(pieces.pages)):
-            parcels, used = [], 0
+            moves, used = [], 0
             for piece in pieces.of_page(page):
                 self._slots[piece] = page % _SLOTS
                 for name, column in columns.items():
@@ -52,10 +52,10 @@ class OffloadPipeline:
                     home = flat(column.tensors[pieces.tensors[piece]]).view(torch.uint8)[start:end]
                     # The copy is aligned as its home is, so the kernel goes the same way.
                     used += (home.data_ptr() - used) % 16
-                    parcels.append(_Transfer(name, home, used))
+                    moves.append(_Transfer(name, home, used))
                     self._shifts[name][piece] = used - start
                     used += end - start
-            self._pages.append(parcels)
+            self._pages.append(moves)
             self._slot_bytes = max(self._slot_bytes, used + -used % 256)
 
     def allocate(self, device: torch.device) -> Tensor:
@@ -75,9 +75,9 @@ class OffloadPipeline:
         inward, outward = _side_streams(streams, room.device)
         inward.wait_stream(main)
         emptied: list[Any] = []
-        for page, parcels in enumerate(self._pages):
+        for page, moves in enumerate(self._pages):
             slot = room[page % _SLOTS]
-            places = [(name, home, slot[at : at + len(home)]) for name, home, at in parcels]
+            places = [(name, home, slot[at : at + len(home)]) for name, home, at in moves]
             if page >= _SLOTS:
                 inward.wait_event(emptied[page - _SLOTS])
             with streams.stream(inward):

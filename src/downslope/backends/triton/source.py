@@ -127,6 +127,9 @@ class _ChunkPrinter(Printer):
         # Shifting down and up changes nothing here, but shows the compiler a multiple of 8.
         yield from indented(self._indices(way, width, " >> 3 << 3" * wide))
         yield from indented(self.values(varying=True, way=way))
+        if program.blocked and tile(program)[0] > 1:
+            # Every warp reads a block's scales, and one writes them.
+            yield "    tl.debug_barrier()"
         for name, index in program.stores.items():
             (pointer, mask), dtype = self.place(name, way), TYPES[program.buffers[name].dtype]
             yield f"    tl.store({pointer}, v{index}.to({dtype}), {mask})"
