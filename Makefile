@@ -1,7 +1,12 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
-.PHONY: demo test test-full gpu bench bench-rivals bench-storage bench-presets docs site
+.PHONY: demo test test-full test-versions gpu bench bench-rivals bench-storage bench-presets docs site
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -15,10 +20,18 @@ test: .venv/dev.installed
 test-full: .venv/dev.installed
 	$(BIN)/pytest -q -n auto -m full
 
-# This one installs nothing: it uses the torch and the Triton that $(PYTHON) has.
-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends/test_gpu.py
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+# For example: make test-versions NOX="-s oldest" ARGS="-k trainer"
+test-versions: .venv/versions.installed
+	$(BIN)/nox $(NOX) -- $(ARGS)
+
+# These install nothing: they use the torch and the Triton that $(PYTHON) has.
+GPU_STEPS := gpu-kernels gpu-speed gpu-systems gpu-contract
+FINDINGS ?= gpu_findings
+.PHONY: $(GPU_STEPS)
+
+gpu $(GPU_STEPS):
+	PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -m benchmarks.gpu $(patsubst gpu-%,%,$(filter gpu-%,$@)) \
+		--out "$(FINDINGS)" $(ARGS)
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
@@ -45,8 +58,10 @@ docs: .venv/dev.installed
 	$(BIN)/python -m downslope.tools.stub > src/downslope/_classes.pyi
 	$(BIN)/python -m benchmarks.picture
 
-.venv/%.installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e '.[$*]'
-	touch $@
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install -q -c constraints.txt torch
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	echo $* > $@
