@@ -4,4 +4,3 @@ optimizer:
   betas: [0.9, 0.95]
   weight_decay: 0.1
 clip: {global_norm: 1.0}
-backend: cpu

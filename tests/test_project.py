@@ -35,7 +35,9 @@ def test_the_demo_learns(monkeypatch, capsys):
 
     monkeypatch.setattr(sys, "argv", ["demo", "--steps", "20"])
     demo.main()
-    after, before = re.search(r"loss: (\S+) .* from (\S+)", capsys.readouterr().out).groups()
+    output = capsys.readouterr().out
+    after, before = re.search(r"loss: (\S+) .* from (\S+)", output).groups()
+    assert "back end: cpu (fused kernels)" in output
     assert float(after) < float(before) - 1.5
 
 

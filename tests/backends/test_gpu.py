@@ -1,5 +1,7 @@
 """What only a real GPU can show. `make gpu` runs it, and it is skipped where there is none."""
 
+import os
+
 import pytest
 import torch
 
@@ -11,12 +13,16 @@ from support import helpers
 from support.helpers import KERNEL_TYPES, assert_equal, make_params, params_of, train
 from support.matrix import COVER, Case
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICE = os.environ.get("DOWNSLOPE_TEST_DEVICE", "cuda")
+"""The dry run of `make gpu` asks for the CPU."""
+pytestmark = pytest.mark.skipif(
+    DEVICE == "cuda" and not torch.cuda.is_available(), reason="there is no GPU"
+)
 
 
 @pytest.fixture(autouse=True)
 def _on_the_gpu(monkeypatch):
-    monkeypatch.setattr(helpers, "device", "cuda")
+    monkeypatch.setattr(helpers, "device", DEVICE)
 
 
 @pytest.fixture
@@ -30,7 +36,7 @@ def name(request):
 
 
 class TestContract(Contract):
-    device, backend = "cuda", "triton"
+    device, backend = DEVICE, "triton"
 
     @pytest.fixture(params=KERNEL_TYPES)
     def name(self, request):

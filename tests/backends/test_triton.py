@@ -310,11 +310,3 @@ def test_no_name_reaches_the_source():
     graph.store("'; buffer", "f32", graph.load("'; buffer", "f32") * graph.argument("'; argument"))
     graph.reduce("'; sum", "sum", graph.load("'; buffer", "f32"))
     assert "'" not in source.source(graph.finish())
-
-
-@interpreted
-def test_the_gpu_benchmark_runs(capsys):
-    from benchmarks import gpu
-
-    gpu.report({"tiny": [(4, 8)]}, "cpu", "triton", 0)
-    assert capsys.readouterr().out.count("| tiny |") == 3

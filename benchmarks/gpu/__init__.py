@@ -1,0 +1,1 @@
+"""The checks and timings that need a GPU, in four steps. docs/gpu.md describes them."""
