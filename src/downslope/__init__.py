@@ -9,14 +9,20 @@ from downslope.checkpoint.flat import join_state, shard_state
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
-from downslope.optimizer import Optimizer, build, zero
+from downslope.optimizer import Optimizer, build
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import register_schedule, schedule_types
 from downslope.schedules.torch_interface import build_scheduler
 
-_ON_FIRST_USE = {"compare": "compare", "range_test": "range_test", "Task": "task"}
+_ON_FIRST_USE = {
+    "compare": "tools.compare.compare",
+    "range_test": "tools.compare.range_test",
+    "Task": "tools.compare.task",
+    "zero": "distributed.zero",
+}
 
 if TYPE_CHECKING:
+    from downslope.distributed.zero import zero
     from downslope.tools.compare.compare import compare
     from downslope.tools.compare.range_test import range_test
     from downslope.tools.compare.task import Task
@@ -25,7 +31,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'downslope' has no attribute {name!r}")
-        return getattr(_import_module(f"downslope.tools.compare.{_ON_FIRST_USE[name]}"), name)
+        return getattr(_import_module(f"downslope.{_ON_FIRST_USE[name]}"), name)
 
 
 __all__ = [

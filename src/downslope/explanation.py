@@ -1,11 +1,11 @@
 """Says who updates each parameter, how, and why."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-from downslope.config.routing import Route
-from downslope.engine.binding import checked_layout
-from downslope.engine.engine import Engine
+from torch.nn.parameter import is_lazy
+
+from downslope.engine.base import Engine
 from downslope.engine.groups import Group, label, members
 from downslope.tables import table
 
@@ -29,9 +29,9 @@ class Explanation(str):
     rows: tuple[Row, ...]
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
-        """The table of these rows."""
-        text = cls(table([Row._fields, *rows]))
+    def of(cls, rows: Sequence[Row], notes: Sequence[str] = ()) -> Self:
+        """The table of these rows, with any notes below it."""
+        text = cls("\n\n".join([table([Row._fields, *rows]), *notes]))
         text.rows = tuple(rows)
         return text
 
@@ -39,21 +39,19 @@ class Explanation(str):
         return str(self)
 
 
-def explain(engine: Engine, groups: Sequence[Group], routes: Iterable[Route]) -> Explanation:
-    """One row for each parameter."""
+def explain(
+    engine: Engine, groups: Sequence[Group], routes: Mapping[int, tuple[str, str]]
+) -> Explanation:
+    """One row for each parameter. `routes` has its role and the reason for its group, by `id`."""
     configs, rows = engine.configs(groups), []
-    known = {id(route.param): route for route in routes}
     for at, position, param in members(groups):
-        name, config, route = label(groups, at, position), configs[at], known.get(id(param))
-        role, reason = (route.role, route.reason) if route else ("", "put into its group later")
-        storage, backend = "torch's own", "torch.optim"
-        if not param.requires_grad:
-            storage, backend = "frozen", "-"
-        elif not config.algorithm.wraps:
-            storage = checked_layout(config, param, name).describe()
-            backend = engine.backends.name(param.device)
-        algorithm = config.algorithm.name
-        rows.append(
-            Row(name, tuple(param.shape), role or "-", at, algorithm, storage, backend, reason)
-        )
-    return Explanation.of(rows)
+        name, algorithm = label(groups, at, position), configs[at].algorithm.name
+        role, reason = routes.get(id(param), ("", "put into its group later"))
+        if is_lazy(param):
+            shape, storage, backend = tuple[int, ...](), "no shape yet", "-"
+        else:
+            shape, storage, backend = tuple(param.shape), "frozen", "-"
+            if param.requires_grad:
+                storage, backend = engine.describe(configs[at], param, name)
+        rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
+    return Explanation.of(rows, engine.notes())

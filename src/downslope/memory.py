@@ -1,15 +1,14 @@
 """How much memory an optimizer's state takes, or will take."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from downslope.distributed.sharding import local
-from downslope.engine.binding import checked_layout
-from downslope.engine.groups import Group, GroupConfig, label, members
-from downslope.engine.plan import State
+from downslope.engine.base import Engine
+from downslope.engine.groups import Group, State, label, members
 from downslope.state.choice import quantized_slots
 from downslope.state.layout import Spec
 from downslope.tables import table
@@ -45,28 +44,18 @@ def _nbytes(value: Any) -> int:
     return local(value).nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
 
 
-def _predicted(
-    groups: Sequence[Group], configs: Sequence[GroupConfig], others: Collection[Tensor]
-) -> Iterator[Mapping[str, Spec]]:
+def _predicted(engine: Engine, groups: Sequence[Group]) -> Iterator[Mapping[str, Spec]]:
+    configs = engine.configs(groups)
     for at, position, param in members(groups):
-        if configs[at].algorithm.wraps:
-            history = (groups[at]["history_size"], *param.shape)
-            yield dict.fromkeys(["d", "prev_flat_grad"], Spec(param.shape, param.dtype))
-            yield dict.fromkeys(["old_dirs", "old_stps"], Spec(history, param.dtype))
-        elif param.requires_grad and param not in others:
-            yield checked_layout(configs[at], param, label(groups, at, position)).tensors
+        if param.requires_grad and id(param) not in engine.others:
+            yield engine.specs(configs[at], param, label(groups, at, position))
 
 
-def memory(
-    groups: Sequence[Group],
-    configs: Sequence[GroupConfig],
-    state: State,
-    others: Collection[Tensor],
-) -> Memory:
+def memory(engine: Engine, groups: Sequence[Group], state: State) -> Memory:
     """What the state holds; or, if it is empty, what a step of all trainable weights needs."""
     entries = [entry for entry in state.values() if entry]
     sizes = Counter[str]()
-    for entry in entries or _predicted(groups, configs, others):
+    for entry in entries or _predicted(engine, groups):
         quantized = quantized_slots(entry).items()
         slots = {key: slot for slot, codec in quantized for key in codec.keys(slot)}
         for key, value in entry.items():

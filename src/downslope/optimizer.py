@@ -4,7 +4,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from functools import wraps
+from typing import Any, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -18,27 +19,36 @@ from downslope.config.blocks import parse_block
 from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
-from downslope.config.roles import inspect_model
-from downslope.config.routing import Route, Router
+from downslope.config.routing import Router
 from downslope.engine import accessors
-from downslope.engine.engine import Engine
+from downslope.engine.base import Engine
+from downslope.engine.engine import KernelEngine
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.modes import set_mode
 from downslope.engine.outcome import StepInfo
-from downslope.engine.wrapped import step_wrapped
 from downslope.errors import ConfigError
 from downslope.explanation import Explanation, explain
-from downslope.hooks import hooked
+from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
 from downslope.schedules import scheduler
 from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.validation import plain
 
-if TYPE_CHECKING:
-    from downslope.distributed.zero import Zero
-
 Loss = TypeVar("Loss")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _with_hooks(step: Method) -> Method:
+    """torch's step hooks and profiler label, unless a subclass's own `step` has them already."""
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
+        return (hooked if type(self).step is wrapper else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return cast(Method, wrapper)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -46,14 +56,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
-        self._engine = Engine(self.recipe)
-        self._router = Router(
-            self.recipe, inspect_model(params) if isinstance(params, nn.Module) else {}
-        )
-        self._routes: list[Route] = []
+        is_lbfgs = self.recipe.optimizer.algorithm.wraps
+        self._engine: Engine = (LBFGSEngine if is_lbfgs else KernelEngine)(self.recipe)
+        self._router = Router(self.recipe, params if isinstance(params, nn.Module) else None)
+        self._routes: dict[int, tuple[str, str]] = {}
+        """Each parameter's role, and why it is in its group, by its `id`."""
+        self._fused = False
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
         OPTIMIZERS.add(self)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells GradScaler to leave the unscaling to `step`, as it must for float16 gradients.
+
+        Trainers treat such an optimizer differently, so this holds only where it is needed.
+        """
+        params = (param for group in self.param_groups for param in group["params"])
+        return self._fused and any(p.dtype == torch.float16 and p.requires_grad for p in params)
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -82,27 +102,13 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
-    @hooked
+    @_with_hooks
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
-        if self.recipe.optimizer.algorithm.wraps:
-            moves = self._engine.scheduler.before_step(self.param_groups)
-            (config,) = self._engine.configs(self.param_groups)
-            result: Loss = step_wrapped(config, self.param_groups[0], self.state, closure)
-            scheduler.apply(moves)
-            self._engine.rates = (config.algorithm.rate(config.options, 1, {}),)
-            return result
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._step()
+        own = vars(self)
+        scaling = own.get("grad_scale"), own.get("found_inf")
+        loss: Loss | None = self._engine.step(self.param_groups, own["state"], closure, *scaling)
         return loss
-
-    @_disable_dynamo
-    def _step(self) -> None:
-        with torch.no_grad():
-            self._engine.step(self.param_groups, self.__dict__["state"])
 
     @_disable_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -135,10 +141,12 @@ class Optimizer(torch.optim.Optimizer):
                 self._engine.scheduler.attach(group, schedule, schedule_path, self.param_groups)
             new.append(group)
         self.param_groups += new
-        self._routes += [route for way in routed for route in way.routes]
+        self._routes |= {id(it.param): (it.role, it.reason) for way in routed for it in way.routes}
+        self._fused |= main.fused or given.block.fused
         # Schedulers that cycle momentum look here for the one key that they write to all groups.
         if "betas" in self.defaults and not all("betas" in group for group in self.param_groups):
             self.defaults["momentum"] = self.defaults.pop("betas")[0]
+        self._engine.is_mixture = "betas" not in self.defaults
 
     @property
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
@@ -155,12 +163,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def memory(self) -> Memory:
         """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""
-        return memory(
-            self.param_groups,
-            self._engine.configs(self.param_groups),
-            self.state,
-            self._engine.others,
-        )
+        return memory(self._engine, self.param_groups, self.state)
 
     def read_slot(self, param: Tensor, slot: str) -> Tensor:
         """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""
@@ -182,7 +185,6 @@ class Optimizer(torch.optim.Optimizer):
         """Move the state, unless it is paged. A step brings it back to its parameter's device."""
         configs = self._engine.configs(self.param_groups)
         accessors.move_state(self.param_groups, configs, self.state, torch.device(device))
-        self._engine.invalidate_plan()
         return self
 
     def partition(self, process_group: Any, own: Iterable[Tensor] | None = None) -> None:
@@ -191,10 +193,9 @@ class Optimizer(torch.optim.Optimizer):
         The global norm, the skip decision and Prodigy's sums then span the group. With `own`, this
         rank steps only those of the listed parameters.
         """
-        listed = {param for group in self.param_groups for param in group["params"]}
-        self._engine.partition = process_group or torch.distributed.group.WORLD
-        self._engine.others = set() if own is None else listed - set(own)
-        self._engine.invalidate_plan()
+        listed = {id(param) for group in self.param_groups for param in group["params"]}
+        others = set() if own is None else listed.difference(map(id, own))
+        self._engine.share_with(process_group or torch.distributed.group.WORLD, others)
 
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""
@@ -226,13 +227,14 @@ class Optimizer(torch.optim.Optimizer):
         or fewer for a smaller file.
         """
         self._engine.require_whole()
-        self._engine.check_owners(self.param_groups, self.state)
-        configs = self._engine.configs(self.param_groups)
+        self._engine.check_types(self.param_groups, self.state)
         if any(self.state.values()):  # Distributed checkpoints need every parameter's keys.
             self._engine.allocate(self.param_groups, self.state)
         # As the first hook, so that the user's own see the finished state dict.
         with self.register_state_dict_post_hook(
-            lambda _, packed: finish(packed, self.param_groups, configs, self.state, state_bits),
+            lambda _, packed: finish(
+                packed, self.param_groups, self._engine, self.state, state_bits
+            ),
             prepend=True,
         ):
             return super().state_dict()
@@ -263,7 +265,7 @@ class Optimizer(torch.optim.Optimizer):
                 scheduler.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
                 self.state.update(restored.state)
-                self._engine.restart(restored.owners)
+                self._engine.restart(restored.made_by)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -272,7 +274,7 @@ class Optimizer(torch.optim.Optimizer):
         for group, config in zip(
             self.param_groups, self._engine.configs(self.param_groups), strict=True
         ):
-            group.update(config.running)
+            group.update(config.initial_state)
         scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
         self.state.clear()
         self._engine.restart({})
@@ -283,9 +285,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
-        return super().__getstate__() | {
-            name: getattr(self, name) for name in ("recipe", "_engine", "_router", "_routes")
-        }
+        names = "recipe", "_engine", "_router", "_routes", "_fused"
+        ids = [id(param) for group in self.param_groups for param in group["params"]]
+        return (
+            super().__getstate__() | {name: getattr(self, name) for name in names} | {"_ids": ids}
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        old_ids = state.pop("_ids", None)
+        super().__setstate__(state)
+        if old_ids is not None:
+            params = (param for group in self.param_groups for param in group["params"])
+            ids = dict(zip(old_ids, map(id, params), strict=True))
+            self._routes = {ids[key]: route for key, route in self._routes.items() if key in ids}
+            self._engine.rename(ids)
 
 
 def _replace_groups(groups: list[dict[str, Any]], restored: list[dict[str, Any]]) -> None:
@@ -314,21 +328,3 @@ def build(
     for schedules that need them.
     """
     return Optimizer(params, Recipe.load(recipe).with_length(total_steps, steps_per_epoch))
-
-
-def zero(
-    params: Params,
-    recipe: RecipeSource,
-    process_group: Any = None,
-    *,
-    total_steps: int | None = None,
-    steps_per_epoch: int | None = None,
-) -> "Zero":
-    """As `build`, for a DDP model, with the state shared out among the ranks (ZeRO-1).
-
-    The result is a ZeroRedundancyOptimizer, whose steps and checkpoints are those of one process.
-    """
-    from downslope.distributed.zero import Zero
-
-    whole = build(params, recipe, total_steps=total_steps, steps_per_epoch=steps_per_epoch)
-    return Zero(whole, process_group)

@@ -6,7 +6,7 @@ import torch
 import downslope as ds
 from benchmarks import orthogonality
 from downslope.algorithms import muon
-from downslope.engine import batch
+from downslope.engine import plan
 
 from support.helpers import assert_equal, clones, give_gradients, make_params, train
 
@@ -53,7 +53,7 @@ def test_auto_follows_the_hardware(monkeypatch, fast, precision):
 def test_equal_shapes_share_a_batch_of_bounded_size(monkeypatch):
     sizes, iterate = [], muon.newton_schulz
     monkeypatch.setattr(muon, "newton_schulz", lambda x, o: sizes.append(len(x)) or iterate(x, o))
-    monkeypatch.setattr(batch, "SCRATCH_ELEMENTS", 3 * 24 * 40)
+    monkeypatch.setattr(plan, "SCRATCH_ELEMENTS", 3 * 24 * 40)
     params = make_params([*5 * [(24, 40)], (40, 24)])
     train(ds.Muon(params), params, 1)
     assert sizes == [3, 2, 1]

@@ -1,6 +1,6 @@
 """Random steps and edits, made alike to a fused optimizer and to one on the torch back end.
 
-The second one also forgets its plan before each step, so nothing in it can be stale.
+The second one also forgets its bindings before each step, so nothing in it can be stale.
 """
 
 import copy
@@ -141,7 +141,7 @@ class RandomEdits(RuleBasedStateMachine):
         return refusals[0]
 
     def take_step(self):
-        self.worlds[1].optimizer._engine.invalidate_plan()
+        self.worlds[1].optimizer._engine._guards = None
         return self.both(lambda world: world.optimizer.step())
 
     def edit(self, action):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import downslope as ds
 from downslope.backends import fingerprints
+from downslope.engine import engine
 from downslope.engine.job import Job
 
 from support.helpers import (
@@ -46,13 +47,12 @@ DAMAGE = {
 
 
 @pytest.fixture(params=["native", "python"])
-def _either_watcher(request, monkeypatch):
+def _either_inspector(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(fingerprints, "_reader", lambda: fingerprints._in_python)
-        monkeypatch.setattr(fingerprints, "_lister", lambda: None)
+        monkeypatch.setattr(engine, "fastest_inspector", fingerprints.Inspector)
 
 
-@pytest.mark.usefixtures("_either_watcher")
+@pytest.mark.usefixtures("_either_inspector")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_tensor_is_refused_before_any_write(damage):
     params = make_params()
@@ -75,9 +75,8 @@ def test_a_lazily_negated_gradient():
     assert_equal(params[0].detach(), expected)
 
 
-def test_the_native_watchers_are_in_use():
-    assert fingerprints._reader() is not fingerprints._in_python
-    assert fingerprints._lister() is not None
+def test_the_native_inspector_is_in_use():
+    assert fingerprints.fastest_inspector().slow_because is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=7), st.data())
@@ -86,13 +85,14 @@ def test_native_addresses_equal_pythons(dims, data):
     dtype = data.draw(st.sampled_from([torch.uint8, torch.float32, torch.complex128]))
     view = torch.zeros(300, dtype=dtype).as_strided(sizes, strides, data.draw(st.integers(0, 9)))
     view.untyped_storage().resize_(data.draw(st.integers(0, 300)))
-    rows = fingerprints.fingerprints(fingerprints.pack(40 * [view]))
-    assert set(rows[:, 0].tolist()) == {fingerprints.describe(view)[0]}
+    rows = fingerprints.fastest_inspector().read(40 * [view]).tolist()
+    address, size, digest, _ = fingerprints.describe(view)
+    assert {(*row[:2], bool(row[2])) for row in rows} == {(address, size, bool(digest))}
 
 
 def two_groups():
     params = make_params()
-    optimizer = ds.AdamW([{"params": params[:1]}, {"params": params[1:]}])
+    optimizer = ds.AdamW([{"params": params[:1]}, {"params": params[1:], "amsgrad": True}])
     train(optimizer, params, 2)
     return optimizer
 
@@ -149,7 +149,7 @@ def test_a_step_that_failed_midway_blocks_steps_and_saves(monkeypatch, remedy):
     optimizer, run = two_groups(), Job.run
     checkpoint = copy.deepcopy(optimizer.state_dict())
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "run", lambda job: 1 / 0 if job.batch.group else run(job))
+        patch.setattr(Job, "run", lambda job: 1 / 0 if 1 in job.batch.bucket.groups else run(job))
         with pytest.raises(ZeroDivisionError):
             optimizer.step()
     for call in (optimizer.step, optimizer.state_dict, lambda: copy.deepcopy(optimizer)):

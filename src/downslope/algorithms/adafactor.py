@@ -4,23 +4,22 @@ A matrix keeps only the row and column means of its squared gradients. Any dimen
 last two count as a stack of matrices.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import torch
 from pydantic import Field, model_validator
 
 from downslope.algorithms.base import (
     Algorithm,
-    Array,
+    ColumnPass,
+    Factor,
     Pass,
+    RowPass,
     Shape,
     Slot,
     Slots,
     Stage,
     Step,
-    TorchStage,
     Update,
 )
 from downslope.algorithms.hints import ContractHints
@@ -70,48 +69,56 @@ class AdafactorOptions(Options):
 
 
 def _second_moment(state: State, hp: Hyperparameters) -> Value:
-    return ema(state.exp_avg_sq, state.g * state.g + hp.eps[0], hp.beta2)
+    return ema(state.exp_avg_sq, state.g**2 + hp.eps[0], hp.beta2)
+
+
+def _normalized(state: State, hp: Hyperparameters) -> Value:
+    if hp.factored:
+        return state.g * state.rows * state.columns
+    return state.g / sqrt(_second_moment(state, hp))
 
 
 def measure(state: State, hp: Hyperparameters) -> None:
     if hp.scale_parameter:
         state.total("p_squares", finite_square(state.p))
     if hp.factored:
-        state.work = state.g * state.g
+        state.row_sum("rows", state.g**2)
+        state.column_sum("columns", state.g**2)
     else:
-        state.total("u_squares", state.g * state.g / _second_moment(state, hp))
+        measure_update(state, hp)
 
 
-def factor(step: Step) -> None:
-    """Update the factors, and turn the squares in `work` into each gradient's multiplier."""
-    squares, new = step.scratch("work"), step.t**step.options.decay_rate
-    factors = []
-    for slot, dim in (("exp_avg_sq_row", -1), ("exp_avg_sq_col", -2)):
-        means = squares.mean(dim).add_(step.options.eps[0])
-        factors.append(step.read(slot).lerp_(means, new))
-        step.write(slot, factors[-1])
-    # Roots come first, since the factors of a zero row and a large one are too far apart to divide.
-    rows = factors[0].mean(-1, keepdim=True).sqrt_() * factors[0].rsqrt()
-    inverse = factors[1].reciprocal().unsqueeze(-2)
-    row_norms = (inverse @ squares.mT).squeeze(-2).sqrt_().mul_(rows)
-    step.values["u_squares"] = row_norms.square_().flatten(1).sum(1)
-    torch.mul(rows.unsqueeze(-1), inverse.sqrt_(), out=squares)
+def update_rows(state: State, hp: Hyperparameters) -> None:
+    """Each row's sum of squares becomes its multiplier."""
+    mean = state.rows * (1 / state.num_columns) + hp.eps[0]
+    state.exp_avg_sq_row = ema(state.exp_avg_sq_row, mean, hp.beta2)
+    state.matrix_sum("row_mean", state.exp_avg_sq_row * (1 / state.num_rows))
+    state.rows = 1 / sqrt(state.exp_avg_sq_row)
+
+
+def update_columns(state: State, hp: Hyperparameters) -> None:
+    mean = state.columns * (1 / state.num_rows) + hp.eps[0]
+    state.exp_avg_sq_col = ema(state.exp_avg_sq_col, mean, hp.beta2)
+    # Roots come first, since a zero column's factor and the rows' are too far apart to divide.
+    state.columns = sqrt(state.row_mean) / sqrt(state.exp_avg_sq_col)
+
+
+def measure_update(state: State, hp: Hyperparameters) -> None:
+    state.total("u_squares", _normalized(state, hp) ** 2)
 
 
 def update(state: State, hp: Hyperparameters) -> Scaled:
+    u = _normalized(state, hp)
     if not hp.factored:
         state.exp_avg_sq = _second_moment(state, hp)
-    u = state.g * state.work if hp.factored else state.g / sqrt(state.exp_avg_sq)
-    rate = (
-        hp.rate * maximum(hp.eps[1], sqrt(hp.p_squares / hp.count))
-        if hp.scale_parameter
-        else hp.rate
-    )
-    u = u * (1 / maximum(1.0, sqrt(hp.u_squares / hp.count) / hp.clip_threshold))
+    u = u * (1 / maximum(1.0, sqrt(hp.u_squares / state.numel) / hp.clip_threshold))
+    lr = hp.lr
+    if hp.scale_parameter:
+        lr = lr * maximum(hp.eps[1], sqrt(hp.p_squares / state.numel))
     if hp.beta1 is None:
-        return Scaled(u, rate)
-    state.exp_avg = ema(state.exp_avg, u * rate, hp.beta1)
-    return Scaled(state.exp_avg, 1.0, decay_lr=rate)
+        return Scaled(u, lr)
+    state.exp_avg = ema(state.exp_avg, u * lr, hp.beta1)
+    return Scaled(state.exp_avg, 1.0, decay_lr=lr)
 
 
 def _is_factored(shape: Shape) -> bool:
@@ -134,7 +141,7 @@ class Adafactor(Algorithm[AdafactorOptions]):
     name = "adafactor"
     options = AdafactorOptions
     elementwise = False
-    scratch = ("work",)
+    row_and_column_sums = True
     replaces = "transformers.Adafactor"
     contract_hints = ContractHints(
         needs={"lr": {"relative_step": False, "lr": 0.01}, "relative_step": {"lr": 0.1}},
@@ -145,7 +152,7 @@ class Adafactor(Algorithm[AdafactorOptions]):
         slots: Slots = {} if options.beta1 is None else {"exp_avg": Slot()}
         if not _is_factored(shape):
             return slots | {"exp_avg_sq": Slot("positive")}
-        rows, columns = Array(shape[:-1]), Array(shape[:-2] + shape[-1:])
+        rows, columns = Factor.of(shape, "row"), Factor.of(shape, "column")
         return slots | {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
 
     def rate(self, options: AdafactorOptions, t: int, group: Mapping[str, Any]) -> float:
@@ -158,10 +165,13 @@ class Adafactor(Algorithm[AdafactorOptions]):
     def stages(self, options: AdafactorOptions, step: Step) -> list[Stage]:
         t, factored = step.t, _is_factored(step.shape)
         values = {
-            "rate": self.rate(options, t, step.group),
+            "lr": self.rate(options, t, step.group),
             "beta2": 1 - t**options.decay_rate,
-            "count": math.prod(step.shape),
             "factored": factored,
         }
-        calls = [TorchStage(factor, gives=("u_squares",))] * factored
-        return [Pass(measure, **values), *calls, Update(update, **values)]
+        factoring = [
+            RowPass(update_rows, **values),
+            ColumnPass(update_columns, **values),
+            Pass(measure_update, **values),
+        ]
+        return [Pass(measure, **values), *factoring * factored, Update(update, **values)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from downslope.algorithms.hints import ContractHints
@@ -14,6 +15,7 @@ from downslope.ir.tracing import Rule, Transform
 from downslope.transforms.decay import DecayMode
 
 O = TypeVar("O", bound=Options)  # noqa: E741
+T = TypeVar("T")
 Shape = tuple[int, ...]
 
 
@@ -42,6 +44,11 @@ class Array:
     shape: Shape
 
 
+def factor_shape(shape: tuple[T, ...], per: str) -> tuple[T, ...]:
+    """The dimensions that are left with one value per `row`, `column` or `matrix`."""
+    return {"row": shape[:-1], "column": shape[:-2] + shape[-1:], "matrix": shape[:-2]}[per]
+
+
 @dataclass(frozen=True)
 class Factor(Array):
     """State with one value for each row, or each column, of a parameter's last two dimensions."""
@@ -51,7 +58,7 @@ class Factor(Array):
     @classmethod
     def of(cls, shape: Shape, per: Literal["row", "column"]) -> Factor:
         """The factor for a parameter of this shape."""
-        return cls(shape[:-1] if per == "row" else shape[:-2] + shape[-1:], per)
+        return cls(factor_shape(shape, per), per)
 
 
 Slots = dict[str, Slot | Array]
@@ -121,6 +128,20 @@ class TorchStage:
     function: Callable[[Step], None]
     gives: tuple[str, ...] = ()
     """The keys that it adds to `values` for later passes, each a tensor over the parameters."""
+    same_at_every_step: bool = False
+    """Set it if the function reads neither `t`, `is_new` nor `scalars`. One call then serves
+    parameters whose step counts differ."""
+
+
+def run_torch_stage(stage: TorchStage, step: Step, device: torch.device) -> None:
+    """Call the stage's function, at the precision that it asks for."""
+    expected = {*step.values, *stage.gives}
+    with torch.autocast(device.type, enabled=False):
+        stage.function(step)
+    if odd := expected ^ step.values.keys():
+        raise TypeError(
+            f"a TorchStage's `gives` must list just what it adds to `values`; see {odd}"
+        )
 
 
 @dataclass(frozen=True)

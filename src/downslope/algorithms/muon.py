@@ -188,4 +188,8 @@ class Muon(Algorithm[MuonOptions]):
             "match_rms_adamw": 0.2 * math.sqrt(max(sides)),
             "sqrt_max": math.sqrt(max(sides)),
         }.get(options.adjust_lr_fn or "", math.sqrt(max(1, sides[0] / sides[1])))
-        return [Pass(blend), TorchStage(orthogonalise), Update(update, factor=factor)]
+        return [
+            Pass(blend),
+            TorchStage(orthogonalise, same_at_every_step=True),
+            Update(update, factor=factor),
+        ]

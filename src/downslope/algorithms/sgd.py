@@ -96,5 +96,5 @@ class SGD(Algorithm[SGDOptions]):
     def stages(self, options: SGDOptions, step: Step) -> list[Pass]:
         return [Update(update, **momentum_values(options, step))]
 
-    def sparse(self, options: SGDOptions) -> Literal["rows", "dense"]:
-        return "dense" if options.momentum or options.weight_decay else "rows"
+    def sparse(self, options: SGDOptions) -> Literal["entries", "dense"]:
+        return "dense" if options.momentum or options.weight_decay else "entries"

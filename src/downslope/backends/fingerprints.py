@@ -1,20 +1,19 @@
-"""Tells whether tensors and dicts have changed, fast enough to ask at every step.
+"""Describes tensors fast enough to ask at every step, and writes their step counts.
 
-A fingerprint is an address and a digest of dtype, device, sizes, strides and dispatch keys, which
-show a pending negation or conjugation. The address is `UNUSABLE` if the tensor is not strided or
-reaches beyond its storage.
+A fingerprint is a row of four words: the address, the bytes from there to the end of the last
+element, a digest, and the value of a CPU scalar. The digest covers the type, dtype, device, sizes,
+strides, and a pending negation or conjugation. It is 0 for anything that is not a strided tensor
+inside its storage.
 
-In Python this takes over a microsecond per tensor, which is more than a small tensor's update.
-So a native loop asks torch's stable C interface instead, once it has shown on samples that it
+In Python this takes microseconds per tensor, which is more than a small tensor's update. So a
+native loop asks Python's and torch's C interfaces instead, once it has shown on samples that it
 gives the same answers.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import struct
+from collections.abc import Sequence
 from functools import cache
-from itertools import chain
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -22,150 +21,139 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-UNUSABLE = -1
-_END = object()
+ADDRESS, BYTES, DIGEST, VALUE = range(4)
+Rows = NDArray[np.int64]
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-_HEADER = ctypes.c_int64 * 7
-_Reader = Callable[[NDArray[np.object_]], NDArray[np.int64]]
-_C_FUNCTIONS = (
-    "get_layout get_dtype get_dim get_sizes get_strides get_device_type get_device_index "
-    "get_storage_offset get_storage_size get_data_ptr dtype_element_size"
-)
+_HEADER = ctypes.c_int64 * 5
+_DESCRIPTOR_GETTER = 54
+"""`Py_tp_descr_get`, of Python's stable interface."""
+_VALUE_FORMATS = {torch.float32: "d", torch.float64: "d", torch.int64: "q"}
 
 
-def _keys(tensor: Tensor) -> int:
-    keys: Any = torch._C._dispatch_keys(tensor)
-    return int(keys.raw_repr())
-
-
-def describe(tensor: Tensor) -> tuple[int, int]:
-    """One tensor's fingerprint."""
-    if tensor.layout is not torch.strided:
-        return UNUSABLE, 0
-    steps = [
-        (size, stride * (size > 1))
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    digest = hash((tensor.dtype, tensor.device, _keys(tensor), *steps))
+def describe(tensor: Any) -> tuple[int, int, int, int]:
+    """One object's fingerprint."""
+    dispatch = getattr(type(tensor), "__torch_dispatch__", None)
+    if dispatch is not Tensor.__torch_dispatch__ or tensor.layout is not torch.strided:
+        return 0, 0, 0, 0
+    if tensor.is_nested:
+        return 0, 0, 0, 0
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    steps = [(size, stride * (size > 1)) for size, stride in sides]
+    lazy = tensor.is_neg(), tensor.is_conj()
+    digest = hash((type(tensor), tensor.dtype, tensor.device, *lazy, *steps)) | 1
     if not tensor.numel():
-        return 0, digest
-    reach = tensor.storage_offset() + 1 + sum((size - 1) * stride for size, stride in steps)
-    fits = reach * tensor.element_size() <= tensor.untyped_storage().nbytes()
-    return (fits and tensor.data_ptr()) or UNUSABLE, digest
+        return 0, 0, digest, 0
+    size = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+    fits = tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
+    if not (address := fits and tensor.data_ptr()):
+        return 0, 0, 0, 0
+    form = not steps and tensor.is_cpu and _VALUE_FORMATS.get(tensor.dtype)
+    value = struct.unpack("q", struct.pack(form, tensor.item()))[0] if form else 0
+    return address, size, digest, value
 
 
-def _in_python(tensors: NDArray[np.object_]) -> NDArray[np.int64]:
-    return np.array([describe(tensor) for tensor in tensors], np.int64).reshape(-1, 2)
+class Inspector:
+    """The plain form, which compiles nothing."""
+
+    def __init__(self, slow_because: str | None = None) -> None:
+        self.slow_because = slow_because
+        """Why the native form is not in use, if it is not."""
+
+    def read(self, objects: list[Any]) -> Rows:
+        """A fingerprint for each object. Call it with `__torch_function__` disabled."""
+        return np.array(list(map(describe, objects)), np.int64).reshape(-1, 4)
+
+    def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
+        """Add 1 to each of these CPU scalars, which have one dtype."""
+        torch._foreach_add_(list(counters), 1)
+
+    def write(self, scalars: Sequence[Tensor], addresses: Rows, values: NDArray[Any]) -> None:
+        """Set these float64 CPU scalars."""
+        torch._foreach_copy_(list(scalars), torch.from_numpy(values).unbind())
 
 
-def _compile() -> str:
-    from downslope.backends.cpu.inspector import compile_inspector
-
-    return compile_inspector()
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _native() -> _Reader:
-    from downslope.backends.cpu.machine import entry_point
+def _api() -> dict[str, int]:
+    python, library = ctypes.pythonapi, ctypes.CDLL(torch._C.__file__)
+    cdata = vars(torch._C.TensorBase)["_cdata"]
+    slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    getters = "layout dtype dim sizes strides device_type device_index storage_offset storage_size"
+    functions = {
+        "list_item": python.PyList_GetItem,
+        "type_of": python.PyObject_Type,
+        "release": python.Py_DecRef,
+        "as_pointer": python.PyLong_AsVoidPtr,
+        "data_ptr": library.aoti_torch_get_data_ptr,
+        "element_size": library.aoti_torch_dtype_element_size,
+        # The C interface lacks these two, but they take the same handle.
+        "is_neg": library["_ZN2at6native6is_negERKNS_6TensorE"],
+        "is_conj": library["_ZN2at6native7is_conjERKNS_6TensorE"],
+        **{name: library[f"aoti_torch_get_{name}"] for name in getters.split()},
+    }
+    return {name: _address(function) for name, function in functions.items()} | {
+        "get": slot(("PyType_GetSlot", python))(type(cdata), _DESCRIPTOR_GETTER),
+        "cdata": id(cdata),
+        "Tensor": id(Tensor),
+        "Parameter": id(torch.nn.Parameter),
+        "strided": library.aoti_torch_layout_strided(),
+        "float32": library.aoti_torch_dtype_float32(),
+        "cpu": library.aoti_torch_device_type_cpu(),
+    }
 
-    library = ctypes.CDLL(torch._C.__file__)
-    functions = [getattr(library, f"aoti_torch_{name}") for name in _C_FUNCTIONS.split()]
-    api = np.array([ctypes.cast(f, ctypes.c_void_p).value for f in functions], np.int64)
-    strided = library.aoti_torch_layout_strided()
-    # The C interface takes the address of the C++ tensor, which lies inside the Python object.
-    sample = torch.empty(1)
-    words: Any = (ctypes.c_int64 * (Tensor.__basicsize__ // 8)).from_address(id(sample))
-    handle_offset = 8 * list(words).index(sample._cdata)
-    words = (ctypes.c_uint64 * 32).from_address(sample._cdata)
-    keys_at = next(at for at in range(len(words)) if words[at] == _keys(sample))
-    inspect = _HOLDING_THE_GIL(entry_point("inspector", _compile))
 
-    def read(tensors: NDArray[np.object_]) -> NDArray[np.int64]:
-        rows = np.empty((len(tensors), 2), np.int64)
-        inspect(
-            _HEADER(
-                len(rows),
-                tensors.ctypes.data,
-                rows.ctypes.data,
-                handle_offset,
-                strided,
-                keys_at,
-                api.ctypes.data,
-            )
-        )
+class _NativeInspector(Inspector):
+    def __init__(self) -> None:
+        from downslope.backends.cpu import inspector, machine
+
+        super().__init__()
+        api, self._other_type = _api(), inspector.OTHER_TYPE
+        self._api = (ctypes.c_int64 * len(inspector.API))(*map(api.__getitem__, inspector.API))
+        self._read = _HOLDING_THE_GIL(machine.entry_point("inspector", inspector.inspector_module))
+        self._write = _HOLDING_THE_GIL(machine.entry_point("counter", inspector.counter_module))
+
+    def read(self, objects: list[Any]) -> Rows:
+        rows = np.empty((len(objects), 4), np.int64)
+        header = _HEADER(id(objects), len(objects), rows.ctypes.data, ctypes.addressof(self._api))
+        self._read(header)
+        if header[4]:
+            for at in np.flatnonzero(rows[:, BYTES] == self._other_type).tolist():
+                rows[at] = describe(objects[at])
         return rows
 
-    return read
+    def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
+        table = addresses.copy()
+        self._write(_HEADER(len(table), table.ctypes.data, 0, counters[0].itemsize))
+
+    def write(self, scalars: Sequence[Tensor], addresses: Rows, values: NDArray[Any]) -> None:
+        table, values = addresses.copy(), values.astype(np.float64)
+        self._write(_HEADER(len(table), table.ctypes.data, values.ctypes.data, 8))
 
 
-def _agrees(read: _Reader) -> bool:
+def _agrees(inspector: Inspector) -> bool:
     base, short = torch.zeros(4, 4, dtype=torch.float32), torch.zeros(4, dtype=torch.float32)
     short.untyped_storage().resize_(15)
-    views = [base, base.clone(), base.t(), base[1:], base[0, 0], base[:0], base.view(torch.int32)]
-    samples = pack([*views, torch._neg_view(base), short, base.to_sparse()])
-    ours, theirs = _in_python(samples), read(samples)
-    alike = [rows[:, None, 1] == rows[None, :, 1] for rows in (ours, theirs)]
-    return np.array_equal(ours[:, 0], theirs[:, 0]) and np.array_equal(*alike)
+    pairs = base.view(torch.complex64)
+    views = [base, base.clone(), base.t(), base[1:], base[:0], base.view(torch.int32), pairs]
+    scalars = [torch.tensor(3, dtype=dtype) for dtype in _VALUE_FORMATS]
+    odd = [torch._neg_view(base), pairs.conj(), short, base.to_sparse(), None]
+    samples = [*views, *scalars, *odd, torch.nn.Parameter(base)]
+    ours, theirs = Inspector().read(samples), inspector.read(samples)
+    alike = [rows[:, None, DIGEST] == rows[None, :, DIGEST] for rows in (ours, theirs)]
+    for rows in (ours, theirs):
+        rows[:, DIGEST] = rows[:, DIGEST] != 0
+    return np.array_equal(ours, theirs) and np.array_equal(*alike)
 
 
 @cache
-def _reader() -> _Reader:
-    with suppress(Exception), torch.device("cpu"):
-        if _agrees(read := _native()):
-            return read
-    return _in_python
-
-
-def _compile_lister() -> str:
-    from downslope.backends.cpu.inspector import compile_lister
-
-    return compile_lister()
-
-
-@cache
-def _lister() -> Callable[[object], None] | None:
-    with suppress(Exception):
-        from downslope.backends.cpu.machine import entry_point
-
-        return _HOLDING_THE_GIL(entry_point("lister", _compile_lister))
-    return None
-
-
-class Contents:
-    """The very objects that some dicts held when this was made."""
-
-    def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
-        self._dicts = pack(dicts)
-        self._held = self._items()  # While they are held, no other object can take their address.
-        self._table = np.zeros(len(self._held) + 2, np.int64)
-        self._place = np.zeros(1, np.int64)
-        next_item = ctypes.cast(ctypes.pythonapi.PyDict_Next, ctypes.c_void_p).value or 0
-        header = (len(dicts), self._dicts.ctypes.data, self._table.ctypes.data, len(self._table))
-        self._header = (ctypes.c_int64 * 6)(*header, next_item, self._place.ctypes.data)
-        addresses = [0 if item is _END else id(item) for item in self._held]
-        self._expected = np.array([*addresses, 0, 0], np.int64).tobytes()
-
-    def _items(self) -> list[object]:
-        return [x for items in self._dicts for x in (*chain.from_iterable(items.items()), _END)]
-
-    def unchanged(self) -> bool:
-        """Whether each dict still has the same keys and values."""
-        if lister := _lister():
-            self._table.fill(0)
-            lister(self._header)
-            return self._table.tobytes() == self._expected
-        return identical(self._items(), self._held)
-
-
-def identical(now: Sequence[object], before: Sequence[object]) -> bool:
-    """Whether two sequences have the same objects, not just equal ones."""
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
-def pack(tensors: Sequence[object]) -> NDArray[np.object_]:
-    """Objects as an array of their addresses, which keeps them alive."""
-    return np.fromiter(tensors, object, len(tensors))
-
-
-def fingerprints(packed: NDArray[np.object_]) -> NDArray[np.int64]:
-    """One row of address and digest for each of `pack(tensors)`. It takes tensors only."""
-    return _reader()(packed)
+def fastest_inspector() -> Inspector:
+    """The native form, if it builds here and is right."""
+    try:
+        with torch._C.DisableTorchFunction():
+            if _agrees(inspector := _NativeInspector()):
+                return inspector
+        return Inspector("the native form gives wrong answers with this torch")
+    except Exception as error:
+        return Inspector(f"the native form did not build ({type(error).__name__}: {error})")

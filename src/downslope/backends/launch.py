@@ -1,6 +1,7 @@
 """What every back end is given at a launch, and what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,27 @@ class Column(NamedTuple):
         """The column of these tensors, where they now lie."""
         return cls(tensors, np.fromiter(map(address_of, tensors), np.int64, len(tensors)))
 
+    @classmethod
+    def within(cls, memory: Tensor, sizes: NDArray[np.int64]) -> "Column":
+        """The column of consecutive parts of a vector."""
+        starts = sizes.cumsum() - sizes
+        return cls(_Parts(memory, starts, sizes), memory.data_ptr() + starts * memory.itemsize)
+
+
+@dataclass
+class _Parts(Sequence[Tensor]):
+    """Most kernels need only addresses, so a view is made when it is asked for."""
+
+    memory: Tensor
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.memory.narrow(0, self.starts.item(at), self.sizes.item(at))
+
 
 class Extent:
     """The size of each tensor of a launch, in real numbers."""
@@ -69,6 +91,16 @@ class Extent:
         shape (s, r, c) has (s, r) values in a row buffer, and (s, c) in a column buffer."""
         self.memo: dict[Any, Any] = {}
         """For back ends to keep what they derive from the sizes."""
+
+    def of_factors(self, per: str) -> "Extent":
+        """The extent of one value per `row`, `column` or `matrix`, with a row for each matrix."""
+        if per not in self.memo:
+            rows, columns = self.matrices.T
+            lengths = {"row": rows, "column": columns, "matrix": np.ones_like(rows)}[per]
+            stacks = self.counts // np.maximum(1, rows * columns)
+            self.memo[per] = Extent(np.stack([stacks, lengths], 1))
+        extent: Extent = self.memo[per]
+        return extent
 
 
 Kernel = Callable[

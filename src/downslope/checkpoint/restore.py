@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import type_names
 from downslope.checkpoint.flat import FLAT, as_floats
@@ -13,18 +11,12 @@ from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
-from downslope.distributed.state import Placed
-from downslope.engine.binding import checked_layout
-from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, GroupConfig, label
-from downslope.engine.plan import State
-from downslope.engine.wrapped import restore_wrapped
+from downslope.engine.base import Engine
+from downslope.engine.groups import Group, GroupConfig, Place, State, label
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import is_progress
-from downslope.state.choice import stored_keys
 from downslope.state.conform import StateError
 from downslope.state.paging import PagingError
-from downslope.state.tensors import as_real
 from downslope.validation import brief, is_number, plain
 
 FORMAT_VERSION = 1
@@ -36,7 +28,7 @@ class Restored(NamedTuple):
 
     groups: list[Group]
     state: State
-    owners: dict[Tensor, str]
+    made_by: dict[int, str]
     left_out: list[str]
     """The parameters that start afresh, because the checkpoint has nothing that fits them."""
 
@@ -64,7 +56,6 @@ def restore(
             _check_widths(group, saved, at)
         new, config = _restore_group(group, saved, at)
         result.groups.append(new)
-        pending = list(saved[PENDING]) if isinstance(saved.get(PENDING), list | tuple) else []
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             name = label(groups, at, position)
             if ids[position] is None:
@@ -72,15 +63,17 @@ def restore(
             if all(value is None for value in entry.values()):
                 continue
             try:
-                entry = _restore_entry(config, group, position, entry, name, pending)
+                entry = _restore_entry(
+                    engine, config, groups, (at, position), entry, saved.get(PENDING)
+                )
             except CheckpointError:
                 if strict:
                     raise
                 result.left_out.append(name)
                 continue
             steps = max(steps, int(entry.get("step", 0)))
-            if param not in engine.others:
-                result.state[param], result.owners[param] = entry, config.algorithm.name
+            if id(param) not in engine.others:
+                result.state[param], result.made_by[id(param)] = entry, config.algorithm.name
     for new, saved in zip(result.groups, saved_groups, strict=True):
         engine.scheduler.resume(new, saved, steps)
     return result
@@ -136,7 +129,7 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     for key, value in config.options:
         if isinstance(new.get(key), list | str):
             new[key] = value
-    for key, start in config.running.items():
+    for key, start in config.initial_state.items():
         value = new[key] = plain(saved.get(key))
         kinds = (int, float) if type(start) is float else type(start)
         if not isinstance(value, kinds) or (
@@ -150,29 +143,24 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
 
 
 def _restore_entry(
-    config: GroupConfig, group: Group, position: int, entry: Any, name: str, pending: list[str]
+    engine: Engine,
+    config: GroupConfig,
+    groups: Sequence[Group],
+    place: Place,
+    entry: Any,
+    pending: Any,
 ) -> dict[str, Any]:
-    param = group["params"][position]
+    pending = (
+        [key for key in pending if isinstance(key, str)]
+        if isinstance(pending, list | tuple)
+        else []
+    )
     try:
-        if config.algorithm.wraps:
-            return restore_wrapped(group, entry)
-        layout = checked_layout(config, param, name)
-        conformed = Placed(config.algorithm, layout, param, entry, position=position, copy=True)
-        new = {key for slot in conformed.new for key in stored_keys(slot)}
-        waiting = {key for key in new if key in pending}
-        needed = {key for key, spec in layout.tensors.items() if not spec.optional}
-        if missing := (new & needed) - waiting:
-            raise StateError(f"{min(missing)!r} is missing")
-        for key, slot, _ in layout.format.slots:
-            values = conformed.parts.get(key) if slot.holds == "positive" else None
-            if values is not None and not values.is_meta and (as_real(values) < 0).any():
-                raise StateError(f"{key!r} has negative values")
+        return engine.import_entry(config, groups, place, entry, pending)
     except PagingError:
         raise
     except (StateError, StepError) as error:
         raise CheckpointError(
-            f"the checkpoint's state does not fit {name}: {error}. "
+            f"the checkpoint's state does not fit {label(groups, *place)}: {error}. "
             "Check that it is from this model, or pass strict=False to leave it out"
         ) from None
-    state = {key: value for key, value in conformed.state.items() if key not in waiting}
-    return {key: deepcopy(x) if x is entry.get(key) else x for key, x in state.items()}

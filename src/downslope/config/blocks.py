@@ -25,6 +25,8 @@ class OptimizerBlock:
     """This block alone, without what it inherits, as a recipe would be written."""
     fallback: "OptimizerBlock | None" = None
     """What takes the parameters that an algorithm of hidden matrices leaves."""
+    fused: bool = field(default=False, compare=False)
+    """Whether torch's flag was set, which changes only how GradScaler treats float16 gradients."""
 
     @property
     def algorithm(self) -> Algorithm[Any]:
@@ -60,7 +62,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     name, implied = find_type(spelled, (*path, "type"))
     algorithm = ALGORITHMS[name]
 
-    problems = Problems()
+    problems, fused = Problems(), stated.get("fused") is True
     for flag in TORCH_FLAGS:
         with problems.gather():
             check_flag(flag, stated.pop(flag, None), path)
@@ -89,7 +91,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
     own: dict[str, Any] = {"type": name} if typed else {}
     own |= {key: getattr(options, key) for key in implied | stated if key in given}
-    block = OptimizerBlock(name, clean, options, own)
+    block = OptimizerBlock(name, clean, options, own, fused=fused)
     if not algorithm.fallback:
         return block
     fallback = _fallback(routing["fallback"], (*path, "fallback"), block)

@@ -105,7 +105,7 @@ def _main(sections: Mapping[str, Any], clip: Clip, problems: Problems) -> Optimi
         if main.given.get("percentile_clipping", clip.percentile) != clip.percentile:
             problems.add(("clip", "percentile"), "differs from percentile_clipping; give one")
         clipped = parse_block({"percentile_clipping": clip.percentile}, ("optimizer",), main)
-        return replace(clipped, stated=main.stated)
+        return replace(clipped, stated=main.stated, fused=main.fused)
     return main
 
 

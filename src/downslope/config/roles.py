@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Literal
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 Role = Literal["embedding", "head", "norm", "bias", "hidden", "other"]
 
@@ -40,10 +41,15 @@ def _module_paths(path: ModulePath) -> Iterator[ModulePath]:
             yield from _module_paths([*path, (name, child)])
 
 
+def _is_matrix(param: Tensor) -> bool:
+    """A lazy module's parameter counts as one, unless it is a bias or a norm's."""
+    return is_lazy(param) or param.dim() >= 2
+
+
 def _is_layer(module: nn.Module) -> bool:
     """A linear map or a convolution, which includes transformers' Conv1D."""
     weight = module._parameters.get("weight")
-    is_matrix = weight is not None and weight.dim() >= 2
+    is_matrix = weight is not None and _is_matrix(weight)
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
     return isinstance(module, nn.Linear) or (is_matrix and not is_table and not _is_norm(module))
 
@@ -83,7 +89,7 @@ def _heads(paths: list[ModulePath]) -> set[nn.Module]:
                 if is_stack
                 else [module]
             )
-    matrices = sum(param.dim() >= 2 for param in paths[0][0][1].parameters())
+    matrices = sum(map(_is_matrix, paths[0][0][1].parameters()))
     if not heads and layers and matrices > 1 and not _in_repeated_block(layers[-1]):
         heads.add(layers[-1][-1][1])
     return heads
@@ -94,7 +100,7 @@ def _roles(name: str, param: Tensor, path: ModulePath, heads: set[nn.Module]) ->
     bias: list[Role] = ["bias"] if _BIAS.search(name) else []
     if _is_norm(owner):
         return ["norm", *bias]
-    if bias or param.dim() < 2:
+    if bias or not _is_matrix(param):
         return bias or ["other"]
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for _, module in path):
         return ["embedding"]
@@ -104,7 +110,9 @@ def _roles(name: str, param: Tensor, path: ModulePath, heads: set[nn.Module]) ->
         return ["hidden"]
     if _TABLE.search(path[-1][0] if isinstance(owner, nn.ParameterDict) else name):
         return ["embedding"]
-    return ["hidden" if sum(size > 1 for size in param.shape) >= 2 else "other"]
+    return [
+        "hidden" if not is_lazy(param) and sum(size > 1 for size in param.shape) >= 2 else "other"
+    ]
 
 
 def inspect_model(model: nn.Module) -> dict[Tensor, ParamInfo]:

@@ -1,10 +1,12 @@
 """Decides which algorithm, with which options, updates each parameter."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.parameters import UserGroup
@@ -48,15 +50,36 @@ def _for_fallback(info: ParamInfo, ndim: int, role_was_asked_for: bool) -> str |
 class Router:
     """Routes the groups of one optimizer, by its recipe and what is known of its model."""
 
-    def __init__(self, recipe: Recipe, known: dict[Tensor, ParamInfo]) -> None:
-        self._recipe, self._known = recipe, known
+    def __init__(self, recipe: Recipe, model: nn.Module | None) -> None:
+        self._recipe = recipe
+        self._known: dict[int, tuple[weakref.ref[nn.Module], ParamInfo]] = {}
+        """By `id`, so that a parameter which leaves the model and the optimizer is freed."""
+        self._inspect(model)
         self._seen: list[ParamInfo] = []
         self._matched, self._taken = Counter[int](), Counter[int]()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_known": {}}
+
+    def _inspect(self, model: nn.Module | None) -> None:
+        if model is not None:
+            found = inspect_model(model).items()
+            self._known |= {id(param): (weakref.ref(model), info) for param, info in found}
+
+    def _info(self, param: Tensor) -> ParamInfo | None:
+        """What its model said of a parameter, if that still has it. Ids are used again."""
+        reference, info = self._known.get(id(param), (None, None))
+        if reference is None or info is None or (owner := reference()) is None:
+            return None
+        *path, name = info.names[0].split(".")
+        for step in path:
+            if (owner := owner._modules.get(step)) is None:
+                return None
+        return info if owner._parameters.get(name) is param else None
+
     def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
-        if given.module is not None:
-            self._known = inspect_model(given.module) | self._known
+        self._inspect(given.module)
         main = RoutedGroup(given.block, [], self._recipe.schedule, ("schedule",))
         if given.schedule:
             main = main._replace(schedule=given.schedule, schedule_path=(*path, "schedule"))
@@ -69,9 +92,10 @@ class Router:
         buckets: dict[tuple[int, bool], RoutedGroup] = {}
         for position, param in enumerate(given.params):
             name = given.names[position] if given.names else None
-            info = self._known.get(param) or ParamInfo([name] if name else [])
+            info = self._info(param) or ParamInfo([name] if name else [])
             self._seen.append(info)
-            at = min(self._matches(info, param.dim()), default=-1) if rules else -1
+            ndim = self._ndim(param, info, targets, (*path, "params", position))
+            at = min(self._matches(info, ndim), default=-1) if rules else -1
             self._taken[at] += 1
             block, match = targets[at].block, rules[at].match if at >= 0 else None
             reason = "its group's type" if given.typed else "the main block"
@@ -79,12 +103,13 @@ class Router:
             if is_flat(param) and not block.algorithm.elementwise:
                 message = f"is a flat shard, but {block.type} is not elementwise. Use FSDP2 or zero"
                 raise ConfigError.at((*path, "params", position), message)
-            why = block.fallback and _for_fallback(info, param.dim(), bool(match and match.role))
+            why = block.fallback and _for_fallback(info, ndim, bool(match and match.role))
             if block.fallback and why:
                 block, reason = block.fallback, f"{reason}; {block.type}'s fallback, as {why}"
-            if objection := block.algorithm.check_shape(block.options, tuple(param.shape)):
-                what = f"{name or 'the parameter'} has shape {tuple(param.shape)}"
-                raise ConfigError.at((*path, "params", position), f"{what}: {objection}")
+            shape = None if is_lazy(param) else tuple(param.shape)
+            if shape is not None and (problem := block.algorithm.check_shape(block.options, shape)):
+                what = f"{name or 'the parameter'} has shape {shape}"
+                raise ConfigError.at((*path, "params", position), f"{what}: {problem}")
             bucket = buckets.setdefault(
                 (at, bool(why)), targets[at]._replace(block=block, routes=[])
             )
@@ -100,6 +125,18 @@ class Router:
                 target = buckets[at, True]
                 buckets[at, True] = target._replace(block=parse_block(options, where, target.block))
         return [buckets[key] for key in sorted(buckets)] or [main]
+
+    def _ndim(
+        self, param: Tensor, info: ParamInfo, targets: dict[int, RoutedGroup], path: Path
+    ) -> int:
+        """A lazy module's parameter has no shape yet, but its role tells whether it is a matrix."""
+        if not is_lazy(param):
+            return param.dim()
+        by_ndim = len(targets) > 1 and any(it.match.ndim is not None for it in self._recipe.groups)
+        if by_ndim or (not info.roles and any(it.block.fallback for it in targets.values())):
+            message = "has no shape yet, and the recipe goes by shape; run a forward pass first"
+            raise ConfigError.at(path, message)
+        return 1 if {"norm", "bias"}.intersection(info.roles) else 2
 
     def _matches(self, info: ParamInfo, ndim: int) -> Iterator[int]:
         for at, rule in enumerate(self._recipe.groups):

@@ -53,6 +53,18 @@ def from_all_shards(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[
     return tables
 
 
+class PartialSums(dict[str, Any]):
+    """Sums over this rank's shards, by name."""
+
+
+def add_across_shards(items: Sequence[tuple[Sharding | None, PartialSums]]) -> None:
+    """Replace each partial sum by that over all shards."""
+    places = [(sharding, sums, name) for sharding, sums in items for name in sums]
+    tables = from_all_shards([(sharding, sums[name]) for sharding, sums, name in places])
+    for (_, sums, name), table in zip(places, tables, strict=True):
+        sums[name] = table.sum(0)
+
+
 class Ranks(NamedTuple):
     """The ranks that take a step together: those of some meshes, and those of a partition.
 
@@ -118,7 +130,7 @@ def shard_group(sharding: Sharding) -> ShardGroup:
 
 
 class ShardTransfer(NamedTuple):
-    """A sharded tensor, and the member of its crew that works on it. Only that has `whole`."""
+    """A sharded tensor, and the member of its members that works on it. Only that has `whole`."""
 
     sharding: Sharding
     shape: Shape
@@ -127,21 +139,21 @@ class ShardTransfer(NamedTuple):
     whole: Tensor | None
 
 
-def exchange(parcels: Sequence[ShardTransfer], *, inward: bool) -> None:
+def exchange(items: Sequence[ShardTransfer], *, inward: bool) -> None:
     """Send all parts to their owners, or back from them, in one all-to-all for each group."""
     routes: dict[Any, list[ShardTransfer]] = {}
-    for parcel in parcels:
-        routes.setdefault((shard_group(parcel.sharding).group, parcel.part.dtype), []).append(
-            parcel
+    for transfer in items:
+        routes.setdefault((shard_group(transfer.sharding).group, transfer.part.dtype), []).append(
+            transfer
         )
     for (group, dtype), alike in routes.items():
         parts: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
         pieces: list[list[Tensor]] = [[] for _ in parts]
         for sharding, shape, part, owner, whole in alike:
-            crew = shard_group(sharding)
-            parts[crew.ranks[owner]].append(part)
+            members = shard_group(sharding)
+            parts[members.ranks[owner]].append(part)
             if whole is not None:
-                for rank, coordinate in zip(crew.ranks, crew.coordinates, strict=True):
+                for rank, coordinate in zip(members.ranks, members.coordinates, strict=True):
                     pieces[rank].append(whole[sharding.box(shape, coordinate)])
         sent, received = (parts, pieces) if inward else (pieces, parts)
         device = alike[0].sharding.mesh.device_type

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
@@ -53,6 +54,14 @@ def first_index(param: Tensor, shape: Shape) -> int:
     return sum(
         side.start * math.prod(own[:at]) * math.prod(shape[at + 1 :]) for at, side in enumerate(box)
     )
+
+
+def sample_mask(sharding: Sharding, shape: Shape, every: int, device: torch.device) -> Tensor:
+    """Which of a shard's elements have an index in the whole that `every` divides."""
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    for size, side in zip(shape, sharding.box(shape), strict=True):
+        index = index[..., None] * size + torch.arange(side.start, side.stop, device=device)
+    return index % every == 0
 
 
 class Placed:

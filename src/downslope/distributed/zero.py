@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from downslope.config.parameters import Params
+from downslope.config.recipe import RecipeSource
 from downslope.distributed.collectives import objects_from
 from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.errors import CheckpointError, ConfigError
-from downslope.optimizer import Optimizer
+from downslope.optimizer import Optimizer, build
 from downslope.state.tensors import moved
 
 _PASSED_ON = "recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory", "to"
@@ -24,12 +26,11 @@ class Zero(ZeroRedundancyOptimizer):
 
     def __init__(self, whole: Optimizer, process_group: Any) -> None:
         params = [param for group in whole.param_groups for param in group["params"]]
-        if whole.recipe.optimizer.algorithm.wraps:
-            raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
         if any(is_dtensor(param) or is_flat(param) for param in params):
             raise ConfigError.at("params", "are sharded already; use build in place of zero")
         if len(set(params)) < len(params):
             raise ConfigError.at("params", "has a parameter twice; list each once")
+        whole.partition(process_group)
         groups: Any = [{"params": group["params"]} for group in whole.param_groups]
         constructor: Any = lambda _: whole  # noqa: E731
         super().__init__(groups, constructor, process_group)
@@ -142,3 +143,19 @@ class Zero(ZeroRedundancyOptimizer):
         self._set_mode(self.optim.eval)
 
     eval_weights = Optimizer.eval_weights
+
+
+def zero(
+    params: Params,
+    recipe: RecipeSource,
+    process_group: Any = None,
+    *,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+) -> Zero:
+    """As `build`, for a DDP model, with the state shared out among the ranks (ZeRO-1).
+
+    The result is a ZeroRedundancyOptimizer, whose steps and checkpoints are those of one process.
+    """
+    whole = build(params, recipe, total_steps=total_steps, steps_per_epoch=steps_per_epoch)
+    return Zero(whole, process_group)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Slot
-from downslope.distributed.sharding import whole
-from downslope.engine.binding import Binding
-from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, GroupConfig, label, members
-from downslope.engine.plan import State
+from downslope.distributed.sharding import Sharding, local, whole
+from downslope.engine.base import Engine
+from downslope.engine.binding import conform
+from downslope.engine.groups import Group, GroupConfig, State, label, members
+from downslope.engine.step import commit_state
 from downslope.errors import ConfigError, choices
 from downslope.state.access import decode
 from downslope.state.conform import ASIDE, slot_values
@@ -37,39 +37,43 @@ def read_slot(
 ) -> Tensor:
     """A copy of a slot as floats. Before the first step, it has the values that it starts from."""
     at, position = _find(groups, param)
-    binding = Binding(engine.configs(groups), groups, (at, position), state.get(param, {}))
-    slot = _slot(binding.layout, key)
-    values = slot_values(binding.parts, key, slot, binding.layout)
+    layout, placed = conform(
+        engine.configs(groups)[at], groups, (at, position), state.get(param, {})
+    )
+    slot = _slot(layout, key)
+    values = slot_values(placed.parts, key, slot, layout)
     assert values is not None
-    values = values.to(param.device, binding.layout.format.compute, copy=True)
+    values = values.to(param.device, layout.format.compute, copy=True)
     is_complex = param.is_complex() and slot.every == 1
     values = torch.view_as_complex(values.contiguous()) if is_complex else values
-    return _like(binding, values)
+    return _like(param, values)
 
 
-def _like(binding: Binding, part: Tensor) -> Tensor:
-    return binding.sharding.wrap(part, binding.param.shape) if binding.sharding else part
+def _like(param: Tensor, part: Tensor) -> Tensor:
+    return sharding.wrap(part, param.shape) if (sharding := Sharding.of(param)) else part
 
 
 def write_slot(
     engine: Engine, groups: Sequence[Group], state: State, param: Tensor, key: str, values: Tensor
 ) -> None:
     """Replace a slot by a copy of `values`, in the form that the slot is stored in."""
-    place, configs = _find(groups, param), engine.configs(groups)
-    engine.check_owners(groups, state)
-    current = Binding(configs, groups, place, state.get(param, {}))
-    holds, entry = _slot(current.layout, key).holds, dict(current.state)
+    place = _find(groups, param)
+    config = engine.configs(groups)[place[0]]
+    engine.check_types(groups, state)
+    layout, current = conform(config, groups, place, state.get(param, {}))
+    holds, entry = _slot(layout, key).holds, dict(current.state)
     if not isinstance(values, Tensor):
         raise ConfigError.at("values", f"got {type(values).__name__}; expected a tensor")
     if not entry["step"] and holds == "weights":
         raise ConfigError.at(
             "slot", f"{key!r} is taken from the weights at the first step; set it later"
         )
-    if not entry["step"] and not configs[place[0]].algorithm.uses_step_count:
+    if not entry["step"] and not config.algorithm.uses_step_count:
         entry["step"] = 1  # Or else the first step would start the slot afresh.
     if holds == "positive" and (as_real(whole(values)) < 0).any():
         raise ConfigError.at("values", f"{key!r} cannot hold negative values")
-    engine.commit_state([Binding(configs, groups, place, entry | {key: values.clone()})], state)
+    _, placed = conform(config, groups, place, entry | {key: values.clone()})
+    commit_state(engine, state, [(param, config, placed.state)])
 
 
 def master_weights(
@@ -82,17 +86,11 @@ def master_weights(
         weights[name] = param.detach().to(
             torch.promote_types(param.dtype, torch.float32), copy=True
         )
-        if (
-            entry
-            and ASIDE not in entry
-            and param.dtype != weights[name].dtype
-            and not configs[at].algorithm.wraps
-        ):
-            binding = Binding(configs, groups, (at, position), entry)
-            codec = binding.layout.format.weight
-            weights[name] = _like(
-                binding, decode(codec, "p", binding.buffers, binding.weight.shape, param.device)
-            )
+        if entry and ASIDE not in entry and param.dtype != weights[name].dtype:
+            layout, placed = conform(configs[at], groups, (at, position), entry)
+            buffers = placed.parts | {"p": local(param).detach().resolve_neg()}
+            values = decode(layout.format.weight, "p", buffers, local(param).shape, param.device)
+            weights[name] = _like(param, values)
     return weights
 
 

@@ -1,140 +1,149 @@
-"""Sorts bindings into batches, each of which one kernel launch can serve."""
+"""A bucket's tensors in one step, as the columns that kernels take."""
 
-import ctypes
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from downslope.backends import transfers
-from downslope.backends.launch import Column, Extent, Kernel
-from downslope.engine.binding import Binding
-from downslope.engine.groups import GroupConfig
-from downslope.errors import StepError
-from downslope.state.tensors import reach
-
-SCRATCH_ELEMENTS = 2**21
-"""A batch with scratch buffers is filled until any buffer, stacked, would pass this size.
-That suits a CPU's cache. An accelerator needs more work in a launch, and takes 16 times as much."""
-
-
-class Cells:
-    """One-element CPU tensors, read and written together as one array.
-
-    Going through torch would cost a microsecond for each. So this views all memory between the
-    first and the last as an array, and indexes only the cells.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, addresses = Column.of(tensors)
-        dtype = tensors[0].detach().numpy().dtype
-        low, high = int(addresses.min()), int(addresses.max())
-        memory = (ctypes.c_char * (high - low + dtype.itemsize)).from_address(low)
-        self._view = np.ndarray((high - low + 1,), dtype, memoryview(memory), strides=(1,))
-        self._offsets = addresses - low
-
-    def read(self) -> NDArray[Any]:
-        """Every cell's value."""
-        return self._view[self._offsets]
-
-    def write(self, value: float) -> None:
-        """Set every cell."""
-        self._view[self._offsets] = value
+from downslope.backends.fingerprints import ADDRESS, VALUE, Rows
+from downslope.backends.launch import ROW_INDICES, Column, Extent
+from downslope.backends.selection import Backends
+from downslope.engine.gradients import SparseRows, is_in_order_of
+from downslope.engine.plan import Bucket
+from downslope.state.codecs.base import Plain
+from downslope.state.tensors import is_dense
 
 
 class Batch:
-    """Parameters of one group that agree in format, device and step count."""
+    """Kernels walk all of a parameter's buffers in step, so each must be dense and in the same
+    order. Where one is not, a copy is staged in its place.
+    """
 
-    def __init__(self, bindings: Sequence[Binding], shares_memory: bool) -> None:
-        first = bindings[0]
-        self.bindings, self.shares_memory = bindings, shares_memory
-        self.group, self.layout, self.new = first.group, first.layout, first.new
-        self.device, self.grad_dtype = first.weight.device, first.grad_dtype
-        self.sharding = first.sharding
-        starts = np.array([binding.first_index for binding in bindings], np.int64)
-        self.first_indices = starts.astype(np.int32) if first.sharding else 0
-        self.extent = Extent([binding.size for binding in bindings])
-        self.columns = {key: Column.of([b.buffers[key] for b in bindings]) for key in first.buffers}
-        self.cells = {
-            key: Cells([binding.state[key] for binding in bindings])
-            for key, spec in first.layout.tensors.items()
-            if spec.host and not spec.shape
+    def __init__(self, bucket: Bucket, objects: list[Tensor], fingerprints: Rows) -> None:
+        """`objects` has all weights, then the tensors of each key in turn, then any gradients."""
+        self.bucket, self.kind, count = bucket, bucket.kind, len(bucket.indices)
+        self.fingerprints = rows = fingerprints.reshape(-1, count, 4)
+        self.extent = bucket.extent
+        self.columns = {
+            name: Column(objects[at * count : (at + 1) * count], rows[at, :, ADDRESS])
+            for at, name in enumerate(("p", *self.kind.keys, "g")[: len(rows)])
         }
-        self.kernels: dict[object, Kernel] = {}
-        self.staged = [binding for binding in bindings if binding.is_staged]
+        self.counts: list[float] = self.values("step").tolist()
+        self.odd_gradients: dict[int, Tensor | SparseRows] = {}
+        """The gradients that are not known to be usable where they lie."""
+        self.new: dict[int, frozenset[str]] = {}
+        """The keys that a parameter's state has only just got."""
+        self.indexed: frozenset[str] = frozenset()
+        """The buffers of which the kernel itself picks the rows that sparse gradients name."""
+        self._homes: dict[str, Sequence[Tensor]] = {}
 
-    def scalars(self, keys: Sequence[str]) -> dict[str, float] | None:
-        """The value of each scalar, or None if the parameters no longer agree on one."""
-        scalars = {}
-        for key in keys:
-            cells = self.cells[key].read()
-            memory = cells.tobytes()
-            if memory != memory[: cells.itemsize] * len(cells):
-                return None
-            scalars[key] = cells.item(0)
-        return scalars
+    def __len__(self) -> int:
+        return len(self.bucket.indices)
 
+    def values(self, key: str, dtype: type = np.float64) -> Any:
+        """A scalar of the state, for each parameter, as it was before the step."""
+        return self.fingerprints[1 + self.kind.keys.index(key), :, VALUE].view(dtype)
 
-def paging_devices(batches: Sequence[Batch]) -> set[torch.device]:
-    """The devices that write these batches' paged state back while the host goes on."""
-    paged = (batch.device for batch in batches if batch.layout.page_folder)
-    return set(filter(transfers.has_streams, paged))
+    def take(self, members: Sequence[int]) -> "Batch":
+        """The batch of some of these parameters."""
+        if len(members) == len(self):
+            return self
 
+        def pick(items: Sequence[Tensor]) -> list[Tensor]:
+            return [items[at] for at in members]
 
-def _sharing_memory(bindings: Sequence[Binding]) -> set[int]:
-    """The bindings whose weights overlap another's. State that overlaps anything is an error."""
-    ranges = sorted(
-        (tensor.get_device(), tensor.data_ptr(), reach(tensor), at, place)
-        for at, binding in enumerate(bindings)
-        for place, tensor in enumerate(binding.watched())
-        if tensor.numel()
-    )
-    sharing: set[int] = set()
-    end, owner = (-2, 0), (0, 0)
-    for device, start, length, at, place in ranges:
-        if (device, start) < end:
-            if place or owner[1]:
-                first, second = (
-                    f"{['the weight', *map(repr, bindings[i].layout.tensors)][j]} "
-                    f"of {bindings[i].name}"
-                    for i, j in (owner, (at, place))
-                )
-                raise StepError(f"{first} and {second} share memory; give each its own tensor")
-            sharing.update((at, owner[0]))
-        if (device, start + length) > end:
-            end, owner = (device, start + length), (at, place)
-    return sharing
+        part = copy(self)
+        part.bucket, part.fingerprints = self.bucket.take(members), self.fingerprints[:, members]
+        part.counts = [self.counts[at] for at in members]
+        part.extent = Extent(self.extent.sizes[members], self.extent.matrices[members])
+        part.columns = {
+            name: Column(pick(tensors), addresses[members])
+            for name, (tensors, addresses) in self.columns.items()
+        }
+        part._homes = {name: pick(tensors) for name, tensors in self._homes.items()}
+        part.new = {at: self.new[old] for at, old in enumerate(members) if old in self.new}
+        return part
 
+    def staged(self, backends: Backends, *, clips: bool = False) -> list["Batch"]:
+        """This batch made fit for kernels: one of dense gradients, and one of sparse ones."""
+        odd = self.odd_gradients
+        if not (odd or self.kind.is_staged):
+            return [self]
+        sparse = {at: grad for at, grad in odd.items() if isinstance(grad, SparseRows)}
+        dense = [at for at in range(len(self)) if at not in sparse] if sparse else range(len(self))
+        batches = []
+        if dense:
+            batches.append(self.take(dense))
+            batches[-1]._stage_dense({dense.index(at): odd[at] for at in odd.keys() - sparse})
+        if sparse:
+            batches.append(self.take(list(sparse)))
+            on_cpu_kernels = backends.name(self.kind.device) == "cpu"
+            batches[-1]._stage_rows(list(sparse.values()), on_cpu_kernels, clips)
+        return batches
 
-def make_batches(bindings: Sequence[Binding], configs: Sequence[GroupConfig]) -> list[Batch]:
-    """Batch the bindings. Weights that share memory go alone, so that they are updated in turn."""
-    sharing = _sharing_memory(bindings)
-    kinds: dict[tuple[Any, ...], list[Binding]] = {}
-    for at, binding in enumerate(bindings):
-        algorithm, layout = configs[binding.group].algorithm, binding.layout
-        key = (
-            at if at in sharing else None,
-            binding.group,
-            layout.format,
-            binding.grad_dtype,
-            binding.weight.device,
-            binding.new,
-            layout.whole_shape if algorithm.scratch else None,
-            binding.sharding,
-            tuple(layout.tensors),
-            *(binding.state[name].item() for name in ("step", *algorithm.scalars)),
+    def _stage_dense(self, odd_gradients: dict[int, Any]) -> None:
+        if self.kind.is_staged:
+            homes = self._homes["p"] = self.columns["p"].tensors
+            keeps_order = not self.bucket.form.layout.ordered
+            orders = (torch.contiguous_format, torch.preserve_format)
+            self.columns["p"] = Column.of(
+                [
+                    torch.empty_like(p, memory_format=orders[keeps_order and is_dense(p)])
+                    for p in homes
+                ]
+            )
+            self.stage_in()
+        if odd_gradients:
+            grads, addresses = list(self.columns["g"].tensors), self.columns["g"].addresses.copy()
+            for at, grad in odd_gradients.items():
+                if not is_in_order_of(weight := self.columns["p"].tensors[at], grad):
+                    grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+                grads[at], addresses[at] = grad, grad.data_ptr()
+            self.columns["g"] = Column(grads, addresses)
+
+    def _stage_rows(self, rows: Sequence[SparseRows], on_cpu_kernels: bool, clips: bool) -> None:
+        kind = self.kind
+        codecs = kind.format.weight, *(codec for _, _, codec in kind.format.slots)
+        indexes_rows = (
+            on_cpu_kernels
+            and not (kind.is_staged or self.bucket.form.layout.ordered)
+            and all(isinstance(codec, Plain) for codec in codecs)
+            and all(map(Tensor.is_contiguous, self.columns["p"].tensors))
         )
-        kinds.setdefault(key, []).append(binding)
-    batches = []
-    for key, alike in kinds.items():
-        most = len(alike)
-        # Sharded batches all run at once, and must be the same on every rank.
-        if configs[alike[0].group].algorithm.scratch and alike[0].sharding is None:
-            largest = max(1, *(tensor.numel() for tensor in alike[0].buffers.values()))
-            most = max(1, SCRATCH_ELEMENTS * (1 if alike[0].weight.is_cpu else 16) // largest)
-        for start in range(0, len(alike), most):
-            batches.append(Batch(alike[start : start + most], key[0] is not None))
-    return batches
+        may_repeat = indexes_rows and not clips
+        grads = [it.grad if may_repeat and it.is_additive else it.grad.coalesce() for it in rows]
+        indices = [grad._indices()[0].contiguous() for grad in grads]
+        values = [grad._values().resolve_conj().resolve_neg().contiguous() for grad in grads]
+        self.columns |= {"g": Column.of(values), ROW_INDICES: Column.of(indices)}
+        self.extent = Extent(np.stack([list(map(len, indices)), self.extent.sizes[:, 1]], 1))
+        tensors = self.bucket.form.layout.tensors
+        names = ["p", *(key for key, spec in tensors.items() if not spec.host)]
+        if indexes_rows:
+            self.indexed = frozenset(names)
+            return
+        for name in names:
+            homes = self._homes[name] = self.columns[name].tensors
+            pairs = zip(homes, indices, strict=True)
+            self.columns[name] = Column.of([x.new_empty(len(i), *x.shape[1:]) for x, i in pairs])
+        self.stage_in()
+
+    def _staged(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        rows = self.columns.get(ROW_INDICES)
+        return [
+            (home, self.columns[name].tensors[at], rows and rows.tensors[at].to(home.device))
+            for name, homes in self._homes.items()
+            for at, home in enumerate(homes)
+        ]
+
+    def stage_in(self) -> None:
+        """Fill the staged copies."""
+        for home, staged, rows in self._staged():
+            staged.copy_(home if rows is None else home[rows])
+
+    def stage_out(self) -> None:
+        """Write the staged copies back."""
+        for home, staged, rows in self._staged():
+            home.copy_(staged) if rows is None else home.index_copy_(0, rows, staged)

@@ -1,4 +1,4 @@
-"""Measures gradients, and works out the factor that each kernel applies as it reads them.
+"""Works out, from the gradient norms, the factors that kernels apply, and whether to skip.
 
 Norms are arrays on the host, or tensors on a device that nobody has waited for. All that follows
 from them is then of the same kind.
@@ -6,91 +6,39 @@ from them is then of the same kind.
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from downslope.backends import transfers
-from downslope.backends.launch import PerTensor, maths_of
+from downslope.backends.launch import maths_of
 from downslope.backends.selection import Backends
-from downslope.config.settings import Clip
-from downslope.distributed.collectives import Ranks, from_all_shards
-from downslope.engine.groups import GroupConfig
-from downslope.engine.plan import Work
-from downslope.ir.graph import Graph, Program
-from downslope.ir.ops import to_float64
-from downslope.state.codecs.half import float_codec
+from downslope.config.recipe import Recipe
+from downslope.distributed.collectives import Ranks
+from downslope.engine.batch import Batch
+from downslope.engine.groups import GroupConfig, Place
+from downslope.engine.norms import gradient_norms, total_norm
+from downslope.errors import StepError
+from downslope.ir.tracing import Transform
 from downslope.state.layout import HISTORY, HISTORY_LENGTH
+from downslope.transforms.clipping import LIMIT, ClipNorm, ClipValue
+
+_CLIP_NORM, _CLIP_VALUE = ClipNorm(), ClipValue()
 
 
-@cache
-def _program(dtype: torch.dtype, order: float, shrink: float | None) -> Program:
-    graph = Graph()
-    g = float_codec(dtype).load(graph, "g")
-    if order == 2:
-        graph.reduce("total", "sum", to_float64(g) ** 2)
-        if shrink:
-            graph.reduce("shrunk", "sum", (to_float64(g) * shrink) ** 2)
-    else:
-        graph.reduce("total", "peak", abs(g))
-    return graph.finish()
+class Scaling(NamedTuple):
+    """How one batch's gradients are clipped, and what to remember of them."""
 
+    arguments: dict[str, Any]
+    acts: Any = False
+    """Whether any gradient is scaled down."""
+    histories: Sequence[tuple[Tensor, Any]] = ()
 
-def _scaled_norm(grad: Tensor, order: float) -> Tensor:
-    """Slow, but right for any order, for complex values and at any size."""
-    size = grad.detach().abs().to(transfers.widest_float(grad.device)).flatten()
-    norm: Tensor = _joined(size, order) if len(size) else size.sum()
-    return norm
-
-
-def _norms(work: Work, order: float, backends: Backends) -> Any:
-    batch, grads = work.batch, work.grads.tensors
-    if order != 2 and (order != math.inf or any(map(Tensor.is_complex, grads))):
-        return torch.stack([_scaled_norm(grad, order) for grad in grads])
-    # Where no wider type can hold the squares, they are also summed at a smaller scale.
-    shrink = 2.0**-600 if batch.grad_dtype == torch.float64 else None
-    if transfers.widest_float(batch.device) == torch.float32:
-        shrink = 2.0**-90
-    kernel = backends.kernel(_program(batch.grad_dtype, order, shrink), batch.device)
-    totals = kernel(batch.extent, {"g": work.grads}, {})
-    if order != 2:
-        return totals["total"]
-    norms = totals["total"] ** 0.5
-    if shrink is None:
-        return norms
-    with np.errstate(over="ignore"):
-        return maths_of(norms).where(norms == math.inf, totals["shrunk"] ** 0.5 / shrink, norms)
-
-
-def _joined(norms: Any, order: float) -> Any:
-    """The norm of each column of norms, without overflow."""
-    maths = maths_of(norms)
-    peak = maths.amax(norms, 0)
-    if order == math.inf or len(norms) == 1:
-        return peak
-    with np.errstate(all="ignore"):
-        joined = peak * ((norms / peak) ** order).sum(0) ** (1 / order)
-    return maths.where((peak > 0) & (peak < math.inf), joined, peak)
-
-
-def _overall(norms: Sequence[Any], order: float) -> Any:
-    if norms and isinstance(norms[0], Tensor):
-        return _joined(torch.cat(list(norms)), order)
-    listed = [norm for batch in norms for norm in batch.tolist()]
-    # `hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN.
-    if order == 2 and (total := math.hypot(*listed)) < math.inf:
-        return total
-    return float(_joined(np.array([0, *listed]), order))
-
-
-def _whole_norms(work: Sequence[Work], order: float, backends: Backends) -> list[PerTensor]:
-    own = [(item.batch.sharding, _norms(item, order, backends)) for item in work]
-    if not any(sharding for sharding, _ in own):
-        return [norms for _, norms in own]
-    return [_joined(table, order) for table in from_all_shards(own)]
+    def remember(self) -> None:
+        """Write the new histories into the state."""
+        for history, norms in self.histories:
+            history.detach().numpy()[:] = norms
 
 
 def _factor(limit: float, norm: Any) -> Any:
@@ -99,95 +47,109 @@ def _factor(limit: float, norm: Any) -> Any:
     return min(factor, 1.0) if isinstance(factor, float) else factor.clip(max=1.0)
 
 
-def has_percentile(configs: Sequence[GroupConfig]) -> bool:
-    """Whether any group clips to a percentile, for which the norms must come to the host."""
-    return any(config.options.percentile_clipping < 100 for config in configs)
+class Clipper:
+    """The clipping of one step. Gradients count as divided by `loss_scale`."""
 
+    def __init__(
+        self, recipe: Recipe, configs: Sequence[GroupConfig], backends: Backends, loss_scale: float
+    ) -> None:
+        self._clip = clip = recipe.clip
+        self._backends, self._unscale = backends, 1 / loss_scale
+        self._percentiles = [config.options.percentile_clipping for config in configs]
+        self._has_percentile = min(self._percentiles, default=100) < 100
+        self.clips_norm = self._has_percentile or bool(clip.global_norm or clip.tensor_norm)
+        self.nonfinite = recipe.settings.nonfinite or ("skip" if self.clips_norm else "propagate")
+        self.measures = self.clips_norm or self.nonfinite != "propagate"
+        self.reads_gradients = self.measures or clip.value is not None
+        self._scales = self.clips_norm or loss_scale != 1
+        self.transforms: tuple[Transform, ...] = (_CLIP_NORM,) * self._scales
+        self.transforms += (_CLIP_VALUE,) * (clip.value is not None)
+        self.total: Any = None
+        """The norm of all gradients, once it is known."""
+        self._norms: list[Any] = []
+        self._places: list[list[Place]] = []
+        self._measured_ahead = False
 
-class Measured(NamedTuple):
-    """The norm of all gradients, and of each one of each batch."""
+    def _norms_of(self, batches: Sequence[Batch], order: float) -> list[Any]:
+        norms = gradient_norms(batches, order, self._backends)
+        return norms if self._unscale == 1 else [it * self._unscale for it in norms]
 
-    overall: Any
-    norms: list[PerTensor]
-    """In the clip's `norm_type`."""
-    lengths: list[PerTensor]
-    """Euclidean norms, if a stage needs those and the others are not."""
+    def measure(self, batches: Sequence[Batch]) -> None:
+        """Add gradients to those that the total norm will span."""
+        if self.total is not None:
+            raise StepError("the gradient norm is already in use; measure all gradients first")
+        self._measured_ahead = True
+        if self.measures:
+            self._norms += self._norms_of(batches, self._clip.norm_type)
+            self._places += [batch.bucket.places for batch in batches]
 
-    def on_host(self) -> "Measured":
-        """The same as a float and arrays, for which it may have to wait."""
-        overall, *rest = transfers.fetch([self.overall, *self.norms, *self.lengths])
-        return Measured(float(overall), rest[: len(self.norms)], rest[len(self.norms) :])
+    def _take_total(self, ranks: Ranks, others: list[Any]) -> list[Any]:
+        """If the host must know the total, `others` come to it in the same wait."""
+        wait, count = self._has_percentile or self.nonfinite != "propagate", len(self._norms)
+        alone, norms = not ranks.meshes and ranks.partition is None, [*self._norms, *others]
+        norms = transfers.fetch(norms) if wait and alone else transfers.together(norms)
+        self.total = total_norm(norms[:count], self._clip.norm_type, ranks)
+        if not alone and (wait or maths_of(self.total) is np):
+            total, *norms = transfers.fetch([self.total, *norms])
+            self.total = float(total)
+        self._norms = norms[:count]
+        return norms[count:]
 
+    def skips(self, ranks: Ranks) -> bool:
+        """Whether the step must change nothing."""
+        if self.measures and self.total is None:
+            self._take_total(ranks, [])
+        return self.nonfinite != "propagate" and not math.isfinite(self.total)
 
-def measure(
-    work: Sequence[Work],
-    configs: Sequence[GroupConfig],
-    clip: Clip,
-    backends: Backends,
-    ranks: Ranks,
-    *,
-    wait: bool,
-) -> Measured:
-    """Read every gradient. With `wait`, the result is on the host."""
-    order, count = clip.norm_type, len(work)
-    norms = _whole_norms(work, order, backends)
-    if order != 2 and (clip.tensor_norm or has_percentile(configs)):
-        norms += _whole_norms(work, 2, backends)
-    alone = not ranks.meshes and ranks.partition is None
-    norms = transfers.fetch(norms) if wait and alone else transfers.together(norms)
-    overall = _overall(norms[:count], order)
-    if ranks.partition is not None:
-        overall = _overall([ranks.numbers(overall)], order)
-    if ranks.meshes:  # Replicas have the same gradients, unless one of them has gone wrong.
-        maths = maths_of(overall)
-        finite = maths.isfinite(overall)
-        overall = maths.where(ranks.any(~finite) & finite, math.nan, overall)
-    measured = Measured(overall, norms[:count], norms[count:])
-    return measured.on_host() if not alone and (wait or maths_of(overall) is np) else measured
+    def culprit(self) -> Place | None:
+        """The first parameter whose gradient is not finite."""
+        pairs = zip(self._places, self._norms, strict=True)
+        bad = (places[at] for places, norms in pairs for at in np.flatnonzero(~np.isfinite(norms)))
+        return min(bad, default=None)
 
+    def scalings(self, batches: Sequence[Batch], ranks: Ranks) -> list[Scaling] | None:
+        """The stages that clip norms, each acting on what the last one left. None means a skip."""
+        clip = self._clip
+        lengths: list[Any] = [None] * len(batches)
+        if self.measures:
+            if is_all := not self._measured_ahead:
+                self.measure(batches)
+                self._measured_ahead = False
+            by_tensor = self._has_percentile or clip.tensor_norm is not None
+            reuses = is_all and clip.norm_type == 2
+            own = self._norms_of(batches, 2) if by_tensor and not reuses else []
+            if self.total is None:
+                own = self._take_total(ranks, own)
+            elif not isinstance(self.total, Tensor):
+                own = transfers.fetch(own)
+            if self.skips(ranks):
+                return None
+            lengths = (self._norms if reuses else own) if by_tensor else lengths
+        shared = 1.0 if clip.global_norm is None else _factor(clip.global_norm, self.total)
+        return [self._scaling(*it, shared) for it in zip(batches, lengths, strict=True)]
 
-class Scaling(NamedTuple):
-    """What one batch's gradients are multiplied by, and what to remember of them."""
-
-    factor: float | PerTensor = 1.0
-    histories: Sequence[tuple[Tensor, Any]] = ()
-
-    @property
-    def acts(self) -> Any:
-        """Whether any gradient is scaled down."""
-        return self.factor < 1 if isinstance(self.factor, float) else (self.factor < 1).any()
-
-    def remember(self) -> None:
-        """Write the new histories into the state."""
-        for history, norms in self.histories:
-            history.detach().numpy()[:] = norms
-
-
-def scalings(
-    work: Sequence[Work], configs: Sequence[GroupConfig], clip: Clip, measured: Measured
-) -> list[Scaling]:
-    """The stages that clip norms, each acting on what the last one left."""
-    shared = 1.0 if clip.global_norm is None else _factor(clip.global_norm, measured.overall)
-    result = []
-    for item, norms in zip(work, measured.lengths or measured.norms, strict=True):
-        scaling, percentile = Scaling(shared), configs[item.batch.group].options.percentile_clipping
-        if clip.tensor_norm is not None or percentile < 100:
+    def _scaling(self, batch: Batch, norms: Any, factor: Any) -> Scaling:
+        clip, histories = self._clip, list[Any]()
+        arguments = {} if clip.value is None else {LIMIT: clip.value}
+        if not self._scales:
+            return Scaling(arguments)
+        if norms is not None:
             with np.errstate(all="ignore"):
                 if clip.tensor_norm is not None:
-                    scaling = Scaling(shared * _factor(clip.tensor_norm, norms * shared))
-                if percentile < 100:
-                    scaling = _to_percentile(item, norms, scaling.factor, percentile)
-        result.append(scaling)
-    return result
+                    factor = factor * _factor(clip.tensor_norm, norms * factor)
+                if HISTORY in batch.columns:
+                    factor, histories = self._to_percentile(batch, norms, factor)
+        acts = factor < 1 if isinstance(factor, float) else (factor < 1).any()
+        return Scaling(arguments | ClipNorm.arguments(factor * self._unscale), acts, histories)
 
-
-def _to_percentile(work: Work, norms: Any, factor: Any, index: int) -> Scaling:
-    histories = [binding.state[HISTORY] for binding in work.batch.bindings]
-    table = np.stack([history.detach().numpy() for history in histories])
-    finite = np.isfinite(norms)  # Any other norm would spoil the next hundred steps.
-    first = finite & (table[:, 0] < 0)
-    table[first] = norms[first, None]
-    table[finite, int(work.scalars["step"]) % HISTORY_LENGTH] = norms[finite]
-    limits = np.partition(table, index)[:, index]
-    factor = np.where(finite & (norms * factor > limits), limits / norms, factor)
-    return Scaling(factor, list(zip(histories, table, strict=True)))
+    def _to_percentile(self, batch: Batch, norms: Any, factor: Any) -> tuple[Any, list[Any]]:
+        histories, members = batch.columns[HISTORY].tensors, np.arange(len(batch))
+        table = np.stack([history.detach().numpy() for history in histories])
+        # A norm of zero would hold the tensor still, and one that is not finite would spoil the
+        # next hundred steps. The first other one fills the history.
+        counts = np.isfinite(norms) & (norms > 0)
+        newest = np.arange(HISTORY_LENGTH) == (np.array(batch.counts) % HISTORY_LENGTH)[:, None]
+        table = np.where(counts[:, None] & (newest | (table <= 0)), norms[:, None], table)
+        limits = np.sort(table)[members, [self._percentiles[at] for at in batch.bucket.groups]]
+        factor = np.where(counts & (norms * factor > limits), limits / norms, factor)
+        return factor, list(zip(histories, table, strict=True))

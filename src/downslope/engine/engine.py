@@ -1,182 +1,126 @@
-"""The order of a step: check, measure, compile and allocate, and only then write."""
+"""The engine of every algorithm that is written as rules."""
 
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
-from downslope.backends.selection import Backends
-from downslope.config.recipe import Recipe
+from downslope.backends.fingerprints import Inspector, fastest_inspector
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
-from downslope.engine.binding import Binding
-from downslope.engine.groups import Group, GroupConfig, label, members, read_configs
+from downslope.distributed.state import Placed
+from downslope.engine.base import Engine
+from downslope.engine.binding import checked_layout, conform
+from downslope.engine.groups import Group, GroupConfig, Place, State, label, members
+from downslope.engine.guards import Guards
 from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.outcome import Outcome
-from downslope.engine.plan import Plan, State
-from downslope.engine.update import Update
-from downslope.errors import ConfigError, NonFiniteError, StepError
-from downslope.schedules import scheduler
-from downslope.state.tensors import check_dense
+from downslope.engine.step import Step, commit_state
+from downslope.errors import StepError
+from downslope.state.choice import stored_keys
+from downslope.state.conform import StateError
+from downslope.state.layout import Spec
+from downslope.state.tensors import as_real, check_dense
 from downslope.validation import plain
 
-SKIPS_BEFORE_WARNING = 20
+_grad_of = attrgetter("grad")
 
 
-class Engine:
-    """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs."""
+class KernelEngine(Engine):
+    """A step is `begin`, then `apply` for any subsets of the parameters, then `end`."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.backends = Backends(recipe.settings.backend)
-        self.scheduler = scheduler.Scheduler(recipe.settings)
-        self.outcome = Outcome()
-        self.rates: tuple[float, ...] = ()
-        self.owners: dict[Tensor, str] = {}
-        """The algorithm that each parameter's state belongs to."""
-        self.partition: Any = None
-        """The process group whose ranks each step weights of their own, if there is one."""
-        self.others: set[Tensor] = set()
-        """The listed parameters that other ranks of the partition step."""
-        self._partially_updated = False
-        self._skips = 0
-        self._process = os.getpid()
-        self._configs: list[GroupConfig] = []
-        self._plan: Plan | None = None
-        self._in_flight: list[Any] = []
+    _guards: Guards | None = None
+    _listing: tuple[Any, ...] = ()
+    _process = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_configs": [], "_plan": None, "_in_flight": []}
+        return super().__getstate__() | {"_guards": None, "_listing": (), "_process": 0}
 
-    def wait_for_pages(self) -> None:
-        """Wait until the devices have written paged state back, so that the host may use it."""
-        while self._in_flight:
-            self._in_flight[-1].synchronize()
-            self._in_flight.pop()
+    @property
+    def inspector(self) -> Inspector:
+        """What takes the fingerprints. With the torch back end, nothing is compiled for that."""
+        if self.backends.choice == "torch":
+            return Inspector("backend='torch' compiles nothing")
+        return fastest_inspector()
 
-    def restart(self, owners: dict[Tensor, str]) -> None:
-        """Forget the old state, all of which has been replaced."""
-        self.owners, self.outcome, self.rates = owners, Outcome(), ()
-        self._partially_updated, self._skips, self._plan = False, 0, None
+    def share_with(self, process_group: Any, others: set[int]) -> None:
+        super().share_with(process_group, others)
+        self._listing = ()
 
-    def invalidate_plan(self) -> None:
-        """Drop the references to the state's tensors, so that replaced ones are freed."""
-        self._plan = None
+    def guards(
+        self, groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
+    ) -> Guards:
+        """The guards, told of any change in which group has which parameters."""
+        if self._guards is None or self._process != os.getpid():  # A fork shares paged files.
+            self._guards, self._listing, self._process = Guards(self.inspector), (), os.getpid()
+        listing = [list(map(id, it["params"])) for it in groups], [it.algorithm for it in configs]
+        if listing != self._listing:
+            self.check_types(groups, state)
+            places = {id(param): (at, position) for at, position, param in members(groups)}
+            self.rename({key: key for key in places})
+            self._guards.set_places({k: x for k, x in places.items() if k not in self.others})
+            self._listing = listing
+        return self._guards
 
-    def require_whole(self) -> None:
-        """Refuse to go on from a step that failed midway."""
-        if self._partially_updated:
-            raise StepError(
-                "an earlier step failed midway, so some weights are updated and others are not; "
-                "load a checkpoint of both model and optimizer, or call reset_state()"
-            )
-
-    def configs(self, groups: Sequence[Group]) -> list[GroupConfig]:
-        """The groups' algorithms and options, checked."""
-        self._configs = read_configs(groups, self._configs)
-        return self._configs
-
-    def check_owners(self, groups: Sequence[Group], state: State) -> None:
-        """Refuse state that another algorithm made."""
-        configs = self.configs(groups)
-        for at, position, param in members(groups):
-            name = configs[at].algorithm.name
-            if (owner := self.owners.get(param, name)) != name and state.get(param):
-                raise ConfigError.at(
-                    ("param_groups", at, "type"),
-                    f"is {name!r}, but the state of {label(groups, at, position)} belongs to "
-                    f"{owner!r}; change it back, or call reset_state() to start afresh",
-                )
-
-    @contextmanager
-    def writing(self, paging_devices: Iterable[torch.device] = ()) -> Iterator[None]:
-        """A block that must run to its end for weights and state to agree."""
-        with Uninterrupted():
-            self._partially_updated = True
-            yield
-            self._in_flight = [
-                transfers.streams_of(device).current_stream(device).record_event()
-                for device in paging_devices
-            ]
-            self._partially_updated = False
-
-    def step(self, groups: Sequence[Group], state: State) -> None:
-        """Clip and update."""
+    def begin(self, groups: Sequence[Group], state: State, loss_scale: float = 1.0) -> Step:
+        """Read the groups, and work out their next rates and state. Nothing is changed yet."""
         self.require_whole()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise StepError("a CUDA graph would freeze the rate and step count; step outside it")
-        if self._only_asks_for_state(groups, state):
-            self.allocate(groups, state, having_grads=True)
-            return
         if not all(group.get("train_mode", True) for group in groups):
             raise StepError("the parameters hold evaluation weights; call train() before step()")
-        moves = self.scheduler.before_step(groups)
+        next_rates = self.scheduler.before_step(groups)
         configs = self.configs(groups)
-        if self._process != os.getpid():  # Paged state is still mapped to the parent's files.
-            self._process, self._plan = os.getpid(), None
-        work = self._plan.work(groups, configs, state) if self._plan else None
-        plan, unsettled = self._plan, []
-        if plan is None or work is None:
-            self.wait_for_pages()
-            self.check_owners(groups, state)
-            plan = Plan(groups, configs, state, plan, self.others)
-            work = plan.first_work()
-            unsettled = [b for b in plan.bindings if not b.settled or b.param not in self.owners]
-        try:
-            update = Update(
-                groups, configs, plan, work, self._recipe, self.backends, self.partition
-            )
-            self._take(update, state, unsettled, moves)
-        finally:
-            self._plan = plan.without_leftovers()
+        guards = self.guards(groups, configs, state)
+        return Step(self, guards, groups, configs, state, next_rates, loss_scale)
 
-    def _take(
+    def step(
         self,
-        update: Update,
+        groups: Sequence[Group],
         state: State,
-        unsettled: Sequence[Binding],
-        moves: scheduler.GroupUpdates,
-    ) -> None:
-        if update.prepare():
-            with self.writing(update.plan.paging_devices):
-                self.commit_state(unsettled, state)
-                self.outcome, self.rates, self._skips = update.run(), update.rates(), 0
-                scheduler.apply(moves)
+        closure: Callable[[], Any] | None,
+        loss_scale: Any = None,
+        found_inf: Any = None,
+    ) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if found_inf is not None:
+            loss_scale, found_inf = transfers.fetch([loss_scale, found_inf])
+        if found_inf:
+            self.outcome = Outcome(skipped=True)
+        else:
+            self._step_all(groups, state, 1.0 if loss_scale is None else float(loss_scale))
+        return loss
+
+    @_disable_dynamo
+    def _step_all(self, groups: Sequence[Group], state: State, loss_scale: float) -> None:
+        params: list[Tensor] = []
+        for group in groups:
+            params += group["params"]
+        if self.others:
+            params = [param for param in params if id(param) not in self.others]
+        grads = list(map(_grad_of, params))
+        if not all(has_grad := list(map(is_not, grads, repeat(None)))):
+            params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+        with torch.no_grad():
+            if self._only_asks_for_state(groups, state):
+                self.require_whole()
+                self.allocate(groups, state, having_grads=True)
                 return
-        self.outcome = Outcome(update.grad_norm, skipped=True)
-        problem = f"the gradient of {update.culprit()} is not finite"
-        if update.nonfinite == "raise":
-            raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
-        self._skips += 1
-        if self._skips % SKIPS_BEFORE_WARNING == 0:
-            message = f"{self._skips} steps in a row were skipped: {problem}"
-            warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
-
-    def commit_state(self, bindings: Sequence[Binding], state: State) -> None:
-        """Make the bindings' state the optimizer's."""
-        for binding in bindings:
-            entry = state.setdefault(binding.param, {})
-            entry.clear()
-            entry.update(binding.state)
-            self.owners[binding.param] = self._configs[binding.group].algorithm.name
-
-    def allocate(
-        self, groups: Sequence[Group], state: State, *, having_grads: bool = False
-    ) -> None:
-        """Give state, at step 0, to the trainable parameters that have none."""
-        configs = self.configs(groups)
-        bindings = [
-            Binding(configs, groups, (at, position), {})
-            for at, position, param in members(groups)
-            if (param.grad is not None if having_grads else param.requires_grad)
-            and not (state.get(param) or param in self.others or configs[at].algorithm.wraps)
-        ]
-        self.commit_state(bindings, state)
+            step = self.begin(groups, state, loss_scale)
+            jobs = step.prepare(params, grads)
+            with Uninterrupted():
+                step.write(jobs)
+                step.end()
 
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
         """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
@@ -184,14 +128,61 @@ class Engine:
         All three signs are needed, since a real warmup also starts at a rate of 0. One rank's
         share can show them by chance, so the ranks must agree.
         """
-        if not all(_is_zero(group.get("lr")) for group in groups):
-            return False
+        for group in groups:
+            if not (isinstance(rate := plain(group.get("lr")), int | float) and rate == 0):
+                return False
         params = [param for _, _, param in members(groups) if param.grad is not None]
         grads = (local(param.grad) for param in params)
         is_real = any(state.values()) or any(check_dense(grad) or grad.any() for grad in grads)
         meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
         return not Ranks(list(meshes), self.partition).any(is_real)
 
+    def allocate(
+        self, groups: Sequence[Group], state: State, *, having_grads: bool = False
+    ) -> None:
+        configs = self.configs(groups)
+        new = [
+            (param, configs[at], conform(configs[at], groups, (at, position), {})[1].state)
+            for at, position, param in members(groups)
+            if (param.grad is not None if having_grads else param.requires_grad)
+            and not (
+                state.get(param) or id(param) in self.others or torch.nn.parameter.is_lazy(param)
+            )
+        ]
+        commit_state(self, state, new)
 
-def _is_zero(rate: object) -> bool:
-    return isinstance(rate := plain(rate), int | float) and rate == 0
+    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
+        return checked_layout(config, param, name).tensors
+
+    def describe(self, config: GroupConfig, param: Tensor, name: str) -> tuple[str, str]:
+        return checked_layout(config, param, name).describe(), self.backends.name(param.device)
+
+    def notes(self) -> list[str]:
+        reason = self.inspector.slow_because
+        return [f"The checks before each step run in Python, which is slow: {reason}."] * bool(
+            reason
+        )
+
+    def export_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
+    ) -> tuple[dict[str, Any], set[str]]:
+        entry = conform(config, groups, place, entry)[1].state if convert else dict(entry)
+        specs = self.specs(config, groups[place[0]]["params"][place[1]], label(groups, *place))
+        return entry, {key for key in specs if entry.get(key) is None}
+
+    def import_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+    ) -> dict[str, Any]:
+        param = groups[place[0]]["params"][place[1]]
+        layout = checked_layout(config, param, label(groups, *place))
+        placed = Placed(config.algorithm, layout, param, entry, position=place[1], copy=True)
+        new = {key for slot in placed.new for key in stored_keys(slot)}
+        needed = {key for key, spec in layout.tensors.items() if not spec.optional}
+        if missing := (new & needed).difference(pending):
+            raise StateError(f"{min(missing)!r} is missing")
+        for key, slot, _ in layout.format.slots:
+            values = placed.parts.get(key) if slot.holds == "positive" else None
+            if values is not None and not values.is_meta and (as_real(values) < 0).any():
+                raise StateError(f"{key!r} has negative values")
+        kept = {key: x for key, x in placed.state.items() if key not in new or key not in pending}
+        return {key: deepcopy(x) if x is entry.get(key) else x for key, x in kept.items()}

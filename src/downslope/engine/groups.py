@@ -1,86 +1,82 @@
 """Reads parameter groups, which users and schedulers may edit between any two steps."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
-from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.backends.fingerprints import identical
 from downslope.errors import ConfigError, Path, choices
 from downslope.ir.tracing import Values
-from downslope.validation import plain, validate
+from downslope.validation import validate
 
 Group = dict[str, Any]
+State = dict[Tensor, dict[str, Any]]
+Place = tuple[int, int]
+"""A group's number, and a position in its `params`."""
 _MISSING = object()
+_IMMUTABLE = {type(None), object, bool, int, float, str}
 
 
-def _immutable(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_immutable, value))
-    return value is None or value is _MISSING or isinstance(value, float | int | str)
+def _is_immutable(value: object) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
 
 
 class GroupConfig:
-    """The algorithm and the checked options that a group held at one moment."""
+    """The algorithm and the checked options that a group held at one moment.
 
-    def __init__(self, group: Mapping[str, Any], path: Path) -> None:
+    torch's schedulers that cycle momentum write one key to all groups. In a mixture of algorithms
+    that is `momentum`, which then stands for the first beta of a group that has betas.
+    """
+
+    def __init__(self, group: Mapping[str, Any], path: Path, *, mixture: bool = False) -> None:
         if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
             raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
         self.algorithm: Algorithm[Any] = ALGORITHMS[name]
         fields = self.algorithm.options.model_fields
         stated = {key: group[key] for key in fields if key in group}
-        if (
-            "momentum" in group
-            and isinstance(stated.get("betas"), tuple | list)
-            and "momentum" not in fields
-        ):
-            # A scheduler that cycles momentum writes the same key to all groups of a mixture.
+        cycled = mixture and "max_momentum" in group and "momentum" in group
+        if cycled and "momentum" not in fields and isinstance(stated.get("betas"), tuple | list):
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
-        self._take(validate(self.algorithm.options, stated, path))
-        self._keys = ["type", "momentum", *(key for key in fields if key != "lr")]
+        self.options = validate(self.algorithm.options, stated, path)
+        self.values = Values.of(vars(self.options))
+        self.initial_state = self.algorithm.init_group_state(self.options)
+        self.kernel_key = self.values.flags, bool(self.values.numbers.get("weight_decay"))
+        """Groups that agree in this are likely to run the same kernels."""
+        self.checked: set[object] = set()
+        """What has been found to suit these options, whatever the rate."""
+        self._keys = ["lr", "type", "momentum", *(key for key in fields if key != "lr")]
         self._seen = self._look(group)
-        self._may_change = not all(map(_immutable, self._seen))
-        self._any_rate_will_do = all(getattr(rule, "ge", 1) == 0 for rule in fields["lr"].metadata)
-
-    def _take(self, options: Options) -> None:
-        self.options = options
-        self.values = Values.of(options.__dict__)
-        self.running = self.algorithm.init_group_state(options)
+        self._is_frozen = all(map(_is_immutable, self._seen))
 
     def _look(self, group: Mapping[str, Any]) -> list[Any]:
-        return [group.get(key, _MISSING) for key in self._keys]
+        return list(map(group.get, self._keys, repeat(_MISSING)))
 
-    def renewed(self, group: Group) -> "GroupConfig | None":
-        """The group's config now, if that needs no check: as when a schedule has moved the rate."""
-        if self._may_change or not identical(self._look(group), self._seen):
-            return None
-        old, new = self.options.__dict__["lr"], plain(group.get("lr", _MISSING))
-        if new is old or (type(new) is float and new == old):
+    def updated(self, group: Group, path: Path, *, mixture: bool) -> "GroupConfig":
+        """The group's config now, which is this one if nothing has changed."""
+        if self._is_frozen and all(map(is_, self._look(group), self._seen)):
             return self
-        if not (self._any_rate_will_do and old and type(new) is float and 0 < new < math.inf):
-            return None
-        config = copy(self)
-        config._take(self.options.model_copy(update={"lr": new}))
-        return config
-
-    def same_but_for_rate(self, other: "GroupConfig") -> bool:
-        """Whether nothing but `lr` differs."""
-        if self._seen is other._seen:
-            return True
-        ours, theirs = (config.options.__dict__ | {"lr": 0} for config in (self, other))
-        return self.algorithm is other.algorithm and ours == theirs
+        new = GroupConfig(group, path, mixture=mixture)
+        rest = {"lr": None}
+        if (
+            new.algorithm is self.algorithm
+            and vars(new.options) | rest == vars(self.options) | rest
+        ):
+            new.checked = self.checked
+        return new
 
 
-def read_configs(groups: Sequence[Group], earlier: Sequence[GroupConfig] = ()) -> list[GroupConfig]:
+def read_configs(
+    groups: Sequence[Group], earlier: Sequence[GroupConfig] = (), *, mixture: bool = False
+) -> list[GroupConfig]:
     """Each group's config. Only groups that differ from `earlier` are checked again."""
     return [
-        (at < len(earlier) and earlier[at].renewed(group))
-        or GroupConfig(group, ("param_groups", at))
+        earlier[at].updated(group, ("param_groups", at), mixture=mixture)
+        if at < len(earlier)
+        else GroupConfig(group, ("param_groups", at), mixture=mixture)
         for at, group in enumerate(groups)
     ]
 

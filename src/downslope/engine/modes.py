@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import torch
 
 from downslope.algorithms.base import Pass
-from downslope.backends.launch import Column
+from downslope.backends.fingerprints import Inspector
 from downslope.distributed.sharding import local
-from downslope.engine.batch import make_batches, paging_devices
-from downslope.engine.binding import Binding
-from downslope.engine.engine import Engine
-from downslope.engine.groups import Group, members
+from downslope.engine.base import Engine
+from downslope.engine.binding import conform
+from downslope.engine.cohorts import cohorts_of
+from downslope.engine.groups import Group, State, label, members
+from downslope.engine.guards import Guards, Subset
+from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.job import Job
-from downslope.engine.plan import State, Work
+from downslope.engine.kernels import kernels_for
 from downslope.engine.rounds import Rounds
+from downslope.engine.step import commit_state
 from downslope.state.conform import ASIDE
 
 
@@ -27,44 +30,53 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     if all(group.get("train_mode", training) == training for group in groups):
         return
     engine.require_whole()
-    engine.check_owners(groups, state)
+    engine.check_types(groups, state)
     configs = engine.configs(groups)
     changing = [
         at
         for at, group in enumerate(groups)
         if configs[at].algorithm.modes and group.get("train_mode", True) != training
     ]
-    bindings = [
-        Binding(configs, groups, (at, position), state[param])
-        for at, position, param in members(groups)
-        if at in changing and state.get(param, {}).get("step")
-    ]
-    restored = [binding for binding in bindings if training and ASIDE in binding.state]
-    computed = [binding for binding in bindings if not training or ASIDE not in binding.state]
+    restored, computed, places = [], [], {}
+    for at, position, param in members(groups):
+        if at in changing and state.get(param, {}).get("step"):
+            if training and ASIDE in state[param]:
+                entry = conform(configs[at], groups, (at, position), state[param])[1].state
+                restored.append((param, configs[at], entry))
+            else:
+                computed.append(param)
+                places[id(param)] = at, position
     if training and computed:
+        name = label(groups, *places[id(computed[0])])
         warnings.warn(
-            f"the training weights of {computed[0].name} were not in the checkpoint, so they are "
+            f"the training weights of {name} were not in the checkpoint, so they are "
             "worked out from the evaluation weights, which is not exact. Save after train().",
             stacklevel=2,
         )
-    jobs = []
-    batches = make_batches(computed, configs)
-    for batch in batches:
-        config = configs[batch.group]
-        assert config.algorithm.modes is not None
-        work = Work(batch, Column.of([]), batch.scalars(["step"]) or {})
-        jobs.append(Job(work, config, dict(groups[batch.group]), for_show=not training))
-        stages = [Pass(config.algorithm.modes[training])]
-        jobs[-1].prepare(stages, {}, engine.backends)
-    if not training:
-        for binding in computed:
-            binding.set_weights_aside()
+    guards, subset, jobs = Guards(Inspector()), Subset(computed, None, groups, configs, state), []
+    guards.set_places(places)
+    for whole in guards.batches(subset, engine.wait_for_pages):
+        (batch,), modes = whole.staged(engine.backends), whole.kind.algorithm.modes
+        assert modes is not None
+        for it in cohorts_of(batch, configs, groups, [Pass(modes[training])]):
+            jobs.append(
+                Job(it, kernels_for(it, (), engine.backends, eval_weights=not training), {})
+            )
+    rounds = Rounds()
+    rounds.allocate(jobs)
+    for placed in () if training else subset.fresh.values():
+        placed.set_weights_aside()
 
-    with engine.writing(paging_devices(batches)):
-        for binding in restored:
-            binding.weight.copy_(local(binding.state.pop(ASIDE)))
-        engine.commit_state(bindings, state)
-        torch.autograd.graph.increment_version([binding.param for binding in bindings])
-        Rounds(jobs).run()
+    with Uninterrupted():
+        engine.partially_updated = True
+        for param, _, entry in restored:
+            local(param).copy_(local(entry.pop(ASIDE)))
+        commit_state(engine, state, [*restored, *subset.new_entries()])
+        torch.autograd.graph.increment_version([*computed, *(it[0] for it in restored)])
+        rounds.start(jobs)
+        for job in jobs:
+            if job.batch.kind.is_paged:
+                engine.note_pages_in_flight(job.device)
         for at in changing:
             groups[at]["train_mode"] = training
+        engine.partially_updated = False

@@ -1,73 +1,104 @@
-"""Runs the jobs of a step in rounds, so that what they need from other ranks comes together."""
+"""Runs jobs in rounds, so that what they need from other jobs and ranks comes together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
-from downslope.distributed.collectives import Ranks, from_all_shards
+from downslope.distributed.collectives import PartialSums, Ranks, add_across_shards
+from downslope.distributed.matrices import WholeMatrices, assign_matrices, run_on_owners
 from downslope.engine.groups import GroupConfig
-from downslope.engine.job import Job, PartialSums
-from downslope.engine.owners import run_calls, share_out
+from downslope.engine.job import Job, share_workspace
 
-
-def _fetch_values(jobs: Sequence[Job], others: Sequence[Any]) -> list[Any]:
-    """Bring the jobs' values to the host, and return `others` there, in one wait."""
-    places = [(job.values, name) for job in jobs for name in job.values]
-    fetched = transfers.fetch([*(values[name] for values, name in places), *others])
-    for (values, name), value in zip(places, fetched, strict=False):
-        values[name] = value
-    return fetched[len(places) :]
+Run = tuple[Job, Iterator[Any]]
 
 
 class Rounds:
-    """Making one allocates what sharded calls need. Only running it writes."""
+    """The jobs of one step. Those that reach a `GlobalReduce` wait until `finish`."""
 
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        ranks: Ranks | None = None,
-        groups: Sequence[tuple[GroupConfig, dict[str, Any]]] = (),
+    def __init__(self) -> None:
+        self._wholes: dict[Job, WholeMatrices] = {}
+        self._waiting: list[tuple[Run, GlobalReduce]] = []
+        self._finished: list[Job] = []
+
+    def take_finished(self) -> list[Job]:
+        """The jobs that have come to their end since the last call."""
+        finished, self._finished = self._finished, []
+        for job in finished if self._wholes else ():
+            self._wholes.pop(job, None)
+        return finished
+
+    def allocate(self, jobs: Sequence[Job]) -> None:
+        """Make the room that these jobs need. Only running them writes."""
+        share_workspace(jobs)
+        self._wholes |= assign_matrices([job for job in jobs if job.sharding])
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        """Run jobs to their end, or to their first `GlobalReduce`."""
+        self._advance([(job, job.run()) for job in jobs])
+
+    def _advance(self, runs: list[Run]) -> None:
+        while runs:
+            stops = [(run, next(run[1], None)) for run in runs]
+            self._finished += [job for (job, _), stop in stops if stop is None]
+            if not (stops := [(run, stop) for run, stop in stops if stop is not None]):
+                return
+            self._waiting += [(run, stop) for run, stop in stops if isinstance(stop, GlobalReduce)]
+            runs = [run for run, stop in stops if not isinstance(stop, GlobalReduce)]
+            sums = [(job, stop) for (job, _), stop in stops if isinstance(stop, PartialSums)]
+            stages = {job: stop for (job, _), stop in stops if isinstance(stop, TorchStage)}
+            given = run_on_owners([(self._wholes[job], stage) for job, stage in stages.items()])
+            sums += zip(stages, given, strict=True)
+            add_across_shards([(job.sharding, values) for job, values in sums])
+            for job, values in zip(stages, given, strict=True):
+                job.values.update(values)
+
+    def finish(
+        self, ranks: Ranks, configs: Sequence[GroupConfig], group_states: Sequence[dict[str, Any]]
     ) -> None:
-        self._jobs, self._ranks, self._groups = jobs, ranks or Ranks(), groups
-        self._shares = share_out(jobs)
+        """Call each `GlobalReduce` with all its cohorts, on all ranks, and run what follows it."""
+        others_may = ranks.partition is not None and any(it.algorithm.joint for it in configs)
+        while self._waiting or others_may:
+            waiting, self._waiting = self._waiting, []
+            jobs = [job for (job, _), _ in waiting]
+            fetched = iter(transfers.fetch([x for job in jobs for x in job.values.values()]))
+            own, by_job = [], []
+            for job, (_, stage) in zip(jobs, waiting, strict=True):
+                job.values = {name: next(fetched) for name in job.values}
+                members = job.cohorts.members()
+                parts = [
+                    {k: x[at] if np.ndim(x) else x for k, x in job.values.items()} for at in members
+                ]
+                own += [
+                    (stage, it.group_number, x)
+                    for it, x in zip(job.cohorts.each, parts, strict=True)
+                ]
+                by_job.append((job, members, parts))
+            by_rank = ranks.each(own)
+            by_rank[ranks.place()] = own  # Not its copy: the stage adds to these values.
+            arrived: dict[GlobalReduce, list[Any]] = {}
+            for stage, at, values in (entry for rank in by_rank for entry in rank):
+                step = SimpleNamespace(
+                    options=configs[at].options, group=group_states[at], values=values
+                )
+                arrived.setdefault(stage, []).append(step)
+            if not arrived:
+                return
+            for stage, steps in arrived.items():
+                stage.function(steps)
+            for job, members, parts in by_job:
+                job.values = (
+                    parts[0] if len(parts) == 1 else _joined(len(job.batch), members, parts)
+                )
+            self._advance([run for run, _ in waiting])
 
-    def run(self) -> None:
-        """Run all jobs to their end."""
-        waiting = self._to_next_joint(self._jobs)
-        while self._meet(waiting):
-            waiting = self._to_next_joint([job for job, _ in waiting])
 
-    def _to_next_joint(self, jobs: Sequence[Job]) -> list[tuple[Job, GlobalReduce]]:
-        waiting = []
-        while jobs:
-            stops = [(job, job.run()) for job in jobs]
-            waiting += [(job, stop) for job, stop in stops if isinstance(stop, GlobalReduce)]
-            jobs = [job for job, stop in stops if isinstance(stop, TorchStage | PartialSums)]
-            partial = [(job, stop) for job, stop in stops if isinstance(stop, PartialSums)]
-            if calls := [(job, stop) for job, stop in stops if isinstance(stop, TorchStage)]:
-                partial += zip(dict(calls), run_calls(calls, self._shares), strict=True)
-            if sums := [(job, *item) for job, parts in partial for item in parts.items()]:
-                tables = from_all_shards([(job.sharding, values) for job, _, values in sums])
-                for (job, name, _), table in zip(sums, tables, strict=True):
-                    job.values[name] = table.sum(0)
-        return waiting
-
-    def _meet(self, waiting: list[tuple[Job, GlobalReduce]]) -> bool:
-        """Call each joint stage with its jobs, and with stand-ins for those of a partition."""
-        others_may = self._ranks.partition and any(s.algorithm.joint for s, _ in self._groups)
-        if not (waiting or others_may):
-            return False
-        _fetch_values([job for job, _ in waiting], ())
-        own = [(joint, job.batch.group, job.values) for job, joint in waiting]
-        by_rank = self._ranks.each(own)
-        by_rank[self._ranks.place()] = own  # Not its copy: the stage adds to these values.
-        arrived: dict[GlobalReduce, list[Any]] = {}
-        for joint, at, values in (entry for rank in by_rank for entry in rank):
-            config, group = self._groups[at]
-            step = SimpleNamespace(options=config.options, group=group, values=values)
-            arrived.setdefault(joint, []).append(step)
-        for joint, steps in arrived.items():
-            joint.function(steps)
-        return bool(arrived)
+def _joined(count: int, members: Sequence[Any], parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    values = {name: np.zeros(count) for part in parts for name in part}
+    for at, part in zip(members, parts, strict=True):
+        for name, value in part.items():
+            values[name][at] = value
+    return values

@@ -84,6 +84,8 @@ class Transform:
 class Codec(Protocol):
     """How a buffer's values lie in memory."""
 
+    def __hash__(self) -> int: ...
+
     def load(self, graph: Graph, key: str) -> Value: ...
 
     def store(self, graph: Graph, key: str, value: Value, noise: Callable[[], Value]) -> None: ...
@@ -216,7 +218,8 @@ class Traced(NamedTuple):
     returned: bool
 
 
-def _trace(rule: Rule, flags: Flags, context: Context) -> Traced:
+@lru_cache(1024)
+def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
     """Decode, transform the gradient, run the rule, transform and apply its update, and encode."""
     graph = Graph()
     state: Any = _State(graph, context)
@@ -234,6 +237,3 @@ def _trace(rule: Rule, flags: Flags, context: Context) -> Traced:
     for key, value in state._assigned.items():
         state._codecs[key].store(graph, key, value, noise.__next__)
     return Traced(graph.finish(), "p" in state._assigned, isinstance(result, Value | Scaled))
-
-
-trace: Callable[[Rule, Flags, Context], Traced] = lru_cache(1024)(_trace)

@@ -1,0 +1,132 @@
+"""What an optimizer keeps between steps, beside its groups and its state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.backends import transfers
+from downslope.backends.selection import Backends
+from downslope.config.recipe import Recipe
+from downslope.engine.groups import Group, GroupConfig, Place, State, label, members, read_configs
+from downslope.engine.outcome import Outcome
+from downslope.errors import ConfigError, StepError
+from downslope.schedules.scheduler import Scheduler
+from downslope.state.layout import Spec
+
+
+class Engine(ABC):
+    """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs.
+
+    It knows parameters by their `id`. A reference would keep them alive, and a weak one would
+    make torch refuse to swap them.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.backends = recipe, Backends(recipe.settings.backend)
+        self.scheduler = Scheduler(recipe.settings)
+        self.is_mixture = False
+        """Whether some groups have betas and others have not."""
+        self.partition: Any = None
+        """The process group whose ranks each step weights of their own, if there is one."""
+        self.others: set[int] = set()
+        """The listed parameters that other ranks of the partition step."""
+        self._configs: list[GroupConfig] = []
+        self._in_flight: dict[torch.device, Any] = {}
+        self.restart({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_configs": [], "_in_flight": {}}
+
+    def restart(self, made_by: dict[int, str]) -> None:
+        """Forget the old state, all of which has been replaced."""
+        self.made_by = made_by
+        """The algorithm that each parameter's state belongs to."""
+        self.outcome, self.rates, self.skips = Outcome(), tuple[float, ...](), 0
+        self.partially_updated = False
+
+    def rename(self, ids: Mapping[int, int]) -> None:
+        """Give parameters their ids in a copy of the optimizer, and forget any that `ids` lacks."""
+        self.made_by = {ids[key]: name for key, name in self.made_by.items() if key in ids}
+        self.others = {ids[key] for key in self.others if key in ids}
+
+    def wait_for_pages(self) -> None:
+        """Wait until the devices have written paged state back, so that the host may use it."""
+        for device in list(self._in_flight):
+            self._in_flight[device].synchronize()
+            del self._in_flight[device]
+
+    def note_pages_in_flight(self, device: torch.device) -> None:
+        """Say that the device's queue ends in copies of paged state to the host."""
+        if transfers.has_streams(device):
+            stream = transfers.streams_of(device).current_stream(device)
+            self._in_flight[device] = stream.record_event()
+
+    def require_whole(self) -> None:
+        """Refuse to go on from a step that failed midway."""
+        if self.partially_updated:
+            raise StepError(
+                "an earlier step failed midway, so some weights are updated and others are not; "
+                "load a checkpoint of both model and optimizer, or call reset_state()"
+            )
+
+    def configs(self, groups: Sequence[Group]) -> list[GroupConfig]:
+        """The groups' algorithms and options, checked."""
+        self._configs = read_configs(groups, self._configs, mixture=self.is_mixture)
+        return self._configs
+
+    def check_types(self, groups: Sequence[Group], state: State) -> None:
+        """Refuse state that another algorithm made."""
+        names = [config.algorithm.name for config in self.configs(groups)]
+        for at, position, param in members(groups):
+            if (maker := self.made_by.get(id(param), names[at])) != names[at] and state.get(param):
+                raise ConfigError.at(
+                    ("param_groups", at, "type"),
+                    f"is {names[at]!r}, but the state of {label(groups, at, position)} belongs to "
+                    f"{maker!r}; change it back, or call reset_state() to start afresh",
+                )
+
+    def notes(self) -> list[str]:
+        """What `explain()` says below its table."""
+        return []
+
+    def share_with(self, process_group: Any, others: set[int]) -> None:
+        """Leave `others` to the other ranks of a partition."""
+        self.partition, self.others = process_group, others
+
+    @abstractmethod
+    def step(
+        self,
+        groups: Sequence[Group],
+        state: State,
+        closure: Callable[[], Any] | None,
+        loss_scale: Any = None,
+        found_inf: Any = None,
+    ) -> Any:
+        """Take a whole step, and return what `closure` does. The last two are GradScaler's."""
+
+    @abstractmethod
+    def allocate(self, groups: Sequence[Group], state: State) -> None:
+        """Give state, at step 0, to the trainable parameters that have none."""
+
+    @abstractmethod
+    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
+        """The tensors that a parameter's state will have."""
+
+    @abstractmethod
+    def describe(self, config: GroupConfig, param: Tensor, name: str) -> tuple[str, str]:
+        """How a parameter's state is stored, and what steps it."""
+
+    @abstractmethod
+    def export_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
+    ) -> tuple[dict[str, Any], set[str]]:
+        """A parameter's state for a checkpoint, and the keys that its options need but it lacks."""
+
+    @abstractmethod
+    def import_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+    ) -> dict[str, Any]:
+        """A checked copy of saved state, in which only the keys in `pending` may be missing."""

@@ -1,0 +1,154 @@
+"""Traces and compiles the passes of a step, and checks that each gets the values that it reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from downslope.algorithms.base import ColumnPass, Factor, GlobalReduce, RowPass, Update
+from downslope.backends.launch import Kernel
+from downslope.backends.selection import Backends
+from downslope.engine.cohorts import Cohorts, PassKey
+from downslope.ir.graph import Graph, Level, Program, Value
+from downslope.ir.tracing import Codec, Context, Traced, Transform, trace
+from downslope.state.codecs import base
+from downslope.state.codecs.half import float_codec
+from downslope.state.codecs.noise import draws
+from downslope.transforms.decay import WeightDecay
+from downslope.transforms.maximize import Maximize
+
+_LEVELS = {"row": Level.ROW, "column": Level.COLUMN}
+_MOST_KEPT = 64
+
+
+class Compiled(NamedTuple):
+    """A pass that is ready to launch."""
+
+    kernel: Kernel
+    program: Program
+    over: str
+    """What it runs over: `element`, `row` or `column`."""
+    every: int
+
+
+class Kernels(NamedTuple):
+    """A `Compiled` for each pass of a step, and None for each other stage."""
+
+    stages: list[Compiled | None]
+    factors: dict[str, str]
+    """The buffers that have one value per `row`, `column` or `matrix`: slots and scratch."""
+
+
+@dataclass(frozen=True)
+class _EvalWeights:
+    """Reads all that is kept of a weight, but writes only the parameter."""
+
+    codec: base.Codec
+
+    def load(self, graph: Graph, key: str) -> Value:
+        return self.codec.load(graph, key)
+
+    def store(self, graph: Graph, key: str, value: Value, noise: base.Noise) -> None:
+        self.codec.param_only().store(graph, key, value, noise)
+
+
+def _trace(
+    key: PassKey,
+    cohorts: Cohorts,
+    factors: dict[str, str],
+    clipping: Sequence[Transform],
+    eval_weights: bool,
+) -> tuple[Traced, str]:
+    kind = cohorts.batch.kind
+    plain, slots = base.Plain(kind.format.compute), kind.format.slots
+    over = {RowPass: "row", ColumnPass: "column"}.get(key.type, "element")
+    if over == "element":
+        every = 1 if kind.sharding and kind.sharding.cuts else key.every
+        weight = _EvalWeights(kind.format.weight) if eval_weights else kind.format.weight
+        buffers: dict[str, Codec] = {"p": weight}
+        buffers |= {name: codec for name, slot, codec in slots if slot.every == every}
+        buffers |= dict.fromkeys(kind.algorithm.scratch if every == 1 else (), plain)
+        broadcast = {name: _LEVELS[per] for name, per in factors.items() if per in _LEVELS}
+        sums = {f"{per}_sum": level for per, level in _LEVELS.items()}
+    else:  # Each matrix's values are one row of this pass's tensor.
+        buffers = {name: plain for name, per in factors.items() if per == over}
+        broadcast = {name: Level.ROW for name, per in factors.items() if per == "matrix"}
+        sums = {"matrix_sum": Level.ROW}
+    maximize = [Maximize()] * dict(key.flags)["maximize"]
+    decay = [WeightDecay(key.decay)] if key.decay else []
+    context = Context(
+        base.FLOAT_NAMES[kind.format.compute],
+        float_codec(kind.grad_dtype) if kind.grad_dtype and over == "element" else None,
+        tuple(buffers.items()),
+        tuple(broadcast.items()),
+        tuple(sums.items()) if kind.algorithm.row_and_column_sums else (),
+        (*clipping, *maximize, *decay, *kind.algorithm.update_transforms),
+        issubclass(key.type, Update),
+        max((codec.resolution for _, _, codec in slots), default=0.0),
+        draws,
+    )
+    return trace(key.rule, key.flags, context), over
+
+
+def _compile(
+    cohorts: Cohorts, clipping: Sequence[Transform], backends: Backends, eval_weights: bool
+) -> Kernels:
+    batch, first = cohorts.batch, cohorts.each[0]
+    algorithm, slots = batch.kind.algorithm, batch.bucket.form.requirements.slots
+    factors: dict[str, str] = {key: it.per for key, it in slots.items() if isinstance(it, Factor)}
+    stages: list[Compiled | None] = []
+    given: set[str] | None = set()
+    traced: list[Traced] = []
+    for key, stage, numbers in zip(cohorts.signature, first.stages, first.numbers, strict=True):
+        if not isinstance(key, PassKey):
+            if isinstance(stage, GlobalReduce) and not algorithm.joint:
+                raise TypeError(f"{algorithm.name} has a GlobalReduce; set joint = True on it")
+            gives = getattr(stage, "gives", None)
+            given = None if given is None or gives is None else given.union(gives)
+            stages.append(None)
+            continue
+        result, over = _trace(key, cohorts, factors, clipping, eval_weights)
+        program = result.program
+        traced.append(result)
+        if key.every > 1 and result.moves_weights:
+            raise TypeError("a Sample cannot assign the weights")
+        if given is not None:
+            for name in program.arguments:
+                if " " not in name and name not in numbers and name not in given:
+                    raise missing_value(key, name)
+            given.update(program.reductions)
+        for name in program.sums:
+            level = program.buffers[name].level
+            factors[name] = level.name.lower() if over == "element" else "matrix"
+        if batch.indexed:
+            program = replace(program, indexed=batch.indexed.intersection(program.buffers))
+        stages.append(
+            Compiled(backends.kernel(program, batch.kind.device), program, over, key.every)
+        )
+    if any(it.returned for it in traced) and not any(it.moves_weights for it in traced):
+        raise TypeError(f"{algorithm.name} returns an update from a Pass; make that an Update")
+    return Kernels(stages, factors)
+
+
+def missing_value(key: PassKey, name: str) -> AttributeError:
+    """The error for a rule that reads a value which does not exist."""
+    message = f"{key.rule.__name__} uses hp.{name}, which nothing supplies"
+    return AttributeError(f"{message}; make it an option, or give it to the Pass")
+
+
+def kernels_for(
+    cohorts: Cohorts,
+    clipping: tuple[Transform, ...],
+    backends: Backends,
+    *,
+    eval_weights: bool = False,
+) -> Kernels:
+    """The kernels of a step. With `eval_weights`, they leave master weights as they are."""
+    batch = cohorts.batch
+    passes = tuple([key[0] if type(key) is tuple else key for key in cohorts.signature])
+    kept, key = batch.bucket.form.compiled, (passes, clipping, batch.indexed, eval_weights)
+    kernels: Kernels | None = kept.get(key)
+    if kernels is None:
+        if len(kept) >= _MOST_KEPT:
+            kept.clear()
+        kernels = kept[key] = _compile(cohorts, clipping, backends, eval_weights)
+    return kernels

@@ -1,0 +1,100 @@
+"""Measures gradients, without overflow. Norms stay on the device that their kernel ran on."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from downslope.backends import transfers
+from downslope.backends.launch import PerTensor, maths_of
+from downslope.backends.selection import Backends
+from downslope.distributed.collectives import Ranks, from_all_shards
+from downslope.engine.batch import Batch
+from downslope.ir.graph import Graph, Program
+from downslope.ir.ops import to_float64
+from downslope.state.codecs.half import float_codec
+
+
+@cache
+def _program(dtype: torch.dtype, order: float, shrink: float | None) -> Program:
+    graph = Graph()
+    g = float_codec(dtype).load(graph, "g")
+    if order == 2:
+        graph.reduce("total", "sum", to_float64(g) ** 2)
+        if shrink:
+            graph.reduce("shrunk", "sum", (to_float64(g) * shrink) ** 2)
+    else:
+        graph.reduce("total", "peak", abs(g))
+    return graph.finish()
+
+
+def _scaled_norm(grad: Tensor, order: float) -> Tensor:
+    """Slow, but right for any order, for complex values and at any size."""
+    size = grad.detach().abs().to(transfers.widest_float(grad.device)).flatten()
+    norm: Tensor = _joined(size, order) if len(size) else size.sum()
+    return norm
+
+
+def _norms(batch: Batch, order: float, backends: Backends) -> Any:
+    kind, grads = batch.kind, batch.columns["g"].tensors
+    if order != 2 and (order != math.inf or any(map(Tensor.is_complex, grads))):
+        return torch.stack([_scaled_norm(grad, order) for grad in grads])
+    # Where no wider type can hold the squares, they are also summed at a smaller scale.
+    shrink = 2.0**-600 if kind.grad_dtype == torch.float64 else None
+    if transfers.widest_float(kind.device) == torch.float32:
+        shrink = 2.0**-90
+    kernel = backends.kernel(_program(kind.grad_dtype, order, shrink), kind.device)
+    totals = kernel(batch.extent, batch.columns, {})
+    if order != 2:
+        return totals["total"]
+    norms = totals["total"] ** 0.5
+    if shrink is None:
+        return norms
+    with np.errstate(over="ignore"):
+        return maths_of(norms).where(norms == math.inf, totals["shrunk"] ** 0.5 / shrink, norms)
+
+
+def _joined(norms: Any, order: float) -> Any:
+    """The norm of each column of norms, without overflow."""
+    maths = maths_of(norms)
+    peak = maths.amax(norms, 0)
+    if order == math.inf or len(norms) == 1:
+        return peak
+    with np.errstate(all="ignore"):
+        joined = peak * ((norms / peak) ** order).sum(0) ** (1 / order)
+    return maths.where((peak > 0) & (peak < math.inf), joined, peak)
+
+
+def _overall(norms: Sequence[Any], order: float) -> Any:
+    if norms and isinstance(norms[0], Tensor):
+        return _joined(torch.cat(list(norms)).sort().values, order)
+    # In sorted order, the result does not depend on how the gradients were batched.
+    listed = sorted([norm for batch in norms for norm in batch.tolist()])
+    # `hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN.
+    if order == 2 and (total := math.hypot(*listed)) < math.inf:
+        return total
+    return float(_joined(np.array([0, *listed]), order))
+
+
+def gradient_norms(batches: Sequence[Batch], order: float, backends: Backends) -> list[PerTensor]:
+    """For each batch, the norm of each whole gradient."""
+    own = [(batch.kind.sharding, _norms(batch, order, backends)) for batch in batches]
+    if not any(sharding for sharding, _ in own):
+        return [norms for _, norms in own]
+    return [_joined(table, order) for table in from_all_shards(own)]
+
+
+def total_norm(norms: Sequence[Any], order: float, ranks: Ranks) -> Any:
+    """The norm of all those gradients, and of those on the other ranks of a partition."""
+    total = _overall(norms, order)
+    if ranks.partition is not None:
+        total = _overall([ranks.numbers(total)], order)
+    if ranks.meshes:  # Replicas have the same gradients, unless one of them has gone wrong.
+        maths = maths_of(total)
+        finite = maths.isfinite(total)
+        total = maths.where(ranks.any(~finite) & finite, math.nan, total)
+    return total

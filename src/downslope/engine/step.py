@@ -1,0 +1,198 @@
+"""One optimizer step, from its beginning to its end."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from downslope.distributed.collectives import Ranks
+from downslope.engine.base import Engine
+from downslope.engine.clipping import Clipper, Scaling
+from downslope.engine.cohorts import Cohorts, cohorts_of
+from downslope.engine.groups import Group, GroupConfig, State, label
+from downslope.engine.guards import Guards, Subset
+from downslope.engine.interrupts import Uninterrupted
+from downslope.engine.job import Job
+from downslope.engine.kernels import kernels_for
+from downslope.engine.outcome import Outcome
+from downslope.engine.rounds import Rounds
+from downslope.errors import ConfigError, NonFiniteError, StepError
+from downslope.schedules import scheduler
+
+SKIPS_BEFORE_WARNING = 20
+
+
+class Prepared(NamedTuple):
+    """All that it takes to update a subset."""
+
+    subset: Subset
+    jobs: list[Job]
+    scalings: list[Scaling]
+
+
+class Step:
+    """Each call costs in proportion to the parameters that it is given.
+
+    Where clipping or `nonfinite` needs the norm of all gradients, either `apply` gets them all at
+    once, or `measure` has seen them all before.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        guards: Guards,
+        groups: Sequence[Group],
+        configs: Sequence[GroupConfig],
+        state: State,
+        next_rates: scheduler.GroupUpdates,
+        loss_scale: float,
+    ) -> None:
+        self._engine, self._guards, self._state = engine, guards, state
+        self._groups, self._configs, self._next_rates = groups, configs, next_rates
+        self._group_states = _next_group_states(groups, configs)
+        self._clipper = Clipper(engine.recipe, configs, engine.backends, loss_scale)
+        self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
+        self._applied: set[int] = set()
+        self._counts: dict[int, int] = {}
+        self._clipped: list[Any] = []
+
+    def measure(self, params: Sequence[Tensor]) -> None:
+        """Add the gradients of these parameters to the global norm. They may then be freed."""
+        subset = self._subset(params, None)
+        self._clipper.measure([it.batch for it in self._cohorts(subset)])
+
+    def apply(self, params: Sequence[Tensor]) -> None:
+        """Update these parameters, all of which have a gradient."""
+        prepared = self.prepare(params)
+        with Uninterrupted():
+            self.write(prepared)
+
+    def _subset(self, params: Sequence[Tensor], grads: list[Any] | None) -> Subset:
+        if grads is None:
+            grads = [param.grad for param in params]
+            if any(grad is None for grad in grads):
+                raise StepError("a parameter has no gradient; leave it out, or run backward first")
+        return Subset(list(params), grads, self._groups, self._configs, self._state)
+
+    def _cohorts(self, subset: Subset) -> list[Cohorts]:
+        found: list[Cohorts] = []
+        for batch in self._guards.batches(subset, self._engine.wait_for_pages):
+            kind = batch.kind
+            if kind.sharding and kind.sharding.mesh not in self._ranks.meshes:
+                self._ranks = self._ranks._replace(meshes=[*self._ranks.meshes, kind.sharding.mesh])
+            if kind.is_flat:
+                self._check_flat()
+            for staged in batch.staged(self._engine.backends, clips=self._clipper.reads_gradients):
+                found += cohorts_of(staged, self._configs, self._group_states)
+        return found
+
+    def prepare(self, params: Sequence[Tensor], grads: list[Any] | None = None) -> Prepared | None:
+        """The first half of `apply`: check, measure, compile and allocate. None means a skip."""
+        subset, clipper = self._subset(params, grads), self._clipper
+        if not self._applied.isdisjoint(subset.ids):
+            raise StepError("a parameter was updated twice in one step; call step() in between")
+        cohorts = self._cohorts(subset)
+        scalings = clipper.scalings([it.batch for it in cohorts], self._ranks)
+        if scalings is None:
+            return None
+        backends = self._engine.backends
+        jobs = [
+            Job(it, kernels_for(it, clipper.transforms, backends), scaling.arguments)
+            for it, scaling in zip(cohorts, scalings, strict=True)
+        ]
+        self._rounds.allocate(jobs)
+        return Prepared(subset, jobs, scalings)
+
+    def write(self, prepared: Prepared | None) -> None:
+        """The second half of `apply`."""
+        if prepared is None:
+            return
+        subset, jobs, scalings = prepared
+        self._engine.partially_updated = True
+        self._applied.update(subset.ids)
+        commit_state(self._engine, self._state, subset.new_entries())
+        torch.autograd.graph.increment_version(subset.params)
+        self._rounds.start(jobs)
+        for job, scaling in zip(jobs, scalings, strict=True):
+            scaling.remember()
+            self._clipped += [scaling.acts]
+            self._counts.update({it.group_number: it.t for it in job.cohorts.each})
+        self._count(self._rounds.take_finished())
+
+    def _count(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._clipped += job.clipped_values
+            job.count(self._guards.inspector)
+            if job.batch.kind.is_paged:
+                self._engine.note_pages_in_flight(job.device)
+
+    def end(self) -> None:
+        """Run what has waited for all parameters, and move the groups and the schedule on."""
+        engine, clipper = self._engine, self._clipper
+        if clipper.skips(self._ranks):
+            self._skip()
+            return
+        engine.partially_updated = True
+        self._rounds.finish(self._ranks, self._configs, self._group_states)
+        self._count(self._rounds.take_finished())
+        rates = []
+        for at, (config, values) in enumerate(zip(self._configs, self._group_states, strict=True)):
+            for key in config.initial_state:
+                self._groups[at][key] = values[key]
+            rates.append(config.algorithm.rate(config.options, self._counts.get(at, 1), values))
+        scheduler.apply(self._next_rates)
+        differs = engine.recipe.clip.value or (engine.partition and clipper.clips_norm)
+        engine.outcome = Outcome.of(clipper.total, self._clipped, self._ranks if differs else None)
+        engine.rates, engine.skips, engine.partially_updated = tuple(rates), 0, False
+
+    def _skip(self) -> None:
+        engine, place = self._engine, self._clipper.culprit()
+        engine.outcome = Outcome(self._clipper.total, skipped=True)
+        name = "all parameters together" if place is None else label(self._groups, *place)
+        problem = f"the gradient of {name} is not finite"
+        if self._clipper.nonfinite == "raise":
+            raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
+        engine.skips += 1
+        if engine.skips % SKIPS_BEFORE_WARNING == 0:
+            message = f"{engine.skips} steps in a row were skipped: {problem}"
+            warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
+
+    def _check_flat(self) -> None:
+        measures, reduces = self._clipper.measures, any(it.algorithm.joint for it in self._configs)
+        if self._ranks.partition is None and (measures or reduces):
+            needs = "gradient norms" if measures else "sums over all weights"
+            raise StepError(
+                f"the parameters are flat shards, and {needs} must span their ranks; "
+                "call optimizer.partition(process_group) with the group that they are sharded over"
+            )
+        if self._engine.recipe.clip.tensor_norm is not None:
+            raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
+
+
+def commit_state(
+    engine: Engine, state: State, new: Iterable[tuple[Tensor, GroupConfig, dict[str, Any]]]
+) -> None:
+    """Give parameters new state, in the dicts that they have."""
+    for param, config, values in new:
+        entry = state.setdefault(param, {})
+        entry.clear()
+        entry.update(values)
+        engine.made_by[id(param)] = config.algorithm.name
+
+
+def _next_group_states(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> list[Group]:
+    """Copies of what the algorithms keep in the groups, moved on to this step."""
+    states = []
+    by_algorithm: dict[Any, list[Any]] = {}
+    for group, config in zip(groups, configs, strict=True):
+        states.append({key: group.get(key, start) for key, start in config.initial_state.items()})
+        by_algorithm.setdefault(config.algorithm, []).append((config.options, states[-1]))
+    for algorithm, theirs in by_algorithm.items():
+        try:
+            algorithm.update_group_state(theirs)
+        except ArithmeticError as error:
+            message = f"{algorithm.name} cannot go on ({error}); lower its rate"
+            raise ConfigError.at("param_groups", message) from None
+    return states
