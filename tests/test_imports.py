@@ -23,8 +23,6 @@ def graph():
         for name in imported_by_name(path.read_text("utf-8")):
             if name in graph.modules:
                 graph.add_import(importer=module.removesuffix(".__init__"), imported=name)
-    for importer, imported in CONFIG.get("exempt", ()):
-        graph.remove_import(importer=f"downslope.{importer}", imported=f"downslope.{imported}")
     return graph
 
 

@@ -279,10 +279,6 @@ class Optimizer(torch.optim.Optimizer):
         self.state.clear()
         self._engine.restart({})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        OPTIMIZERS.add(self)
-
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
         names = "recipe", "_engine", "_router", "_routes", "_fused"
@@ -295,6 +291,7 @@ class Optimizer(torch.optim.Optimizer):
         state = dict(state)
         old_ids = state.pop("_ids", None)
         super().__setstate__(state)
+        OPTIMIZERS.add(self)
         if old_ids is not None:
             params = (param for group in self.param_groups for param in group["params"])
             ids = dict(zip(old_ids, map(id, params), strict=True))

@@ -21,10 +21,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-ADDRESS, BYTES, DIGEST, VALUE = range(4)
+from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint
+
+ADDRESS, BYTES, DIGEST, VALUE = map(int, Fingerprint)
 Rows = NDArray[np.int64]
-_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-_HEADER = ctypes.c_int64 * 5
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(ctypes.c_int64, *4 * [ctypes.c_void_p])
 _DESCRIPTOR_GETTER = 54
 """`Py_tp_descr_get`, of Python's stable interface."""
 _VALUE_FORMATS = {torch.float32: "d", torch.float64: "d", torch.int64: "q"}
@@ -106,30 +107,25 @@ def _api() -> dict[str, int]:
 
 class _NativeInspector(Inspector):
     def __init__(self) -> None:
-        from downslope.backends.cpu import inspector, machine
+        from downslope.backends.cpu import routines
 
         super().__init__()
-        api, self._other_type = _api(), inspector.OTHER_TYPE
-        self._api = (ctypes.c_int64 * len(inspector.API))(*map(api.__getitem__, inspector.API))
-        self._read = _HOLDING_THE_GIL(machine.entry_point("inspector", inspector.inspector_module))
-        self._write = _HOLDING_THE_GIL(machine.entry_point("counter", inspector.counter_module))
+        self._api = (ctypes.c_int64 * len(API))(*map(_api().__getitem__, API))
+        self._inspect = _HOLDING_THE_GIL(routines.address("inspector", "inspect"))
+        self._count = _HOLDING_THE_GIL(routines.address("inspector", "count"))
 
     def read(self, objects: list[Any]) -> Rows:
         rows = np.empty((len(objects), 4), np.int64)
-        header = _HEADER(id(objects), len(objects), rows.ctypes.data, ctypes.addressof(self._api))
-        self._read(header)
-        if header[4]:
-            for at in np.flatnonzero(rows[:, BYTES] == self._other_type).tolist():
+        if self._inspect(id(objects), len(objects), rows.ctypes.data, self._api):
+            for at in np.flatnonzero(rows[:, BYTES] == OTHER_TYPE).tolist():
                 rows[at] = describe(objects[at])
         return rows
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
-        table = addresses.copy()
-        self._write(_HEADER(len(table), table.ctypes.data, 0, counters[0].itemsize))
+        self._count(len(counters), addresses.tobytes(), None, counters[0].itemsize)
 
     def write(self, scalars: Sequence[Tensor], addresses: Rows, values: NDArray[Any]) -> None:
-        table, values = addresses.copy(), values.astype(np.float64)
-        self._write(_HEADER(len(table), table.ctypes.data, values.ctypes.data, 8))
+        self._count(len(scalars), addresses.tobytes(), values.astype(np.float64).tobytes(), 8)
 
 
 def _agrees(inspector: Inspector) -> bool:

@@ -101,8 +101,8 @@ class Job:
 
     def scratch_bytes(self) -> int:
         """The size of the workspace that this job needs."""
-        elements: int = sum(int(sizes.sum()) for sizes in self.scratch_sizes.values())
-        return elements * self.batch.kind.format.compute.itemsize
+        elements = sum(int(sizes.sum()) for sizes in self.scratch_sizes.values())
+        return int(elements * self.batch.kind.format.compute.itemsize)
 
     def lay_out_scratch(self, workspace: Tensor) -> None:
         """Take the scratch buffers from the start of `workspace`, which other jobs use too."""

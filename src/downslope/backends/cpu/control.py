@@ -16,15 +16,6 @@ def word(value: Any) -> Any:
     return I64(value) if isinstance(value, int) else value
 
 
-def entry_function() -> tuple[Any, Any]:
-    """A builder inside a new module's `void ENTRY(int64 *header)`, and that pointer.
-
-    End it with `builder.ret_void()`; the module's text is then `str(builder.module)`.
-    """
-    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), ENTRY)
-    return ir.IRBuilder(function.append_basic_block()), function.args[0]
-
-
 def declare(module: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
     """The module's declaration of an intrinsic, which is added on first use."""
     if name in module.globals:

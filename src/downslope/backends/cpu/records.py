@@ -143,3 +143,23 @@ def accumulator_words(count: Word, depth: Word, width: Word) -> Word:
     The slab in which the chunk starts has one accumulator, and the later ones share another.
     """
     return depth.equals(1).pick(0, (width + MARGIN) * (count > depth * width).pick(2, 1))
+
+
+class Fingerprint(_Fields):
+    """What the inspector tells of one tensor."""
+
+    ADDRESS = auto()
+    BYTES = auto()
+    DIGEST = auto()
+    VALUE = auto()
+
+
+OTHER_TYPE = -1
+"""The `BYTES` that mark an object which is neither a Tensor nor a Parameter."""
+API = (
+    *("list_item", "type_of", "release", "as_pointer", "get", "cdata", "Tensor", "Parameter"),
+    *("layout", "dtype", "dim", "sizes", "strides", "device_type", "device_index"),
+    *("storage_offset", "storage_size", "data_ptr", "element_size", "is_neg", "is_conj"),
+    *("strided", "float32", "cpu"),
+)
+"""The inspector's table of functions and constants."""

@@ -12,6 +12,8 @@ ROUTINES = (
     ("scheduling", "plan"),
     ("scheduling", "work"),
     ("scheduling", "total"),
+    ("inspector", "inspect"),
+    ("inspector", "count"),
     ("indexed", "walk"),
     ("tiles", "walk"),
     ("tiles", "merge"),

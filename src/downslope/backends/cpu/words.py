@@ -37,6 +37,7 @@ class Word:
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__, __rshift__ = _operator("and_"), _operator("or_"), _operator("lshr")
+    __xor__ = _operator("xor")
     __lt__, __le__ = _operator("icmp_signed", "<"), _operator("icmp_signed", "<=")
     __gt__, __ge__ = _operator("icmp_signed", ">"), _operator("icmp_signed", ">=")
     equals = _operator("icmp_signed", "==")
@@ -87,6 +88,10 @@ class Variable(Word):
     def set(self, value: Word | int) -> None:
         """Assign to it."""
         self.builder.store(_value(value), self._value)
+
+    def address(self) -> Word:
+        """Where it lies, for a C function to write to."""
+        return Word(self.builder, self.builder.ptrtoint(self._value, I64))
 
     def get(self) -> Word:
         """What it holds at this point."""
