@@ -23,6 +23,7 @@ def graph():
         for name in imported_by_name(path.read_text("utf-8")):
             if name in graph.modules:
                 graph.add_import(importer=module.removesuffix(".__init__"), imported=name)
+    graph.remove_import(importer="downslope", imported="downslope")  # Its stub, which is no module.
     return graph
 
 
