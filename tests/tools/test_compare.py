@@ -167,7 +167,7 @@ def test_bad_input(recipes, changes, options, message):
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "mine.py").write_text("from test_choosing import make_task")
+    (tmp_path / "mine.py").write_text("from support.comparing import make_task")
 
     def run(*arguments):
         return CliRunner().invoke(main, ["compare", "--steps", "3", "--sweep", "1", *arguments])
