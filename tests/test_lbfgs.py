@@ -36,6 +36,11 @@ CHANGES = {
 }
 
 
+def test_the_default_that_newer_torch_states_is_taken():
+    ours = descend(ds.LBFGS(make_params(), maximize=False), 2)
+    assert_equal(ours, descend(torch.optim.LBFGS(make_params()), 2))
+
+
 @pytest.mark.parametrize("option", ds.build(make_params(), "lbfgs").defaults)
 def test_each_option_acts_as_in_torch(option):
     options = {option: CHANGES[option]}

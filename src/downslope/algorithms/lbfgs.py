@@ -33,6 +33,10 @@ class LBFGSOptions(Options):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_cannot_apply(cls, data: dict[str, Any]) -> dict[str, Any]:
+        # From 2.14 on, torch's class and its checkpoints state this default.
+        data = {
+            key: value for key, value in data.items() if key != "maximize" or value is not False
+        }
         for name in (*Options.model_fields, "weight_decay"):
             if name in data:
                 message = "does not apply to lbfgs; leave it out, or use another algorithm"
