@@ -76,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._fused and any(p.dtype == torch.float16 and p.requires_grad for p in params)
 
     @property
+    @_disable_dynamo  # torch 2.11 traces `__dict__["state"]` back into this property, without end.
     def state(self) -> defaultdict[Tensor, Any]:
         """Each parameter's state. Asking for it waits for any pages that a GPU is writing back."""
         self._engine.wait_for_pages()
