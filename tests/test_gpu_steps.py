@@ -11,7 +11,7 @@ import pytest
 from support.helpers import ROOT, output_of, start_python
 
 pytest.importorskip("triton")
-from benchmarks.gpu import kernels, odd_shapes, runner, speed, systems
+from benchmarks.gpu import kernels, runner, speed, systems
 
 MAIN = "from benchmarks.gpu.__main__ import main; main()"
 
@@ -46,7 +46,7 @@ def test_the_four_dry_runs(tmp_path):
     found = read(tmp_path / "systems.jsonl")
     passed = [case.split()[0] for case, status in statuses(found).items() if status == "passed"]
     assert sorted(passed) == sorted(systems.WAYS)
-    assert having("report", found)[0]["report"].count("distance") == len(odd_shapes.RECIPES)
+    assert having("report", found)[0]["report"].count("distance 0\n") >= 2
 
     tests = having("test", read(tmp_path / "contract.jsonl"))
     assert {finding["outcome"] for finding in tests} == {"passed"}

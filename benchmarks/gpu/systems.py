@@ -159,11 +159,12 @@ def sanitize(setup, names):
 
 
 def cases(setup):
-    """A dry run has each way and each recipe once, in place of every pair."""
+    """A dry run has each way once, and odd shapes for the recipes that step 1 lacks."""
     pairs = [(way, name) for way in WAYS for name in RECIPES]
     batches = [[name] for name in odd_shapes.RECIPES]
     if setup.dry:
-        pairs, batches = list(zip(WAYS, cycle(RECIPES))), [list(odd_shapes.RECIPES)]
+        pairs = list(zip(WAYS, cycle(RECIPES)))
+        batches = [[key for key, row in odd_shapes.RECIPES.items() if row != COMPARISONS.get(key)]]
     return {f"sanitizer {' '.join(names)}": partial(sanitize, names=names) for names in batches} | {
         f"{way} {name}": partial(train_and_resume, way=way, name=name) for way, name in pairs
     }
