@@ -29,7 +29,7 @@ def run_tests(session, versions):
     constraints = Path(session.create_tmp(), "constraints.txt")
     constraints.write_text("".join(f"{name}=={pin}\n" for name, pin in pins.items()))
     session.install("--upgrade", "-c", str(constraints), "-e", ".[dev]")
-    session.run("uv", "pip", "freeze", external=True)
+    session.run("uv", "pip", "freeze")
     # uv installs no bytecode, so without caching every subprocess would compile torch again.
     session.run("pytest", "-q", "-n", "auto", *session.posargs, env={"PYTHONDONTWRITEBYTECODE": ""})
 
@@ -52,7 +52,7 @@ def newest(session):
     run_tests(session, {})
 
 
-@nox.session(python=False)
+@nox.session
 def resolve(session):
     """What `make demo` and `make test` install has wheels on every system, with PyPI's torch."""
     for platform in PLATFORMS:
