@@ -35,6 +35,7 @@ gpu $(GPU_STEPS):
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.irregular
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loop
