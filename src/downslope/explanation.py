@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from torch.nn.parameter import is_lazy
 
+from downslope.config.groups import Group, label, members
 from downslope.engine.base import Engine
-from downslope.engine.groups import Group, label, members
 from downslope.tables import table
 
 
@@ -52,6 +52,7 @@ def explain(
         else:
             shape, storage, backend = tuple(param.shape), "frozen", "-"
             if param.requires_grad:
-                storage, backend = engine.describe(configs[at], param, name)
+                backend = engine.backends.name(param.device)
+                storage, backend = engine.entries.describe(configs[at], param, name, backend)
         rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
     return Explanation.of(rows, engine.notes())

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from downslope.config.groups import Group, GroupConfig, Place, State
 from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.engine.base import Engine
-from downslope.engine.groups import Group, GroupConfig, Place, State
+from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
 from downslope.schedules import scheduler
 from downslope.state.conform import StateError
@@ -23,8 +24,47 @@ def _distinct(group: Group) -> list[Tensor]:
     return list(dict.fromkeys(group["params"]))
 
 
+class _LBFGSEntries(Entries):
+    """All the state stands under the first parameter."""
+
+    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
+        history = (vars(config.options)["history_size"], *param.shape)
+        shapes = 2 * [tuple(param.shape)] + 2 * [history]
+        return {key: Spec(shape, param.dtype) for key, shape in zip(_VECTORS, shapes, strict=True)}
+
+    def describe(
+        self, config: GroupConfig, param: Tensor, name: str, backend: str
+    ) -> tuple[str, str]:
+        return "torch's own", "torch.optim"
+
+    def export_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
+    ) -> tuple[dict[str, Any], set[str]]:
+        return dict(entry), set()
+
+    def import_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+    ) -> dict[str, Any]:
+        params = [as_real(param) for param in _distinct(groups[0])]
+        count = sum(param.numel() for param in params)
+
+        def placed(key: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [placed(key, item) for item in value]
+            if key in _VECTORS and not (isinstance(value, Tensor) and value.shape == (count,)):
+                raise StateError(f"{key!r} is not a vector of {count} values, one for each weight")
+            return value.to(params[0], copy=True) if isinstance(value, Tensor) else deepcopy(value)
+
+        needed = ("n_iter", "func_evals", *(_VECTORS if entry.get("n_iter") else ()))
+        if missing := [key for key in needed if key not in entry]:
+            raise StateError(f"{missing[0]!r} is missing")
+        return {key: placed(key, value) for key, value in entry.items()}
+
+
 class LBFGSEngine(Engine):
-    """It takes one group, all of whose state stands under the first parameter."""
+    """It takes one group and a closure."""
+
+    entries = _LBFGSEntries()
 
     def share_with(self, process_group: Any, others: set[int]) -> None:
         raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
@@ -64,34 +104,3 @@ class LBFGSEngine(Engine):
 
     def allocate(self, groups: Sequence[Group], state: State) -> None:
         """torch makes the state as it goes."""
-
-    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
-        history = (vars(config.options)["history_size"], *param.shape)
-        shapes = 2 * [tuple(param.shape)] + 2 * [history]
-        return {key: Spec(shape, param.dtype) for key, shape in zip(_VECTORS, shapes, strict=True)}
-
-    def describe(self, config: GroupConfig, param: Tensor, name: str) -> tuple[str, str]:
-        return "torch's own", "torch.optim"
-
-    def export_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
-    ) -> tuple[dict[str, Any], set[str]]:
-        return dict(entry), set()
-
-    def import_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
-    ) -> dict[str, Any]:
-        params = [as_real(param) for param in _distinct(groups[0])]
-        count = sum(param.numel() for param in params)
-
-        def placed(key: str, value: Any) -> Any:
-            if isinstance(value, list):
-                return [placed(key, item) for item in value]
-            if key in _VECTORS and not (isinstance(value, Tensor) and value.shape == (count,)):
-                raise StateError(f"{key!r} is not a vector of {count} values, one for each weight")
-            return value.to(params[0], copy=True) if isinstance(value, Tensor) else deepcopy(value)
-
-        needed = ("n_iter", "func_evals", *(_VECTORS if entry.get("n_iter") else ()))
-        if missing := [key for key in needed if key not in entry]:
-            raise StateError(f"{missing[0]!r} is missing")
-        return {key: placed(key, value) for key, value in entry.items()}

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from downslope.config.groups import Group, State, label, members
 from downslope.distributed.sharding import local
 from downslope.engine.base import Engine
-from downslope.engine.groups import Group, State, label, members
 from downslope.state.choice import quantized_slots
 from downslope.state.layout import Spec
 from downslope.tables import table
@@ -48,7 +48,7 @@ def _predicted(engine: Engine, groups: Sequence[Group]) -> Iterator[Mapping[str,
     configs = engine.configs(groups)
     for at, position, param in members(groups):
         if param.requires_grad and id(param) not in engine.others:
-            yield engine.specs(configs[at], param, label(groups, at, position))
+            yield engine.entries.specs(configs[at], param, label(groups, at, position))
 
 
 def memory(engine: Engine, groups: Sequence[Group], state: State) -> Memory:

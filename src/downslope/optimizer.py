@@ -20,19 +20,19 @@ from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
-from downslope.engine import accessors
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
-from downslope.engine.interrupts import Uninterrupted
-from downslope.engine.modes import set_mode
 from downslope.engine.outcome import StepInfo
 from downslope.errors import ConfigError
+from downslope.eval_weights import set_mode
 from downslope.explanation import Explanation, explain
+from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
 from downslope.schedules import scheduler
 from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
+from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.validation import plain
 
 Loss = TypeVar("Loss")
@@ -169,23 +169,23 @@ class Optimizer(torch.optim.Optimizer):
     def read_slot(self, param: Tensor, slot: str) -> Tensor:
         """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""
         with torch.no_grad():
-            return accessors.read_slot(self._engine, self.param_groups, self.state, param, slot)
+            return read_slot(self._engine, self.param_groups, self.state, param, slot)
 
     def write_slot(self, param: Tensor, slot: str, values: Tensor) -> None:
         """Set one slot from floats, however it is stored."""
         with torch.no_grad():
-            accessors.write_slot(self._engine, self.param_groups, self.state, param, slot, values)
+            write_slot(self._engine, self.param_groups, self.state, param, slot, values)
 
     def master_weights(self) -> dict[str, Tensor]:
         """Float32 copies of the weights by name, with what `master` or `kahan` rounding keeps."""
         configs = self._engine.configs(self.param_groups)
         with torch.no_grad():
-            return accessors.master_weights(self.param_groups, configs, self.state)
+            return master_weights(self.param_groups, configs, self.state)
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move the state, unless it is paged. A step brings it back to its parameter's device."""
         configs = self._engine.configs(self.param_groups)
-        accessors.move_state(self.param_groups, configs, self.state, torch.device(device))
+        move_state(self.param_groups, configs, self.state, torch.device(device))
         return self
 
     def partition(self, process_group: Any, own: Iterable[Tensor] | None = None) -> None:

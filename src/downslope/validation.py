@@ -1,14 +1,21 @@
 """The base of every validated block, and the translation of pydantic's errors into ours."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 
@@ -132,7 +139,49 @@ class TypeMismatch(ValueError):
     """Raised by a validator, to have the field's allowed values spelled out."""
 
 
+_FLOAT = frozenset([float])
 B = TypeVar("B", bound=Block)
+
+
+@cache
+def _number_checks(model: type[Block]) -> dict[str, Callable[[Any], Any]]:
+    """pydantic's check of each field that no validator of the model has a say in."""
+    own = model.__pydantic_decorators__
+    if own.model_validators or model.__pydantic_post_init__:
+        return {}
+    others = [it for name, it in own.field_validators.items() if name != "_normalize"]
+    watched = {name for validator in others for name in validator.info.fields}
+    adapter: Any = partial(TypeAdapter, config=ConfigDict(allow_inf_nan=False))
+    return {
+        name: adapter(field.rebuild_annotation()).validator.validate_python
+        for name, field in model.model_fields.items()
+        if watched.isdisjoint((name, "*")) and float in _leaves(field.annotation)
+        if not any(
+            isinstance(leaf, type) and leaf not in _NUMBERS_AND_NULL
+            for leaf in _leaves(field.annotation)
+        )
+    }
+
+
+def with_floats(block: B, changes: Mapping[str, Any]) -> B | None:
+    """The block with other floats, or tuples of them, in place of some that it has.
+
+    This is for options that move at every step. It gives None where it takes `validate` to tell.
+    """
+    model, values = type(block), vars(block).copy()
+    checks: Mapping[str, Any] = _number_checks(model)
+    for name, value in changes.items():
+        kind = type(value)
+        is_floats = kind is float or (kind is tuple and _FLOAT.issuperset(map(type, value)))
+        if not (is_floats and name in checks and type(values[name]) is kind):
+            return None
+        try:
+            values[name] = checks[name](value)
+        except ValidationError:
+            return None
+    new = model.__new__(model)
+    new.__setstate__(block.__getstate__() | {"__dict__": values})
+    return new
 
 
 def validate(model: type[B], data: Any, path: Path = (), spelling: Mapping[str, str] = {}) -> B:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope import rules
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.rules import GlobalReduce, Pass, TorchStage, Update
 from downslope.testing import Contract
 
 from support.helpers import code_blocks, make_params, train, unchanged
@@ -30,10 +30,6 @@ def page(tmp_path_factory):
 class TestAdEMAMix(Contract):
     algorithm = "ademamix"
 
-    @pytest.mark.xfail(strict=True, reason="the page's rule multiplies the weight by a decay of 0")
-    def test_a_weight_of_minus_infinity_stays_and_harms_no_other(self, recipe, any_backend):
-        super().test_a_weight_of_minus_infinity_stays_and_harms_no_other(recipe, any_backend)
-
 
 def test_it_matches_another_implementation(page):
     from pytorch_optimizer import AdEMAMix
@@ -50,17 +46,33 @@ def test_a_name_that_cannot_be_used(page, name):
         ds.register_optimizer(type("Mine", (page.AdEMAMix,), {"name": name}))
 
 
-@pytest.mark.parametrize(
-    ("rule", "words"),
-    [
-        (lambda x, k: setattr(x, "p", x.p if k.lr else x.g), "cannot branch"),
-        (lambda x, k: setattr(x, "p", x.exp_avgg), "not 'exp_avgg'"),
-        (lambda x, k: setattr(x, "g", x.p), "not 'g'"),
-        (lambda x, k: setattr(x, "p", x.p * k.rate), "rate, which nothing supplies"),
-    ],
-)
-def test_a_mistake_in_a_rule_is_named_before_any_write(page, monkeypatch, rule, words):
-    monkeypatch.setattr(page.AdEMAMix, "stages", lambda *_: [rules.Pass(rule)])
+def moves(state, hp):
+    state.exp_avg = state.g
+    state.total("size", state.g**2)
+    state.p = state.p - state.g
+
+
+def misspelt(state, hp):
+    state.p = state.p * hp.sise
+
+
+MISTAKES = {
+    "cannot branch": [Update(lambda state, hp: state.p if hp.lr else state.g)],
+    "not 'exp_avgg'": [Update(lambda state, hp: state.exp_avgg)],
+    "not 'g'": [Pass(lambda state, hp: setattr(state, "g", state.p))],
+    "hp.rate, which nothing supplies": [Update(lambda state, hp: state.g * hp.rate)],
+    "misspelt uses hp.sise": [Pass(moves), Pass(misspelt)],
+    "uses hp.sise, which": [Pass(moves), TorchStage(print, gives=("other",)), Pass(misspelt)],
+    "hp.sise, which nothing": [Pass(moves), GlobalReduce(print, gives=()), Pass(misspelt)],
+    "must return the update": [Update(moves)],
+    "make that an Update": [Pass(lambda state, hp: state.g)],
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_in_a_rule_is_named_before_any_write(page, monkeypatch, words):
+    monkeypatch.setattr(page.AdEMAMix, "stages", lambda *_: MISTAKES[words])
+    monkeypatch.setattr(page.AdEMAMix, "joint", True)
     params = make_params()
     optimizer = ds.build(params, "ademamix")
     with unchanged(optimizer), pytest.raises((TypeError, AttributeError), match=words):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import downslope as ds
+from downslope.algorithms.registry import ALGORITHMS
 from downslope.backends.triton import offload
 from downslope.testing import Contract
 
@@ -60,7 +61,7 @@ def test_streamed_state_equals_resident_state(case, monkeypatch):
 
 @pytest.mark.parametrize("paged", [False, True])
 def test_a_step_does_not_wait(name, paged):
-    if name == "prodigy":
+    if ALGORITHMS[name].joint:
         pytest.skip("its estimate is made on the host")
     clip = {"global_norm": 1.0, "value": 0.1}
     optimizer = ds.build(

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import downslope as ds
+from downslope.algorithms.registry import ALGORITHMS
 from downslope.backends import transfers
 from downslope.backends.launch import Column, Extent
 from downslope.backends.triton import offload
@@ -54,7 +55,7 @@ def waits(recipe, backend="torch"):
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_a_step_waits_only_to_decide_or_to_estimate(name):
     clip = {"global_norm": 1.0, "tensor_norm": 0.5, "value": 0.1, "norm_type": 3}
-    estimates = name == "prodigy"
+    estimates = ALGORITHMS[name].joint
     assert waits({"type": name}) == estimates
     assert waits({"type": name, "clip": clip, "nonfinite": "propagate"}) == estimates
     assert waits({"type": name, "clip": clip}) == 1 + estimates

@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 import downslope as ds
-from downslope.engine.groups import label, members
+from downslope.config.groups import label, members
 from downslope.testing.storage import DTYPES, ROUNDINGS
 from downslope.testing.variants import fullest
 

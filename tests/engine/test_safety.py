@@ -22,7 +22,9 @@ from support.helpers import (
     clones,
     give_gradients,
     make_params,
+    output_of,
     params_of,
+    start_python,
     train,
 )
 
@@ -85,7 +87,7 @@ def test_native_addresses_equal_pythons(dims, data):
     dtype = data.draw(st.sampled_from([torch.uint8, torch.float32, torch.complex128]))
     view = torch.zeros(300, dtype=dtype).as_strided(sizes, strides, data.draw(st.integers(0, 9)))
     view.untyped_storage().resize_(data.draw(st.integers(0, 300)))
-    rows = fingerprints.fastest_inspector().read(40 * [view]).tolist()
+    rows = fingerprints.fastest_inspector().read([40 * [view]])[0].tolist()
     address, size, digest, _ = fingerprints.describe(view)
     assert {(*row[:2], bool(row[2])) for row in rows} == {(address, size, bool(digest))}
 
@@ -174,3 +176,28 @@ def test_gradients_and_old_state_are_not_kept_alive():
     optimizer.zero_grad()
     optimizer.reset_state()
     assert not any(reference() is not None for reference in watched)
+
+
+def test_explain_says_when_the_checks_are_slow(monkeypatch):
+    assert "checks" not in ds.AdamW(make_params()).explain()
+    assert (
+        "checks before each step run in Python"
+        in ds.AdamW(make_params(), backend="torch").explain()
+    )
+    monkeypatch.setattr(fingerprints, "_api", lambda: 1 / 0)
+    monkeypatch.setattr(engine, "fastest_inspector", fingerprints.fastest_inspector.__wrapped__)
+    assert "did not build (ZeroDivisionError" in ds.AdamW(make_params()).explain()
+
+
+def test_the_torch_back_end_compiles_nothing(tmp_path):
+    code = """
+import sys, torch, downslope as ds
+model = torch.nn.Linear(64, 64).bfloat16()
+for name in ("prodigy_8bit", "schedule_free_adamw", "adafactor"):
+    optimizer = ds.build(model, {"type": name, "backend": "torch", "clip": {"global_norm": 1}})
+    model(torch.ones(64).bfloat16()).sum().backward()
+    optimizer.step(), optimizer.step(), optimizer.eval(), optimizer.explain()
+print("llvmlite" in sys.modules)
+"""
+    assert output_of(start_python(code, DOWNSLOPE_CACHE_DIR=tmp_path)) == "False"
+    assert not list(tmp_path.iterdir())

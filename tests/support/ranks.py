@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -20,7 +21,7 @@ ON_ONE_WORKER = pytest.mark.xdist_group("ranks")
 
 
 def _serve(rank, world_size, path, pipe):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
     store, limit = dist.FileStore(path, world_size), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=limit)

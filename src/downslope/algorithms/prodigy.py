@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import Field, field_validator
 
 from downslope.algorithms.base import (
@@ -96,12 +97,17 @@ def _beta3(options: ProdigyOptions) -> float:
     return math.sqrt(options.betas[1]) if options.beta3 is None else options.beta3
 
 
+def _total(sums: list[Any]) -> float:
+    """In sorted order, so that it does not matter how the tensors were batched."""
+    return sum(sorted(np.concatenate(sums).tolist()))
+
+
 def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
     """Move one estimate on, from the sums of the batches that share it."""
     options, now = steps[0].options, dict(steps[0].group)
-    denominator = sum(float(step.values["s_norm"].sum()) for step in steps)
+    denominator = _total([step.values["s_norm"] for step in steps])
     if denominator != 0:
-        progress = sum(s.group["effective_lr"] * float(s.values["progress"].sum()) for s in steps)
+        progress = _total([it.group["effective_lr"] * it.values["progress"] for it in steps])
         numerator = _beta3(options) * now["d_numerator"] + now["d"] / options.d0 * progress
         d_hat = options.d_coef * numerator / denominator
         d = max(now["d"], d_hat) if now["d"] == options.d0 else now["d"]

@@ -25,7 +25,6 @@ from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint
 
 ADDRESS, BYTES, DIGEST, VALUE = map(int, Fingerprint)
 Rows = NDArray[np.int64]
-_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(ctypes.c_int64, *4 * [ctypes.c_void_p])
 _DESCRIPTOR_GETTER = 54
 """`Py_tp_descr_get`, of Python's stable interface."""
 _VALUE_FORMATS = {torch.float32: "d", torch.float64: "d", torch.int64: "q"}
@@ -60,9 +59,10 @@ class Inspector:
         self.slow_because = slow_because
         """Why the native form is not in use, if it is not."""
 
-    def read(self, objects: list[Any]) -> Rows:
-        """A fingerprint for each object. Call it with `__torch_function__` disabled."""
-        return np.array(list(map(describe, objects)), np.int64).reshape(-1, 4)
+    def read(self, lists: list[list[Any]]) -> Rows:
+        """The fingerprints of the objects in some lists of one length, which is not 0."""
+        with torch._C.DisableTorchFunction():
+            return np.array([list(map(describe, objects)) for objects in lists], np.int64)
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
         """Add 1 to each of these CPU scalars, which have one dtype."""
@@ -111,14 +111,20 @@ class _NativeInspector(Inspector):
 
         super().__init__()
         self._api = (ctypes.c_int64 * len(API))(*map(_api().__getitem__, API))
-        self._inspect = _HOLDING_THE_GIL(routines.address("inspector", "inspect"))
-        self._count = _HOLDING_THE_GIL(routines.address("inspector", "count"))
+        self._inspect, self._count = (
+            # These hold the GIL.
+            ctypes.PYFUNCTYPE(ctypes.c_int64, *words * [ctypes.c_void_p])(
+                routines.address("inspector", name)
+            )
+            for name, words in (("inspect", 5), ("count", 4))
+        )
 
-    def read(self, objects: list[Any]) -> Rows:
-        rows = np.empty((len(objects), 4), np.int64)
-        if self._inspect(id(objects), len(objects), rows.ctypes.data, self._api):
-            for at in np.flatnonzero(rows[:, BYTES] == OTHER_TYPE).tolist():
-                rows[at] = describe(objects[at])
+    def read(self, lists: list[list[Any]]) -> Rows:
+        rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
+        with torch._C.DisableTorchFunction():
+            if self._inspect(id(lists), *rows.shape[:2], rows.ctypes.data, self._api):
+                for which, at in np.argwhere(rows[..., BYTES] == OTHER_TYPE).tolist():
+                    rows[which, at] = describe(lists[which][at])
         return rows
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
@@ -136,7 +142,7 @@ def _agrees(inspector: Inspector) -> bool:
     scalars = [torch.tensor(3, dtype=dtype) for dtype in _VALUE_FORMATS]
     odd = [torch._neg_view(base), pairs.conj(), short, base.to_sparse(), None]
     samples = [*views, *scalars, *odd, torch.nn.Parameter(base)]
-    ours, theirs = Inspector().read(samples), inspector.read(samples)
+    ours, theirs = Inspector().read([samples])[0], inspector.read([samples])[0]
     alike = [rows[:, None, DIGEST] == rows[None, :, DIGEST] for rows in (ours, theirs)]
     for rows in (ours, theirs):
         rows[:, DIGEST] = rows[:, DIGEST] != 0
@@ -147,9 +153,8 @@ def _agrees(inspector: Inspector) -> bool:
 def fastest_inspector() -> Inspector:
     """The native form, if it builds here and is right."""
     try:
-        with torch._C.DisableTorchFunction():
-            if _agrees(inspector := _NativeInspector()):
-                return inspector
+        if _agrees(inspector := _NativeInspector()):
+            return inspector
         return Inspector("the native form gives wrong answers with this torch")
     except Exception as error:
         return Inspector(f"the native form did not build ({type(error).__name__}: {error})")

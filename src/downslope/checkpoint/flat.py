@@ -15,9 +15,9 @@ from torch import Tensor
 
 from downslope.algorithms.base import Slot
 from downslope.checkpoint.matching import parts_of
+from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import whole
-from downslope.engine.binding import check_flat
-from downslope.engine.groups import GroupConfig
+from downslope.entries import check_flat
 from downslope.errors import CheckpointError
 from downslope.state.access import decode
 from downslope.state.choice import WEIGHT_STATE_KEYS, quantized_slots, stored_keys

@@ -11,8 +11,8 @@ from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
+from downslope.config.groups import Group, GroupConfig, Place, State, label
 from downslope.engine.base import Engine
-from downslope.engine.groups import Group, GroupConfig, Place, State, label
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import is_progress
 from downslope.state.conform import StateError
@@ -156,7 +156,7 @@ def _restore_entry(
         else []
     )
     try:
-        return engine.import_entry(config, groups, place, entry, pending)
+        return engine.entries.import_entry(config, groups, place, entry, pending)
     except PagingError:
         raise
     except (StateError, StepError) as error:

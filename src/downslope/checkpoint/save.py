@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from downslope.config.groups import Group, State, members, read_configs
 from downslope.engine.base import Engine
-from downslope.engine.groups import Group, State, members, read_configs
 
 PENDING = "pending_state"
 """A group's list of the keys that options have come to need since some parameter's last step.
@@ -25,7 +25,9 @@ def finish(
         if not (entry := state.get(param)):
             continue
         saved = packed["param_groups"][at]
-        entry, missing = engine.export_entry(configs[at], groups, (at, position), entry, bool(bits))
+        entry, missing = engine.entries.export_entry(
+            configs[at], groups, (at, position), entry, bool(bits)
+        )
         packed["state"][saved["params"][position]] = entry
         if bits is not None:
             saved[SAVED_BITS] = bits

@@ -101,3 +101,13 @@ class Sharding:
 
         meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), part.dtype)
         return DTensor(part, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
+
+
+def local_gradient(param: Tensor, grad: Any) -> Tensor:
+    """This rank's part of a gradient. It may need the other ranks."""
+    if sharding := Sharding.of(param):
+        if is_dtensor(grad) and Sharding.of(grad) != sharding:  # Partial sums, mostly.
+            grad = grad.redistribute(placements=sharding.placements)
+        grad = sharding.part(grad)
+    part: Tensor = grad.wait() if hasattr(grad, "trigger_wait") else grad
+    return part

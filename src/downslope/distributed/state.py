@@ -56,12 +56,17 @@ def first_index(param: Tensor, shape: Shape) -> int:
     )
 
 
-def sample_mask(sharding: Sharding, shape: Shape, every: int, device: torch.device) -> Tensor:
-    """Which of a shard's elements have an index in the whole that `every` divides."""
-    index = torch.zeros((), dtype=torch.int64, device=device)
+def sampled(tensor: Tensor, every: int, sharding: Sharding | None, shape: Shape) -> Tensor:
+    """A copy of every so-many-th element of a tensor of `shape`.
+
+    A shard's samples would be uneven, so it keeps its size, with zeros for the other elements.
+    """
+    if not (sharding and sharding.cuts):
+        return tensor.view(-1)[::every].contiguous()
+    index = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for size, side in zip(shape, sharding.box(shape), strict=True):
-        index = index[..., None] * size + torch.arange(side.start, side.stop, device=device)
-    return index % every == 0
+        index = index[..., None] * size + torch.arange(side.start, side.stop, device=tensor.device)
+    return tensor.where(index % every == 0, 0)
 
 
 class Placed:

@@ -2,19 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.backends.selection import Backends
+from downslope.config.groups import Group, GroupConfig, State, label, members, read_configs
 from downslope.config.recipe import Recipe
-from downslope.engine.groups import Group, GroupConfig, Place, State, label, members, read_configs
 from downslope.engine.outcome import Outcome
+from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
 from downslope.schedules.scheduler import Scheduler
-from downslope.state.layout import Spec
 
 
 class Engine(ABC):
@@ -23,6 +22,8 @@ class Engine(ABC):
     It knows parameters by their `id`. A reference would keep them alive, and a weak one would
     make torch refuse to swap them.
     """
+
+    entries: ClassVar[Entries] = Entries()
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.backends = recipe, Backends(recipe.settings.backend)
@@ -110,23 +111,3 @@ class Engine(ABC):
     @abstractmethod
     def allocate(self, groups: Sequence[Group], state: State) -> None:
         """Give state, at step 0, to the trainable parameters that have none."""
-
-    @abstractmethod
-    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
-        """The tensors that a parameter's state will have."""
-
-    @abstractmethod
-    def describe(self, config: GroupConfig, param: Tensor, name: str) -> tuple[str, str]:
-        """How a parameter's state is stored, and what steps it."""
-
-    @abstractmethod
-    def export_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
-    ) -> tuple[dict[str, Any], set[str]]:
-        """A parameter's state for a checkpoint, and the keys that its options need but it lacks."""
-
-    @abstractmethod
-    def import_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
-    ) -> dict[str, Any]:
-        """A checked copy of saved state, in which only the keys in `pending` may be missing."""

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from downslope.backends import transfers
 from downslope.backends.fingerprints import ADDRESS, VALUE, Rows
 from downslope.backends.launch import ROW_INDICES, Column, Extent
 from downslope.backends.selection import Backends
-from downslope.engine.gradients import SparseRows, is_in_order_of
+from downslope.distributed.state import sampled
+from downslope.engine.gradients import SparseRows
 from downslope.engine.plan import Bucket
-from downslope.state.codecs.base import Plain
-from downslope.state.tensors import is_dense
+from downslope.state.codecs.base import Plain, rows_and_columns
+from downslope.state.tensors import as_real, is_dense, is_in_order_of
 
 
 class Batch:
@@ -22,16 +24,18 @@ class Batch:
     order. Where one is not, a copy is staged in its place.
     """
 
-    def __init__(self, bucket: Bucket, objects: list[Tensor], fingerprints: Rows) -> None:
-        """`objects` has all weights, then the tensors of each key in turn, then any gradients."""
-        self.bucket, self.kind, count = bucket, bucket.kind, len(bucket.indices)
-        self.fingerprints = rows = fingerprints.reshape(-1, count, 4)
+    def __init__(self, bucket: Bucket, tensors: list[list[Tensor]], fingerprints: Rows) -> None:
+        """Both have a row for the weights, one for each key of the state, and any gradients."""
+        self.bucket, self.kind, self.fingerprints = bucket, bucket.kind, fingerprints
         self.extent = bucket.extent
-        self.columns = {
-            name: Column(objects[at * count : (at + 1) * count], rows[at, :, ADDRESS])
-            for at, name in enumerate(("p", *self.kind.keys, "g")[: len(rows)])
-        }
-        self.counts: list[float] = self.values("step").tolist()
+        columns = map(Column, tensors, fingerprints[..., ADDRESS])
+        self.columns = dict(zip(("p", *self.kind.keys, "g"), columns, strict=False))
+        counts = self.values("step")
+        packed = counts.tobytes()
+        self.one_count = packed == packed[:8] * len(counts)
+        self.counts: list[float] = (
+            [counts.item(0)] * len(counts) if self.one_count else counts.tolist()
+        )
         self.odd_gradients: dict[int, Tensor | SparseRows] = {}
         """The gradients that are not known to be usable where they lie."""
         self.new: dict[int, frozenset[str]] = {}
@@ -66,6 +70,15 @@ class Batch:
         part._homes = {name: pick(tensors) for name, tensors in self._homes.items()}
         part.new = {at: self.new[old] for at, old in enumerate(members) if old in self.new}
         return part
+
+    def sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
+        """Copies of every so-many-th weight and gradient, beside the slots of that size."""
+        columns, kind = dict(self.columns), self.kind
+        for key in ("g", *kind.format.weight.keys("p")):
+            here = (as_real(transfers.stack([x], kind.device)[0]) for x in columns[key].tensors)
+            pairs = zip(here, (form.layout.whole_shape for form in self.bucket.forms), strict=True)
+            columns[key] = Column.of([sampled(x, every, kind.sharding, it) for x, it in pairs])
+        return Extent([rows_and_columns(x.shape) for x in columns["g"].tensors]), columns
 
     def staged(self, backends: Backends, *, clips: bool = False) -> list["Batch"]:
         """This batch made fit for kernels: one of dense gradients, and one of sparse ones."""

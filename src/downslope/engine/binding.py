@@ -1,101 +1,43 @@
-"""Checks one parameter and its state in full, and records what a kernel needs to know of them."""
+"""What a binding records of a parameter, beside numbers: its kind and its form."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Algorithm, Shape, Slots
-from downslope.algorithms.options import PLACES, WIDTHS
+from downslope.algorithms.base import Algorithm, Shape
+from downslope.algorithms.options import PLACES, WIDTHS, Options
+from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import Sharding, is_flat, local
-from downslope.distributed.state import Placed, local_layout
-from downslope.engine.groups import Group, GroupConfig, Place, label
-from downslope.errors import StepError
-from downslope.state.conform import StateError
-from downslope.state.layout import WEIGHT_DTYPES, Format, Layout
-from downslope.state.tensors import check_dense, is_dense, is_lazy, overlaps_itself
-
-_storage = attrgetter(*WIDTHS, *PLACES)
+from downslope.distributed.state import Placed
+from downslope.state.layout import Format, Layout
+from downslope.state.tensors import is_dense, is_lazy
 
 
-def check_flat(config: GroupConfig) -> str | None:
-    """Why a group cannot work on pieces of its tensors."""
-    if not config.algorithm.elementwise:
-        return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
-    if config.options.percentile_clipping < 100:
-        return "percentile clipping needs each tensor's whole norm"
-    slots = config.algorithm.slots(config.options, (1,)).values()
-    if any(getattr(slot, "every", 1) > 1 for slot in slots):
-        return "sampled slots need each tensor whole"
-    return None
+class _Reads:
+    """Stands for options, and notes which of them are read."""
+
+    __slots__ = ("_names", "_options")
+
+    def __init__(self, options: Options, names: set[str]) -> None:
+        self._options, self._names = options, names
+
+    def __getattr__(self, name: str) -> Any:
+        fields = vars(self._options)
+        self._names.update([name] if name in fields else fields)
+        return getattr(self._options, name)
 
 
-def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
-    """The parameter's layout, if the algorithm can take it."""
-    if torch.nn.parameter.is_lazy(param):
-        raise StepError(f"{name} has no shape yet; run a forward pass first")
-    if param.dtype not in WEIGHT_DTYPES:
-        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
-        raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
-    if param.is_complex() and config.algorithm.works_on_matrices:
-        message = "works on real matrices; use another algorithm for it"
-        raise StepError(f"{name} is complex, and {config.algorithm.name} {message}")
-    if problem := config.algorithm.check_shape(config.options, tuple(param.shape)):
-        raise StepError(f"{name} has shape {tuple(param.shape)}: {problem}")
-    if (sharding := Sharding.of(param)) and (
-        any(placement.is_partial() for placement in sharding.placements)
-        or sharding.local_shape(param.shape) != local(param).shape
-    ):
-        raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
-    if is_flat(param) and (problem := check_flat(config)):
-        raise StepError(f"{name} is a flat shard, but {problem}. Use FSDP2 or zero")
-    return local_layout(config.algorithm, config.options, param)
-
-
-def conform(
-    config: GroupConfig,
-    groups: Sequence[Group],
-    place: Place,
-    entry: Mapping[str, Any],
-    *,
-    stepping: bool = False,
-) -> tuple[Layout, Placed]:
-    """A parameter's layout, and its state brought into that layout. Nothing is changed."""
-    param, name = groups[place[0]]["params"][place[1]], label(groups, *place)
-    layout = checked_layout(config, param, name)
-    if problem := check_dense(local(param)):
-        raise StepError(f"{name} {problem}")
-    if overlaps_itself(local(param)):
-        raise StepError(f"{name} has elements that share memory; clone it first")
-    try:
-        placed = Placed(
-            config.algorithm, layout, param, entry, position=place[1], stepping=stepping
-        )
-    except StateError as error:
-        remedy = "Mend it, or call reset_state()"
-        raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
-    return layout, placed
-
-
-class Requirements(NamedTuple):
-    """All that a group's options decide about the state of a parameter of some shape."""
-
-    algorithm: Algorithm[Any]
-    storage: tuple[Any, ...]
-    has_history: bool
-    problem: str | None
-    slots: Slots
-
-    @classmethod
-    def of(cls, config: GroupConfig, shape: Shape) -> "Requirements":
-        """Those of this group, for this shape."""
-        algorithm, options = config.algorithm, config.options
-        problem = algorithm.check_shape(options, shape)
-        slots = {} if problem else algorithm.slots(options, shape)
-        return cls(algorithm, _storage(options), options.percentile_clipping < 100, problem, slots)
+def _deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
+    """The options on which it depends what state a parameter of this shape has."""
+    algorithm, names = config.algorithm, {"percentile_clipping", *WIDTHS, *PLACES}
+    reads, slots = _Reads(config.options, names), algorithm.slots(config.options, shape)
+    with suppress(TypeError):  # It may need the real thing.
+        if not algorithm.check_shape(reads, shape) and algorithm.slots(reads, shape) == slots:
+            return sorted(names)
+    return list(vars(config.options))
 
 
 class Kind(NamedTuple):
@@ -143,29 +85,17 @@ class Kind(NamedTuple):
         )
 
 
-@dataclass(frozen=True, eq=False)
 class Form:
     """What parameters of one kind and shape have in common."""
 
-    kind: Kind
-    layout: Layout
-    shape: Shape
-    requirements: Requirements
-    compiled: dict[Any, Any] = field(default_factory=dict)
-    """The kernels of recent steps, by their stages. All forms of a kind share it."""
+    def __init__(
+        self, kind: Kind, kind_number: int, layout: Layout, shape: Shape, config: GroupConfig
+    ) -> None:
+        self.kind, self.kind_number, self.layout, self.shape = kind, kind_number, layout, shape
+        self._deciding = attrgetter(*_deciding_options(config, shape))
+        self._values = self._deciding(config.options)
 
-
-class Binding(NamedTuple):
-    """What is known of one parameter, for as long as its tensors keep their fingerprints.
-
-    It holds no tensor, so whatever leaves the optimizer is freed.
-    """
-
-    form: Form
-    entry_keys: tuple[str, ...]
-    fingerprints: bytes
-    """Of the weight and of each tensor of the state, without their values."""
-    grad_digest: int
-    """That of a gradient which kernels can read where it lies, or -1 if none has been seen."""
-    first_index: int
-    """Where a shard's elements start, for the noise of stochastic rounding."""
+    def suits(self, config: GroupConfig) -> bool:
+        """Whether a group's options ask for this state."""
+        same_type = config.algorithm is self.kind.algorithm
+        return same_type and self._deciding(config.options) == self._values

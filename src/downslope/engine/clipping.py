@@ -14,11 +14,12 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import maths_of
 from downslope.backends.selection import Backends
+from downslope.config.groups import GroupConfig, Place
 from downslope.config.recipe import Recipe
 from downslope.distributed.collectives import Ranks
+from downslope.distributed.norms import Gradients, gradient_norms, total_norm
 from downslope.engine.batch import Batch
-from downslope.engine.groups import GroupConfig, Place
-from downslope.engine.norms import gradient_norms, total_norm
+from downslope.engine.plan import Bucket
 from downslope.errors import StepError
 from downslope.ir.tracing import Transform
 from downslope.state.layout import HISTORY, HISTORY_LENGTH
@@ -67,11 +68,12 @@ class Clipper:
         self.total: Any = None
         """The norm of all gradients, once it is known."""
         self._norms: list[Any] = []
-        self._places: list[list[Place]] = []
+        self._buckets: list[Bucket] = []
         self._measured_ahead = False
 
     def _norms_of(self, batches: Sequence[Batch], order: float) -> list[Any]:
-        norms = gradient_norms(batches, order, self._backends)
+        grads = [Gradients(it.columns["g"], it.extent, it.kind.sharding) for it in batches]
+        norms = gradient_norms(grads, order, self._backends)
         return norms if self._unscale == 1 else [it * self._unscale for it in norms]
 
     def measure(self, batches: Sequence[Batch]) -> None:
@@ -81,7 +83,7 @@ class Clipper:
         self._measured_ahead = True
         if self.measures:
             self._norms += self._norms_of(batches, self._clip.norm_type)
-            self._places += [batch.bucket.places for batch in batches]
+            self._buckets += [batch.bucket for batch in batches]
 
     def _take_total(self, ranks: Ranks, others: list[Any]) -> list[Any]:
         """If the host must know the total, `others` come to it in the same wait."""
@@ -103,8 +105,12 @@ class Clipper:
 
     def culprit(self) -> Place | None:
         """The first parameter whose gradient is not finite."""
-        pairs = zip(self._places, self._norms, strict=True)
-        bad = (places[at] for places, norms in pairs for at in np.flatnonzero(~np.isfinite(norms)))
+        pairs = zip(self._buckets, self._norms, strict=True)
+        bad = (
+            it.place(at)
+            for it, norms in pairs
+            for at in np.flatnonzero(~np.isfinite(norms)).tolist()
+        )
         return min(bad, default=None)
 
     def scalings(self, batches: Sequence[Batch], ranks: Ranks) -> list[Scaling] | None:

@@ -1,51 +1,60 @@
 """Asks the algorithm for its stages, once for each group and step count in a batch."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from downslope.algorithms.base import GlobalReduce, Pass, Sample, Stage, TorchStage, Update
+from downslope.algorithms.base import Pass, Sample, Shape, Stage, TorchStage
+from downslope.config.groups import GroupConfig
 from downslope.engine.batch import Batch
-from downslope.engine.groups import GroupConfig
 from downslope.ir.tracing import Flags, Rule, Values
-from downslope.transforms.decay import DecayMode
 
 _NOTHING: frozenset[str] = frozenset()
+_FLOAT = frozenset([float])
+_NO_FLAGS: Flags = ()
 
 
 class PassKey(NamedTuple):
-    """What decides the kernel of a pass, beside the batch's kind and the clipping."""
+    """What decides the kernel of a pass, beside the batch's kind, its options and the clipping."""
 
     type: type[Pass]
     rule: Rule
-    flags: Flags
     every: int
-    decay: DecayMode | None
-    supplied: tuple[str, ...]
-    """The names of the numbers that the pass adds to the options."""
+    flags: Flags
+    numbers: tuple[str, ...]
+    keeps_decay: bool
+    """False if the pass sets `weight_decay` to 0."""
 
 
 class Cohort:
     """The `Step` that an algorithm sees: parameters that it could not tell apart."""
 
-    def __init__(
-        self, batch: Batch, member: int, config: GroupConfig, group_state: dict[str, Any]
-    ) -> None:
-        self.config, self.options, self.group = config, config.options, group_state
-        self.group_number = batch.bucket.groups[member]
+    def __init__(self, batch: Batch, member: int, config: GroupConfig, group_state: Any) -> None:
+        self._batch, self._member, self.config = batch, member, config
+        self.options, self.group = config.options, group_state
         self.t = int(batch.counts[member]) + 1
-        self.shape = batch.bucket.forms[member].layout.whole_shape
-        self.scalars = {key: batch.values(key).item(member) for key in config.algorithm.scalars}
+        keys = config.algorithm.scalars
+        self.scalars = {key: batch.values(key).item(member) for key in keys} if keys else {}
         self.values: dict[str, Any] = {}
-        self._new = batch.new.get(member, _NOTHING)
         self.stages: Sequence[Stage] = ()
         self.numbers: list[dict[str, Any]] = []
-        """The kernel arguments of each stage."""
+        """What each stage adds to the options' numbers."""
+
+    @property
+    def group_number(self) -> int:
+        """Which of the optimizer's groups the parameters are in."""
+        return self._batch.bucket.groups[self._member]
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self._batch.bucket.forms[self._member].layout.whole_shape
+        return shape
 
     def is_new(self, slot: str) -> bool:
-        return self.t == 1 or slot in self._new
+        return self.t == 1 or slot in self._batch.new.get(self._member, _NOTHING)
 
     def _later(self, *_: object) -> Any:
         raise TypeError("only the function of a TorchStage can reach scratch buffers and arrays")
@@ -53,31 +62,36 @@ class Cohort:
     scratch = read = write = _later
 
     def take_stages(self, stages: Sequence[Stage]) -> tuple[Any, ...]:
-        """Note the stages. Cohorts can share their launches if this returns the same for them."""
+        """Note the stages. Cohorts can share their launches if this returns the same for them.
+
+        For a pass, that is the fields of a `PassKey`.
+        """
         self.stages, signature = stages, list[Any]()
         for stage in stages:
-            if isinstance(stage, GlobalReduce | TorchStage):
-                self.numbers.append({})
-                signature.append(self._key_of_host_stage(stage))
-                continue
-            every, inner = (stage.every, stage.inner) if isinstance(stage, Sample) else (1, stage)
-            own = Values.of(inner.values)
-            numbers, flags = own.over(self.config.values)
-            self.numbers.append(numbers | self.values if self.values else numbers)
-            decay = self._decay(inner, numbers.get("weight_decay"))
-            signature.append(
-                PassKey(type(inner), inner.rule, flags, every, decay, tuple(own.numbers))
-            )
+            every, inner = (stage.every, stage.inner) if type(stage) is Sample else (1, stage)
+            if isinstance(inner, Pass):
+                numbers, flags = inner.values, _NO_FLAGS
+                if self.values or not _FLOAT.issuperset(map(type, numbers.values())):
+                    numbers, flags = Values.of(numbers | self.values)
+                keeps_decay = "weight_decay" not in numbers or bool(np.any(numbers["weight_decay"]))
+                signature.append(
+                    (type(inner), inner.rule, every, flags, tuple(numbers), keeps_decay)
+                )
+            elif isinstance(inner, TorchStage):
+                numbers = {}
+                signature.append(
+                    _Call(inner, self.group_number if inner.same_at_every_step else self)
+                )
+            else:
+                numbers = {}
+                signature.append(inner)
+            self.numbers.append(numbers)
         return tuple(signature)
 
-    def _key_of_host_stage(self, stage: GlobalReduce | TorchStage) -> object:
-        if isinstance(stage, GlobalReduce):
-            return stage
-        return stage, self.group_number if stage.same_at_every_step else self
 
-    def _decay(self, stage: Pass, weight_decay: Any) -> DecayMode | None:
-        mode = self.config.algorithm.decay_mode(self.options)
-        return mode if (mode == "coupled" or isinstance(stage, Update)) and weight_decay else None
+class _Call(NamedTuple):
+    stage: TorchStage
+    serves: object
 
 
 class Cohorts(NamedTuple):
@@ -95,6 +109,16 @@ class Cohorts(NamedTuple):
             return values[0]
         return np.array(values, np.float64).reshape(-1)[self.of_member]
 
+    def argument(self, stage: int, name: str) -> Any:
+        """A number that a pass or else the options give, as `per_member` gives it."""
+        if name in self.each[0].numbers[stage]:
+            return self.per_member([it.numbers[stage][name] for it in self.each])
+        if self.batch.bucket.one_group:
+            return self.each[0].config.values.numbers[name]
+        option, _, index = name.removesuffix("]").partition("[")
+        values = map(attrgetter(f"options.{option}"), self.each)
+        return self.per_member(list(map(itemgetter(int(index)), values) if index else values))
+
     def members(self) -> list[Any]:
         """For each cohort, the index that picks its parameters."""
         if self.of_member is None:
@@ -110,14 +134,15 @@ def cohorts_of(
 ) -> Iterator[Cohorts]:
     """The batch in one piece, unless its cohorts need other kernels. `stages` replace their own."""
     algorithm, groups = batch.kind.algorithm, batch.bucket.groups
-    columns: list[list[Any]] = [groups, batch.counts]
+    columns: list[list[Any]] = [groups] * (not batch.bucket.one_group)
+    columns += [batch.counts] * (not batch.one_count)
     columns += [batch.values(key).tolist() for key in algorithm.scalars]
     if batch.new:
         columns.append(
             [batch.new.get(at, _NOTHING) if n else _NOTHING for at, n in enumerate(batch.counts)]
         )
     varying = [column for column in columns if column.count(column[0]) < len(column)]
-    keys = list(zip(*varying, strict=True)) if varying else [()]
+    keys = varying[0] if len(varying) == 1 else list(zip(*varying, strict=True)) or [()]
     alike: dict[tuple[Any, ...], dict[Any, Cohort]] = {}
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
         cohort = Cohort(batch, member, configs[groups[member]], group_states[groups[member]])

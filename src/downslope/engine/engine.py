@@ -1,8 +1,7 @@
 """The engine of every algorithm that is written as rules."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -13,21 +12,18 @@ from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector, fastest_inspector
+from downslope.config.groups import Group, GroupConfig, State, identity, members
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
-from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
-from downslope.engine.binding import checked_layout, conform
-from downslope.engine.groups import Group, GroupConfig, Place, State, label, members
 from downslope.engine.guards import Guards
-from downslope.engine.interrupts import Uninterrupted
+from downslope.engine.kernels import Compiler
 from downslope.engine.outcome import Outcome
 from downslope.engine.step import Step, commit_state
+from downslope.entries import conform
 from downslope.errors import StepError
-from downslope.state.choice import stored_keys
-from downslope.state.conform import StateError
-from downslope.state.layout import Spec
-from downslope.state.tensors import as_real, check_dense
+from downslope.interrupts import Uninterrupted
+from downslope.state.tensors import check_dense
 from downslope.validation import plain
 
 _grad_of = attrgetter("grad")
@@ -37,11 +33,17 @@ class KernelEngine(Engine):
     """A step is `begin`, then `apply` for any subsets of the parameters, then `end`."""
 
     _guards: Guards | None = None
+    _compiler: Compiler
     _listing: tuple[Any, ...] = ()
     _process = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guards": None, "_listing": (), "_process": 0}
+        return super().__getstate__() | {
+            "_guards": None,
+            "_compiler": None,
+            "_listing": (),
+            "_process": 0,
+        }
 
     @property
     def inspector(self) -> Inspector:
@@ -60,7 +62,8 @@ class KernelEngine(Engine):
         """The guards, told of any change in which group has which parameters."""
         if self._guards is None or self._process != os.getpid():  # A fork shares paged files.
             self._guards, self._listing, self._process = Guards(self.inspector), (), os.getpid()
-        listing = [list(map(id, it["params"])) for it in groups], [it.algorithm for it in configs]
+            self._compiler = Compiler(self.backends)
+        listing = [identity(it["params"]) for it in groups], [it.algorithm for it in configs]
         if listing != self._listing:
             self.check_types(groups, state)
             places = {id(param): (at, position) for at, position, param in members(groups)}
@@ -79,7 +82,7 @@ class KernelEngine(Engine):
         next_rates = self.scheduler.before_step(groups)
         configs = self.configs(groups)
         guards = self.guards(groups, configs, state)
-        return Step(self, guards, groups, configs, state, next_rates, loss_scale)
+        return Step(self, guards, self._compiler, groups, configs, state, next_rates, loss_scale)
 
     def step(
         self,
@@ -151,38 +154,8 @@ class KernelEngine(Engine):
         ]
         commit_state(self, state, new)
 
-    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
-        return checked_layout(config, param, name).tensors
-
-    def describe(self, config: GroupConfig, param: Tensor, name: str) -> tuple[str, str]:
-        return checked_layout(config, param, name).describe(), self.backends.name(param.device)
-
     def notes(self) -> list[str]:
         reason = self.inspector.slow_because
         return [f"The checks before each step run in Python, which is slow: {reason}."] * bool(
             reason
         )
-
-    def export_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
-    ) -> tuple[dict[str, Any], set[str]]:
-        entry = conform(config, groups, place, entry)[1].state if convert else dict(entry)
-        specs = self.specs(config, groups[place[0]]["params"][place[1]], label(groups, *place))
-        return entry, {key for key in specs if entry.get(key) is None}
-
-    def import_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
-    ) -> dict[str, Any]:
-        param = groups[place[0]]["params"][place[1]]
-        layout = checked_layout(config, param, label(groups, *place))
-        placed = Placed(config.algorithm, layout, param, entry, position=place[1], copy=True)
-        new = {key for slot in placed.new for key in stored_keys(slot)}
-        needed = {key for key, spec in layout.tensors.items() if not spec.optional}
-        if missing := (new & needed).difference(pending):
-            raise StateError(f"{min(missing)!r} is missing")
-        for key, slot, _ in layout.format.slots:
-            values = placed.parts.get(key) if slot.holds == "positive" else None
-            if values is not None and not values.is_meta and (as_real(values) < 0).any():
-                raise StateError(f"{key!r} has negative values")
-        kept = {key: x for key, x in placed.state.items() if key not in new or key not in pending}
-        return {key: deepcopy(x) if x is entry.get(key) else x for key, x in kept.items()}

@@ -1,15 +1,14 @@
 """Checks a gradient that is not laid out as its weight's last one was, and makes it usable."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from downslope.distributed.sharding import Sharding, is_dtensor
-from downslope.engine.groups import GroupConfig
+from downslope.config.groups import GroupConfig
 from downslope.errors import StepError
 from downslope.state.layout import WEIGHT_DTYPES
-from downslope.state.tensors import check_dense, is_lazy, same_order
+from downslope.state.tensors import check_dense
 
 
 class SparseRows(NamedTuple):
@@ -18,16 +17,6 @@ class SparseRows(NamedTuple):
     grad: Tensor
     is_additive: bool
     """Whether the algorithm may take the entries for one row one by one."""
-
-
-def local_gradient(param: Tensor, grad: Any) -> Tensor:
-    """This rank's part of a gradient. It may need the other ranks."""
-    if sharding := Sharding.of(param):
-        if is_dtensor(grad) and Sharding.of(grad) != sharding:  # Partial sums, mostly.
-            grad = grad.redistribute(placements=sharding.placements)
-        grad = sharding.part(grad)
-    part: Tensor = grad.wait() if hasattr(grad, "trigger_wait") else grad
-    return part
 
 
 def usable_gradient(
@@ -59,8 +48,3 @@ def usable_gradient(
     if indices.is_cpu and indices.numel() and indices.numpy().view("u8").max() >= len(weight):
         raise StepError(f"the sparse gradient of {name} names a row that it does not have")
     return SparseRows(grad, way == "entries")
-
-
-def is_in_order_of(weight: Tensor, grad: Tensor) -> bool:
-    """Whether kernels can walk the gradient in step with the weight."""
-    return same_order(grad, weight) and not is_lazy(grad)

@@ -5,8 +5,8 @@ step takes the tensors from the groups and the state afresh, and compares their 
 the bindings. Only a parameter that differs is checked in full and bound again.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -14,17 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.backends.fingerprints import DIGEST, VALUE, Inspector, Rows
-from downslope.distributed.sharding import Sharding, local
+from downslope.backends.fingerprints import DIGEST, VALUE, Inspector
+from downslope.config.groups import Group, GroupConfig, Place, State, identity, label
+from downslope.distributed.sharding import Sharding, local, local_gradient
 from downslope.distributed.state import Placed, first_index
 from downslope.engine.batch import Batch
-from downslope.engine.binding import Binding, Form, Kind, Requirements, conform
-from downslope.engine.gradients import SparseRows, is_in_order_of, local_gradient, usable_gradient
-from downslope.engine.groups import Group, GroupConfig, Place, State, label
+from downslope.engine.binding import Form, Kind
+from downslope.engine.gradients import SparseRows, usable_gradient
 from downslope.engine.overlaps import sharing_memory
 from downslope.engine.plan import Bucket, make_buckets
+from downslope.engine.table import KIND, UNBOUND, BindingTable
+from downslope.entries import conform
 from downslope.errors import StepError
 from downslope.state.conform import EXACT_COUNT
+from downslope.state.tensors import is_in_order_of
 
 _NO_ENTRY: dict[str, Any] = {}
 _NO_GRAD = None, None, False
@@ -44,8 +47,11 @@ class Subset:
         if grads and not {torch.nn.Parameter, Tensor}.issuperset(map(type, params)):
             grads = list(map(local_gradient, params, grads))
         self.params, self.grads, self.groups, self.configs = params, grads, groups, configs
-        self.ids = list(map(id, params))
-        self.entries = list(map(state.get, params, repeat(_NO_ENTRY)))
+        self.identity = identity(params)
+        if len(state) == len(params) and identity(state) == self.identity:
+            self.entries = list(state.values())  # Hashing a tensor runs Python code.
+        else:
+            self.entries = list(map(state.get, params, repeat(_NO_ENTRY)))
         self.fresh: dict[int, Placed] = {}
         """The state that each newly bound parameter is to get, by its index."""
         self.places: dict[int, Place] = {}
@@ -79,149 +85,129 @@ class Guards:
     """One optimizer's bindings, and the buckets of the last subset that it stepped."""
 
     def __init__(self, inspector: Inspector) -> None:
-        self.inspector = inspector
-        self._places: Mapping[int, Place] = {}
-        self._bindings: dict[int, Binding] = {}
-        self._kinds: dict[Kind, Form] = {}
+        self.inspector, self._table = inspector, BindingTable({})
+        self._kinds: dict[Kind, int] = {}
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._plan: tuple[object, list[Bucket]] = None, []
 
     def set_places(self, places: Mapping[int, Place]) -> None:
         """Take each parameter's place by its `id`, and forget those that have left."""
-        self._places, self._plan = places, (None, [])
-        self._bindings = {key: self._bindings[key] for key in places if key in self._bindings}
         if len(self._forms) > 2 * len(places) + 64:
-            self._bindings, self._kinds, self._forms = {}, {}, {}
+            self._table, self._kinds, self._forms = BindingTable({}), {}, {}
+        self._table, self._plan = BindingTable(places, self._table), (None, [])
 
     def batches(self, subset: Subset, before_binding: Callable[[], None]) -> list[Batch]:
         """The subset's batches, which depend on nothing that earlier steps have left here."""
-        key = subset.ids, [config.kernel_key for config in subset.configs]
-        (planned, kept), self._plan = self._plan, (None, [])
-        buckets, stale = (kept, set()) if key == planned else self._bucket(subset)
-        batches = self._check(buckets, subset, stale)
-        while stale:
-            before_binding()
-            with torch.inference_mode(False), torch.no_grad():
-                for index in sorted(stale):
-                    self._bind(subset, index)
-            buckets, stale = self._bucket(subset)
-            batches = self._check(buckets, subset, stale)
-        if buckets is not kept and (sharing := sharing_memory(batches, subset.groups)):
-            buckets, _ = self._bucket(subset, sharing)
-            batches = self._check(buckets, subset, stale)
+        table, key = self._table, (subset.identity, [it.kernel_key for it in subset.configs])
+        (planned, buckets), self._plan = self._plan, (None, [])
+        stale: dict[int, int] = {}
+        is_new = table.follow(subset.configs) or key != planned
+        batches = [] if is_new else self._check(buckets, subset, stale)
+        if is_new or stale:
+            rows, indices = table.rows_of(subset.identity)
+            unbound = table.numbers[rows, KIND] == UNBOUND
+            stale |= zip(rows[unbound].tolist(), indices[unbound].tolist(), strict=True)
+            while is_new or stale:
+                self._bind_all(subset, stale, before_binding)
+                buckets, stale, is_new = (
+                    make_buckets(table, rows, indices, subset.configs),
+                    {},
+                    False,
+                )
+                batches = self._check(buckets, subset, stale)
+            if table.may_overlap() and (sharing := sharing_memory(batches, subset.groups)):
+                buckets = make_buckets(table, rows, indices, subset.configs, sharing)
+                batches = self._check(buckets, subset, stale)
         self._plan = key, buckets
         return batches
 
-    def _bucket(
-        self, subset: Subset, sharing: Collection[int] = ()
-    ) -> tuple[list[Bucket], set[int]]:
-        """The buckets of the parameters that have a binding, and the indices of the others."""
-        indices = dict(zip(subset.ids, range(len(subset.ids)), strict=True))  # Each comes once.
-        if not indices.keys() <= self._places.keys():
-            raise StepError("a parameter is not one that this optimizer steps; add it to a group")
-        places = dict(zip(indices.values(), map(self._places.__getitem__, indices), strict=True))
-        known = self._bindings
-        bindings = {index: known[key] for key, index in indices.items() if key in known}
-        unbound = places.keys() - bindings.keys() if len(bindings) < len(places) else set()
-        return make_buckets(places, bindings, subset.configs, sharing), unbound
-
-    def _read(self, objects: list[Any]) -> Rows:
-        with torch._C.DisableTorchFunction():
-            return self.inspector.read(objects)
-
-    def _check(self, buckets: Iterable[Bucket], subset: Subset, stale: set[int]) -> list[Batch]:
-        """The batches, if nothing has to be added to `stale`."""
+    def _check(self, buckets: list[Bucket], subset: Subset, stale: dict[int, int]) -> list[Batch]:
+        """The batches, unless it has to add the rows and indices of parameters to `stale`."""
         batches = []
         for bucket in buckets:
             batch, members = self._gather(bucket, subset)
             if batch is not None:
-                members += self._changed(batch, subset)
+                members = members or self._changed(batch, subset)
                 batches.append(batch)
-            stale.update([bucket.indices[at] for at in members])
+            for at in members:
+                stale[bucket.rows.item(at)] = bucket.indices.item(at)
         return batches
 
     def _gather(self, bucket: Bucket, subset: Subset) -> tuple[Batch | None, list[int]]:
         """The bucket's tensors as they are now, and the members that it no longer describes."""
-        lists: list[Any] = [subset.params, subset.entries, subset.grads or ()]
-        if len(bucket.indices) < len(subset.params):
-            lists = [it and list(map(it.__getitem__, bucket.indices)) for it in lists]
-        params, entries, grads = lists
-        if list(chain.from_iterable(entries)) != bucket.entry_keys:
-            pairs = enumerate(zip(entries, bucket.bindings, strict=True))
-            return None, [at for at, (entry, it) in pairs if tuple(entry) != it.entry_keys]
-        members: list[int] = []
-        for use in bucket.uses:
-            config, form = subset.configs[use[0]], use[1]
-            if form in config.checked or Requirements.of(config, form.shape) == form.requirements:
-                config.checked.add(form)
-            else:
-                uses = enumerate(zip(bucket.groups, bucket.forms, strict=True))
-                members += [at for at, its in uses if its == use]
-        objects = list(params)
-        for key in bucket.kind.keys:
-            objects += map(itemgetter(key), entries)
+        lists: list[Any] = [subset.params, subset.entries, subset.grads]
+        if not bucket.is_whole(len(subset.params)):
+            lists = [it and list(map(it.__getitem__, bucket.index_list)) for it in lists]
+        (params, entries, grads), keys = lists, bucket.kind.keys
+        try:
+            tensors = [params, *[list(map(itemgetter(key), entries)) for key in keys]]
+            has_only_those = sum(map(len, entries)) == len(entries) * len(keys)
+        except KeyError:
+            has_only_those = False
+        if not has_only_those:
+            pairs = enumerate(zip(entries, self._table.entry_keys[bucket.rows], strict=True))
+            if changed := [at for at, (entry, known) in pairs if tuple(entry) != known]:
+                return None, changed
         if sharding := bucket.kind.sharding:
             shards = enumerate(zip(params, bucket.forms, strict=True))
-            members += [
-                at for at, (p, f) in shards if (Sharding.of(p), p.shape) != (sharding, f.shape)
-            ]
-            objects = list(map(local, objects))
-        objects += grads
-        return Batch(bucket, objects, self._read(objects)), members
+            if changed := [
+                at for at, (p, it) in shards if (Sharding.of(p), p.shape) != (sharding, it.shape)
+            ]:
+                return None, changed
+            tensors = [list(map(local, each)) for each in tensors]
+        tensors += [grads] if grads else []
+        return Batch(bucket, tensors, self.inspector.read(tensors)), []
 
     def _changed(self, batch: Batch, subset: Subset) -> list[int]:
         """The members whose tensors differ from their bindings."""
         bucket, kind, members = batch.bucket, batch.kind, []
         written = batch.fingerprints[: 1 + len(kind.keys), :, :VALUE]
         if written.tobytes() != bucket.fingerprints:
-            known = enumerate(bucket.bindings)
-            members += [at for at, it in known if written[:, at].tobytes() != it.fingerprints]
-        if not all(_is_counting(count, kind) for count in set(batch.counts)):
-            counts = enumerate(zip(batch.counts, bucket.indices, strict=True))
-            members += [
-                at
-                for at, (n, index) in counts
-                if not (_is_counting(n, kind) or index in subset.fresh)
-            ]
-        for at, index in enumerate(bucket.indices) if subset.fresh else ():
-            if index in subset.fresh:
-                batch.new[at] = frozenset(subset.fresh[index].new)
+            known = np.frombuffer(bucket.fingerprints, np.int64).reshape(written.shape)
+            members += np.flatnonzero((written != known).any((0, 2))).tolist()
+        counts = batch.counts[:1] if batch.one_count else set(batch.counts)
+        if subset.fresh or not all(_is_counting(count, kind) for count in counts):
+            for at, (count, index) in enumerate(zip(batch.counts, bucket.index_list, strict=True)):
+                if index in subset.fresh:
+                    batch.new[at] = frozenset(subset.fresh[index].new)
+                elif not _is_counting(count, kind):
+                    members.append(at)
         if members or kind.grad_dtype is None:
             return members
         digests = batch.fingerprints[-1, :, DIGEST]
         if digests.tobytes() != bucket.grad_digests.tobytes():
             for at in np.flatnonzero(digests != bucket.grad_digests).tolist():
-                grad, dtype, is_direct = subset.gradient(bucket.indices[at], bucket.places[at])
+                grad, dtype, is_direct = subset.gradient(bucket.indices.item(at), bucket.place(at))
                 batch.odd_gradients[at] = grad
                 if dtype != kind.grad_dtype or (is_direct and not kind.is_staged):
                     members.append(at)
         return members
 
-    def _bind(self, subset: Subset, index: int) -> None:
-        param, place = subset.params[index], self._places[subset.ids[index]]
-        config = subset.configs[place[0]]
-        layout, placed = conform(
-            config, subset.groups, place, subset.entries[index], stepping=bool(subset.grads)
-        )
-        grad, grad_dtype, is_direct = subset.gradient(index, place) if subset.grads else _NO_GRAD
+    def _bind_all(self, subset: Subset, stale: dict[int, int], before: Callable[[], None]) -> None:
+        if stale:
+            before()
+            with torch.inference_mode(False), torch.no_grad():
+                for row, index in sorted(stale.items()):
+                    self._bind(subset, row, index)
+
+    def _bind(self, subset: Subset, row: int, index: int) -> None:
+        param, entry, place = subset.params[index], subset.entries[index], self._table.places[row]
+        config, stepping = subset.configs[place[0]], bool(subset.grads)
+        layout, placed = conform(config, subset.groups, place, entry, stepping=stepping)
+        grad, grad_dtype, is_direct = subset.gradient(index, place) if stepping else _NO_GRAD
         kind = Kind.of(config, param, layout, placed, grad_dtype)
-        rows = self._read([local(param), *map(placed.parts.__getitem__, kind.keys), grad])
-        if not rows[: len(rows) - (not is_direct), DIGEST].all():
+        (prints,) = self.inspector.read([[local(param), *map(placed.parts.get, kind.keys), grad]])
+        if not prints[: len(prints) - (not is_direct), DIGEST].all():
             name = label(subset.groups, *place)
             raise StepError(f"a tensor of {name} has no memory of its own; use plain tensors")
 
-        shape = tuple(param.shape)
-        needs, key = Requirements.of(config, shape), (kind, shape, param.dtype)
-        if key not in self._forms or self._forms[key].requirements != needs:
-            first = self._kinds.setdefault(kind, Form(kind, layout, shape, needs))
-            self._forms[key] = Form(first.kind, layout, shape, needs, first.compiled)
-        self._bindings[subset.ids[index]] = Binding(
-            self._forms[key],
-            tuple(placed.state),
-            rows[:-1, :VALUE].tobytes(),
-            int(rows[-1, DIGEST]) if is_direct and not kind.is_staged else -1,
-            first_index(param, layout.whole_shape),
-        )
+        form = self._forms.get(key := (kind, param.shape, param.dtype))
+        if form is None or not form.suits(config):
+            number = self._kinds.setdefault(kind, len(self._kinds))
+            form = self._forms[key] = Form(kind, number, layout, tuple(param.shape), config)
+        digest = prints.item(-1, DIGEST) if is_direct and not kind.is_staged else -1
+        start = first_index(param, layout.whole_shape)
+        self._table.bind(row, form, tuple(placed.state), prints[:-1], digest, start)
         if index in subset.fresh:
             placed.new |= subset.fresh[index].new
         subset.fresh[index], subset.entries[index], subset.places[index] = (

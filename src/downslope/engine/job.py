@@ -10,16 +10,14 @@ from torch import Tensor
 from downslope.algorithms.base import GlobalReduce, TorchStage, run_torch_stage
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector
-from downslope.backends.launch import Column, Extent
+from downslope.backends.launch import Column
 from downslope.distributed.collectives import PartialSums
 from downslope.distributed.factors import WholeFactors
-from downslope.distributed.state import sample_mask
-from downslope.engine.cohorts import Cohorts
+from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.engine.kernels import Compiled, Kernels, missing_value
 from downslope.ir.tracing import SIZES
 from downslope.state.codecs.noise import FIRST, SEED, TICK
 from downslope.state.layout import ROUNDING_SEED
-from downslope.state.tensors import as_real
 from downslope.transforms.clipping import LIMIT, PEAK
 
 _MOST_STAGES = 31
@@ -48,7 +46,7 @@ class Job:
             for at, compiled in enumerate(kernels.stages)
         ]
         self._samples = {
-            it.every: self._sample(it.every) for it in kernels.stages if it and it.every > 1
+            it.every: self.batch.sample(it.every) for it in kernels.stages if it and it.every > 1
         }
         self._scratch: dict[str, Tensor] = {}
         self._whole: WholeFactors | None = None
@@ -69,10 +67,12 @@ class Job:
         self, at: int, stage: Compiled, clipping: Mapping[str, Any]
     ) -> dict[str, Any]:
         batch, cohorts, names = self.batch, self.cohorts, stage.program.arguments
-        arguments = {**cohorts.each[0].numbers[at], **clipping}
-        if len(cohorts.each) > 1:
-            for name in filter(cohorts.each[0].numbers[at].__contains__, names):
-                arguments[name] = cohorts.per_member([it.numbers[at][name] for it in cohorts.each])
+        own, options = cohorts.each[0].numbers[at], cohorts.each[0].config.values.numbers
+        arguments = {**options, **own, **clipping}
+        if cohorts.of_member is not None:
+            arguments |= {
+                it: cohorts.argument(at, it) for it in names if it in own or it in options
+            }
         if SEED in names:
             ticks = [(it.t * _MOST_STAGES + at) % 2**31 for it in cohorts.each]
             arguments[SEED] = batch.values(ROUNDING_SEED, np.int64) % 2**31
@@ -84,20 +84,6 @@ class Job:
             whole = batch.bucket.whole_extent
             arguments |= zip(SIZES.values(), (whole.counts, *whole.matrices.T), strict=True)
         return arguments
-
-    def _sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
-        """Copies of every so-many-th weight and gradient, beside the slots of that size."""
-        columns, forms = dict(self.columns), self.batch.bucket.forms
-        for key in ("g", *self.batch.kind.format.weight.keys("p")):
-            here = (as_real(transfers.stack([x], self.device)[0]) for x in columns[key].tensors)
-            if self.sharding:  # The slots are full-size, and what is not in the sample is zeroed.
-                shapes = (form.layout.whole_shape for form in forms)
-                masks = (sample_mask(self.sharding, it, every, self.device) for it in shapes)
-                columns[key] = Column.of([x.where(m, 0) for x, m in zip(here, masks, strict=True)])
-            else:
-                columns[key] = Column.of([x.view(-1)[::every].contiguous() for x in here])
-        sizes = [(1, len(tensor)) for tensor in columns["g"].tensors] if not self.sharding else None
-        return (Extent(sizes) if sizes else self.batch.extent), columns
 
     def scratch_bytes(self) -> int:
         """The size of the workspace that this job needs."""
@@ -147,7 +133,7 @@ class Job:
         arguments = (self._arguments[at] or {}) | self.values
         for name in stage.program.arguments:
             if name not in arguments:
-                raise missing_value(self.cohorts.signature[at], name)
+                raise missing_value(PassKey(*self.cohorts.signature[at]).rule, name)
         results = stage.kernel(extent, columns, arguments)
         if PEAK in results:
             self.clipped_values.append((results.pop(PEAK) > arguments[LIMIT]).any())

@@ -1,15 +1,15 @@
 """Traces and compiles the passes of a step, and checks that each gets the values that it reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from downslope.algorithms.base import ColumnPass, Factor, GlobalReduce, RowPass, Update
+from downslope.algorithms.base import ColumnPass, Factor, GlobalReduce, RowPass, TorchStage, Update
 from downslope.backends.launch import Kernel
 from downslope.backends.selection import Backends
 from downslope.engine.cohorts import Cohorts, PassKey
-from downslope.ir.graph import Graph, Level, Program, Value
-from downslope.ir.tracing import Codec, Context, Traced, Transform, trace
+from downslope.ir.graph import Level, Program
+from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, Values, trace
 from downslope.state.codecs import base
 from downslope.state.codecs.half import float_codec
 from downslope.state.codecs.noise import draws
@@ -17,7 +17,7 @@ from downslope.transforms.decay import WeightDecay
 from downslope.transforms.maximize import Maximize
 
 _LEVELS = {"row": Level.ROW, "column": Level.COLUMN}
-_MOST_KEPT = 64
+_MOST_KEPT = 1024
 
 
 class Compiled(NamedTuple):
@@ -38,19 +38,6 @@ class Kernels(NamedTuple):
     """The buffers that have one value per `row`, `column` or `matrix`: slots and scratch."""
 
 
-@dataclass(frozen=True)
-class _EvalWeights:
-    """Reads all that is kept of a weight, but writes only the parameter."""
-
-    codec: base.Codec
-
-    def load(self, graph: Graph, key: str) -> Value:
-        return self.codec.load(graph, key)
-
-    def store(self, graph: Graph, key: str, value: Value, noise: base.Noise) -> None:
-        self.codec.param_only().store(graph, key, value, noise)
-
-
 def _trace(
     key: PassKey,
     cohorts: Cohorts,
@@ -63,7 +50,7 @@ def _trace(
     over = {RowPass: "row", ColumnPass: "column"}.get(key.type, "element")
     if over == "element":
         every = 1 if kind.sharding and kind.sharding.cuts else key.every
-        weight = _EvalWeights(kind.format.weight) if eval_weights else kind.format.weight
+        weight = base.ParamOnly(kind.format.weight) if eval_weights else kind.format.weight
         buffers: dict[str, Codec] = {"p": weight}
         buffers |= {name: codec for name, slot, codec in slots if slot.every == every}
         buffers |= dict.fromkeys(kind.algorithm.scratch if every == 1 else (), plain)
@@ -73,8 +60,10 @@ def _trace(
         buffers = {name: plain for name, per in factors.items() if per == over}
         broadcast = {name: Level.ROW for name, per in factors.items() if per == "matrix"}
         sums = {"matrix_sum": Level.ROW}
-    maximize = [Maximize()] * dict(key.flags)["maximize"]
-    decay = [WeightDecay(key.decay)] if key.decay else []
+    config, returns_update = cohorts.each[0].config, issubclass(key.type, Update)
+    maximize = [Maximize()] * config.options.maximize
+    decays = config.decay and key.keeps_decay and (returns_update or config.decay == "coupled")
+    decay = [WeightDecay(config.decay)] if config.decay and decays else []
     context = Context(
         base.FLOAT_NAMES[kind.format.compute],
         float_codec(kind.grad_dtype) if kind.grad_dtype and over == "element" else None,
@@ -82,30 +71,32 @@ def _trace(
         tuple(broadcast.items()),
         tuple(sums.items()) if kind.algorithm.row_and_column_sums else (),
         (*clipping, *maximize, *decay, *kind.algorithm.update_transforms),
-        issubclass(key.type, Update),
+        returns_update,
         max((codec.resolution for _, _, codec in slots), default=0.0),
         draws,
     )
-    return trace(key.rule, key.flags, context), over
+    return trace(
+        key.rule, Values(dict.fromkeys(key.numbers), key.flags).over(config.values).flags, context
+    ), over
 
 
 def _compile(
     cohorts: Cohorts, clipping: Sequence[Transform], backends: Backends, eval_weights: bool
 ) -> Kernels:
     batch, first = cohorts.batch, cohorts.each[0]
-    algorithm, slots = batch.kind.algorithm, batch.bucket.form.requirements.slots
+    algorithm, slots = batch.kind.algorithm, batch.kind.algorithm.slots(first.options, first.shape)
     factors: dict[str, str] = {key: it.per for key, it in slots.items() if isinstance(it, Factor)}
     stages: list[Compiled | None] = []
     given: set[str] | None = set()
     traced: list[Traced] = []
-    for key, stage, numbers in zip(cohorts.signature, first.stages, first.numbers, strict=True):
-        if not isinstance(key, PassKey):
+    for fields, stage in zip(cohorts.signature, first.stages, strict=True):
+        if isinstance(stage, GlobalReduce | TorchStage):
             if isinstance(stage, GlobalReduce) and not algorithm.joint:
                 raise TypeError(f"{algorithm.name} has a GlobalReduce; set joint = True on it")
-            gives = getattr(stage, "gives", None)
-            given = None if given is None or gives is None else given.union(gives)
+            given = None if given is None or stage.gives is None else given.union(stage.gives)
             stages.append(None)
             continue
+        key = PassKey(*fields)
         result, over = _trace(key, cohorts, factors, clipping, eval_weights)
         program = result.program
         traced.append(result)
@@ -113,8 +104,12 @@ def _compile(
             raise TypeError("a Sample cannot assign the weights")
         if given is not None:
             for name in program.arguments:
-                if " " not in name and name not in numbers and name not in given:
-                    raise missing_value(key, name)
+                if " " not in name and name not in {
+                    *key.numbers,
+                    *first.config.values.numbers,
+                    *given,
+                }:
+                    raise missing_value(key.rule, name)
             given.update(program.reductions)
         for name in program.sums:
             level = program.buffers[name].level
@@ -129,26 +124,28 @@ def _compile(
     return Kernels(stages, factors)
 
 
-def missing_value(key: PassKey, name: str) -> AttributeError:
+def missing_value(rule: Rule, name: str) -> AttributeError:
     """The error for a rule that reads a value which does not exist."""
-    message = f"{key.rule.__name__} uses hp.{name}, which nothing supplies"
+    message = f"{rule.__name__} uses hp.{name}, which nothing supplies"
     return AttributeError(f"{message}; make it an option, or give it to the Pass")
 
 
-def kernels_for(
-    cohorts: Cohorts,
-    clipping: tuple[Transform, ...],
-    backends: Backends,
-    *,
-    eval_weights: bool = False,
-) -> Kernels:
-    """The kernels of a step. With `eval_weights`, they leave master weights as they are."""
-    batch = cohorts.batch
-    passes = tuple([key[0] if type(key) is tuple else key for key in cohorts.signature])
-    kept, key = batch.bucket.form.compiled, (passes, clipping, batch.indexed, eval_weights)
-    kernels: Kernels | None = kept.get(key)
-    if kernels is None:
-        if len(kept) >= _MOST_KEPT:
-            kept.clear()
-        kernels = kept[key] = _compile(cohorts, clipping, backends, eval_weights)
-    return kernels
+class Compiler:
+    """Keeps the kernels of one optimizer's recent steps."""
+
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._kept: dict[tuple[Any, ...], Kernels] = {}
+
+    def kernels(
+        self, cohorts: Cohorts, clipping: tuple[Transform, ...], *, eval_weights: bool = False
+    ) -> Kernels:
+        """The kernels of a step. With `eval_weights`, they leave master weights as they are."""
+        batch, config = cohorts.batch, cohorts.each[0].config
+        stages = [getattr(it, "stage", it) for it in cohorts.signature]
+        key = batch.bucket.form, config.kernel_key, clipping, batch.indexed, eval_weights, *stages
+        if (kernels := self._kept.get(key)) is None:
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            kernels = self._kept[key] = _compile(cohorts, clipping, self._backends, eval_weights)
+        return kernels

@@ -2,33 +2,20 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from downslope.backends.fingerprints import ADDRESS, BYTES
 from downslope.backends.transfers import memory_range
+from downslope.config.groups import Group, label
 from downslope.engine.batch import Batch
-from downslope.engine.groups import Group, label
 from downslope.errors import StepError
-
-
-def _may_overlap(batches: Sequence[Batch]) -> bool:
-    """A quick look, which takes all devices for one address space."""
-    written = [batch.fingerprints[: 1 + len(batch.kind.keys)].reshape(-1, 4) for batch in batches]
-    rows = np.concatenate(written)
-    starts, ends = np.sort(rows[:, ADDRESS]), np.sort(rows[:, ADDRESS] + rows[:, BYTES])
-    return bool((starts[1:] < ends[:-1]).any())
 
 
 def sharing_memory(batches: Sequence[Batch], groups: Sequence[Group]) -> set[int]:
     """The indices of weights that overlap another. State that overlaps anything is an error."""
-    if not batches or not _may_overlap(batches):
-        return set()
     ranges = sorted(
-        (*memory_range(tensor)[:2], size, key, index, place)
+        (*memory_range(tensor)[:2], size, key, index, batch.bucket.place(at))
         for batch in batches
         for key, rows in zip(("p", *batch.kind.keys), batch.fingerprints.tolist(), strict=False)
-        for tensor, (_, size, *_), index, place in zip(
-            batch.columns[key].tensors, rows, batch.bucket.indices, batch.bucket.places, strict=True
+        for at, (tensor, (_, size, *_), index) in enumerate(
+            zip(batch.columns[key].tensors, rows, batch.bucket.index_list, strict=True)
         )
         if size
     )

@@ -1,66 +1,78 @@
-"""Sorts bindings into buckets, each of which one launch of a kernel can serve."""
+"""Sorts parameters into buckets, each of which one launch of a kernel can serve."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from downslope.backends.fingerprints import VALUE
 from downslope.backends.launch import Extent
-from downslope.engine.binding import Binding, Form
-from downslope.engine.groups import GroupConfig, Place
+from downslope.config.groups import GroupConfig, Place
+from downslope.engine.binding import Form
+from downslope.engine.table import (
+    FIRST_INDEX,
+    GRAD_DIGEST,
+    GROUP,
+    KIND,
+    SIZES,
+    WHOLE_SIZES,
+    BindingTable,
+)
 
+Indices = NDArray[np.intp]
 SCRATCH_ELEMENTS = 2**21
 """A bucket that needs scratch memory is filled until any buffer of that would pass this size.
 That suits a CPU's cache. An accelerator needs more work in a launch, and takes 16 times as much."""
 
 
 class Bucket:
-    """Parameters of one kind, with the tables that stay the same from step to step."""
+    """Parameters of one kind: their `rows` in the table, and their `indices` in a subset."""
 
-    def __init__(
-        self, indices: list[int], places: list[Place], bindings: list[Binding], *, in_turn: bool
-    ) -> None:
-        self.indices = indices
-        """Where the parameters stand among those that were planned."""
-        self.places, self.bindings, self.in_turn = places, bindings, in_turn
-        self.groups = [group for group, _ in places]
-        self.forms, entry_keys, fingerprints, digests, starts = zip(*bindings, strict=True)
+    def __init__(self, table: BindingTable, rows: Indices, indices: Indices, in_turn: bool) -> None:
+        self.table, self.rows, self.indices, self.in_turn = table, rows, indices, in_turn
+        self.forms: Any = table.forms[rows]
         self.form: Form = self.forms[0]
-        self.kind = self.form.kind
-        self.uses = set(zip(self.groups, self.forms, strict=True))
-        self.entry_keys = list(chain.from_iterable(entry_keys))
-        by_member = np.frombuffer(b"".join(fingerprints), np.int64).reshape(len(indices), -1, VALUE)
-        self.fingerprints = by_member.transpose(1, 0, 2).tobytes()
-        self.grad_digests = np.array(digests, np.int64)
-        self.first_indices = np.array(starts).astype(np.int32) if self.kind.sharding else 0
+        self.kind, self._numbers = self.form.kind, table.numbers[rows]
+        self.groups: list[int] = self._numbers[:, GROUP].tolist()
+        self.one_group = self.groups[0] == self.groups[-1]  # The rows are in order.
+        self.fingerprints = table.fingerprints[: 1 + len(self.kind.keys)].take(rows, 1).tobytes()
+        self.grad_digests = self._numbers[:, GRAD_DIGEST]
+        self.first_indices = (
+            self._numbers[:, FIRST_INDEX].astype(np.int32) if self.kind.sharding else 0
+        )
+        self.extent = self._extent(SIZES)
 
-    @cached_property
-    def extent(self) -> Extent:
-        """The sizes of this rank's tensors."""
-        sizes = self._table(whole=False)
-        return Extent(sizes[:, :2], sizes[:, 2:])
+    def _extent(self, columns: slice) -> Extent:
+        sizes = self._numbers[:, columns]
+        return Extent(sizes[:, :2].copy(), sizes[:, 2:])
 
     @cached_property
     def whole_extent(self) -> Extent:
         """The sizes before any sharding."""
-        sizes = self._table(whole=True)
-        return Extent(sizes[:, :2], sizes[:, 2:])
+        return self._extent(WHOLE_SIZES)
 
-    def _table(self, *, whole: bool) -> np.ndarray:
-        numbers = {form: at for at, form in enumerate(dict.fromkeys(self.forms))}
-        layouts = [(whole and form.layout.of_whole) or form.layout for form in numbers]
-        table = np.array([(*it.size, *(1, 1, *it.shape)[-2:]) for it in layouts], np.int64)
-        return table[list(map(numbers.__getitem__, self.forms))]
+    @cached_property
+    def index_list(self) -> list[int]:
+        """`indices`, for Python to use."""
+        return self.indices.tolist()  # type: ignore[no-any-return]
+
+    def is_whole(self, count: int) -> bool:
+        """Whether these are all of a subset of so many parameters, in its order."""
+        return count == len(self.indices) and self._is_in_order
+
+    @cached_property
+    def _is_in_order(self) -> bool:
+        return bool((self.indices[1:] > self.indices[:-1]).all())
+
+    def place(self, member: int) -> Place:
+        """Where one of the parameters stands in the groups."""
+        return self.table.places[int(self.rows[member])]
 
     def take(self, members: Sequence[int]) -> "Bucket":
         """The bucket of some of these parameters."""
-        lists = (
-            [each[at] for at in members] for each in (self.indices, self.places, self.bindings)
-        )
-        return Bucket(*lists, in_turn=self.in_turn)  # type: ignore[arg-type]
+        return Bucket(self.table, self.rows[members], self.indices[members], self.in_turn)
 
 
 def _scratch_elements(form: Form) -> int:
@@ -69,39 +81,41 @@ def _scratch_elements(form: Form) -> int:
     return max([0, *arrays, math.prod(layout.shape) * bool(form.kind.algorithm.scratch)])
 
 
-def _within_scratch(alike: list[int], bindings: Mapping[int, Binding]) -> Iterator[list[int]]:
-    kind = bindings[alike[0]].form.kind
-    start = used = 0
+def _within_scratch(table: BindingTable, rows: Indices) -> Iterator[slice]:
+    kind, start, used = table.forms[rows[0]].kind, 0, 0
     # Sharded buckets all run at once, and must be the same on every rank.
     if kind.algorithm.works_on_matrices and kind.sharding is None:
         most = SCRATCH_ELEMENTS * (1 if kind.device.type == "cpu" else 16)
-        for at, index in enumerate(alike):
-            size = _scratch_elements(bindings[index].form)
+        for at, size in enumerate(map(_scratch_elements, table.forms[rows])):
             if used and used + size > most:
-                yield alike[start:at]
+                yield slice(start, at)
                 start, used = at, 0
             used += size
-    yield alike[start:]
+    yield slice(start, None)
 
 
 def make_buckets(
-    places: Mapping[int, Place],
-    bindings: Mapping[int, Binding],
+    table: BindingTable,
+    rows: Indices,
+    indices: Indices,
     configs: Sequence[GroupConfig],
     sharing_memory: Collection[int] = (),
 ) -> list[Bucket]:
-    """Bucket the parameters that have bindings. Both mappings go by their index in a subset.
+    """Bucket bound parameters, whatever their groups and step counts, in order of appearance.
 
-    Groups and step counts do not matter. Weights that share memory go alone, to be updated in turn.
+    Those whose indices are in `sharing_memory` go alone, to be updated in turn.
     """
     numbers: dict[object, int] = {}
     variants = [numbers.setdefault(config.kernel_key, len(numbers)) for config in configs]
-    sorted_out: dict[tuple[int, int], list[int]] = {}
-    for index, binding in bindings.items():
-        variant = ~index if index in sharing_memory else variants[places[index][0]]
-        sorted_out.setdefault((id(binding.form.kind), variant), []).append(index)
-    return [
-        Bucket(part, [places[i] for i in part], [bindings[i] for i in part], in_turn=variant < 0)
-        for (_, variant), alike in sorted_out.items()
-        for part in _within_scratch(alike, bindings)
-    ]
+    keys = table.numbers[rows, KIND]
+    if len(numbers) > 1:
+        keys = keys * len(numbers) + np.array(variants)[table.numbers[rows, GROUP]]
+    if sharing_memory:
+        keys = np.where(np.isin(indices, list(sharing_memory)), ~indices, keys)
+    buckets = []
+    for key in dict.fromkeys(keys.tolist()):
+        alike = keys == key
+        its_rows, its_indices = rows[alike], indices[alike]
+        for part in _within_scratch(table, its_rows):
+            buckets.append(Bucket(table, its_rows[part], its_indices[part], key < 0))
+    return buckets

@@ -1,16 +1,16 @@
 """Runs jobs in rounds, so that what they need from other jobs and ranks comes together."""
 
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
+from downslope.config.groups import GroupConfig
 from downslope.distributed.collectives import PartialSums, Ranks, add_across_shards
 from downslope.distributed.matrices import WholeMatrices, assign_matrices, run_on_owners
-from downslope.engine.groups import GroupConfig
+from downslope.distributed.reductions import reduce_globally
 from downslope.engine.job import Job, share_workspace
 
 Run = tuple[Job, Iterator[Any]]
@@ -77,18 +77,8 @@ class Rounds:
                     for it, x in zip(job.cohorts.each, parts, strict=True)
                 ]
                 by_job.append((job, members, parts))
-            by_rank = ranks.each(own)
-            by_rank[ranks.place()] = own  # Not its copy: the stage adds to these values.
-            arrived: dict[GlobalReduce, list[Any]] = {}
-            for stage, at, values in (entry for rank in by_rank for entry in rank):
-                step = SimpleNamespace(
-                    options=configs[at].options, group=group_states[at], values=values
-                )
-                arrived.setdefault(stage, []).append(step)
-            if not arrived:
+            if not reduce_globally(own, ranks, configs, group_states):
                 return
-            for stage, steps in arrived.items():
-                stage.function(steps)
             for job, members, parts in by_job:
                 job.values = (
                     parts[0] if len(parts) == 1 else _joined(len(job.batch), members, parts)

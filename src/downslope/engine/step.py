@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from downslope.config.groups import Group, GroupConfig, State, ids_in, label
 from downslope.distributed.collectives import Ranks
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
-from downslope.engine.groups import Group, GroupConfig, State, label
 from downslope.engine.guards import Guards, Subset
-from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.job import Job
-from downslope.engine.kernels import kernels_for
+from downslope.engine.kernels import Compiler
 from downslope.engine.outcome import Outcome
 from downslope.engine.rounds import Rounds
 from downslope.errors import ConfigError, NonFiniteError, StepError
+from downslope.interrupts import Uninterrupted
 from downslope.schedules import scheduler
 
 SKIPS_BEFORE_WARNING = 20
@@ -43,38 +43,40 @@ class Step:
         self,
         engine: Engine,
         guards: Guards,
+        compiler: Compiler,
         groups: Sequence[Group],
         configs: Sequence[GroupConfig],
         state: State,
         next_rates: scheduler.GroupUpdates,
         loss_scale: float,
     ) -> None:
-        self._engine, self._guards, self._state = engine, guards, state
+        self._engine, self._guards, self._compiler, self._state = engine, guards, compiler, state
         self._groups, self._configs, self._next_rates = groups, configs, next_rates
         self._group_states = _next_group_states(groups, configs)
         self._clipper = Clipper(engine.recipe, configs, engine.backends, loss_scale)
         self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
         self._applied: set[int] = set()
+        self._just_applied = b""
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
 
-    def measure(self, params: Sequence[Tensor]) -> None:
+    def measure(self, params: list[Tensor]) -> None:
         """Add the gradients of these parameters to the global norm. They may then be freed."""
         subset = self._subset(params, None)
         self._clipper.measure([it.batch for it in self._cohorts(subset)])
 
-    def apply(self, params: Sequence[Tensor]) -> None:
+    def apply(self, params: list[Tensor]) -> None:
         """Update these parameters, all of which have a gradient."""
         prepared = self.prepare(params)
         with Uninterrupted():
             self.write(prepared)
 
-    def _subset(self, params: Sequence[Tensor], grads: list[Any] | None) -> Subset:
+    def _subset(self, params: list[Tensor], grads: list[Any] | None) -> Subset:
         if grads is None:
             grads = [param.grad for param in params]
             if any(grad is None for grad in grads):
                 raise StepError("a parameter has no gradient; leave it out, or run backward first")
-        return Subset(list(params), grads, self._groups, self._configs, self._state)
+        return Subset(params, grads, self._groups, self._configs, self._state)
 
     def _cohorts(self, subset: Subset) -> list[Cohorts]:
         found: list[Cohorts] = []
@@ -88,18 +90,18 @@ class Step:
                 found += cohorts_of(staged, self._configs, self._group_states)
         return found
 
-    def prepare(self, params: Sequence[Tensor], grads: list[Any] | None = None) -> Prepared | None:
+    def prepare(self, params: list[Tensor], grads: list[Any] | None = None) -> Prepared | None:
         """The first half of `apply`: check, measure, compile and allocate. None means a skip."""
         subset, clipper = self._subset(params, grads), self._clipper
-        if not self._applied.isdisjoint(subset.ids):
+        self._applied.update(ids_in(self._just_applied))  # A step of one call needs no set.
+        if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         cohorts = self._cohorts(subset)
         scalings = clipper.scalings([it.batch for it in cohorts], self._ranks)
         if scalings is None:
             return None
-        backends = self._engine.backends
         jobs = [
-            Job(it, kernels_for(it, clipper.transforms, backends), scaling.arguments)
+            Job(it, self._compiler.kernels(it, clipper.transforms), scaling.arguments)
             for it, scaling in zip(cohorts, scalings, strict=True)
         ]
         self._rounds.allocate(jobs)
@@ -111,14 +113,14 @@ class Step:
             return
         subset, jobs, scalings = prepared
         self._engine.partially_updated = True
-        self._applied.update(subset.ids)
+        self._just_applied = subset.identity
         commit_state(self._engine, self._state, subset.new_entries())
         torch.autograd.graph.increment_version(subset.params)
         self._rounds.start(jobs)
         for job, scaling in zip(jobs, scalings, strict=True):
             scaling.remember()
             self._clipped += [scaling.acts]
-            self._counts.update({it.group_number: it.t for it in job.cohorts.each})
+            self._counts.update([(it.group_number, it.t) for it in job.cohorts.each])
         self._count(self._rounds.take_finished())
 
     def _count(self, jobs: Iterable[Job]) -> None:
@@ -176,9 +178,9 @@ def commit_state(
 ) -> None:
     """Give parameters new state, in the dicts that they have."""
     for param, config, values in new:
-        entry = state.setdefault(param, {})
-        entry.clear()
-        entry.update(values)
+        if (entry := state.setdefault(param, values)) is not values:
+            entry.clear()
+            entry.update(values)
         engine.made_by[id(param)] = config.algorithm.name
 
 

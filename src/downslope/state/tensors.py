@@ -87,3 +87,8 @@ def check_dense(tensor: Tensor) -> str | None:
     if tensor.numel() and not _has_its_memory(tensor):
         return "has had its storage freed or shrunk; restore it first"
     return None
+
+
+def is_in_order_of(weight: Tensor, grad: Tensor) -> bool:
+    """Whether kernels can walk the gradient in step with the weight."""
+    return same_order(grad, weight) and not is_lazy(grad)

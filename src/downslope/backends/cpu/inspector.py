@@ -28,14 +28,16 @@ class _Inspector:
     """
 
     def __init__(self) -> None:
-        self.function = f = Function(4)
-        self._objects, count, rows, api = f.arguments
+        self.function = f = Function(5)
+        lists, width, count, rows, api = f.arguments
         self._api = {name: api[at] for at, name in enumerate(API)}
-        self.others = f.variable(0)
-        with f.range(0, count, _BLOCK) as start:
-            for emit in (self._find, self._find_storage, self._describe):
-                with f.range(start, count.min(start + _BLOCK)) as at:
-                    emit(at, rows.skip(at * len(Fingerprint)))
+        self.others, self._dtype, self._item_size = f.variable(0), f.variable(-1), f.variable(0)
+        with f.range(0, width) as which:
+            self._objects = self._api["list_item"](lists, which)
+            with f.range(0, count, _BLOCK) as start:
+                for emit in (self._find, self._find_storage, self._describe):
+                    with f.range(start, count.min(start + _BLOCK)) as at:
+                        emit(at, rows.skip((which * count + at) * len(Fingerprint)))
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         return call_address(self.function.builder, self._api[name].value, result, *arguments)
@@ -79,10 +81,18 @@ class _Inspector:
         row[DIGEST], handle = 0, cdata.address()
         with f.when(cdata > 0):
             row[ADDRESS] = row[BYTES] = 0
-            names = "dtype", "dim", "device_type", "device_index", "sizes", "strides"
-            dtype, dims, device, index, sizes, strides = (self._ask(it, handle) for it in names)
-            lazy = (self._narrow(name, _I8, handle) for name in ("is_neg", "is_conj"))
-            digest = f.variable(_mixed(kind, dtype, dims, device, index, *lazy))
+            names = "dtype", "dim", "device_type", "sizes", "strides"
+            dtype, dims, device, sizes, strides = (self._ask(name, handle) for name in names)
+            with f.when(dtype.equals(self._dtype).pick(0, 1) > 0):
+                self._dtype.set(dtype)
+                self._item_size.set(api["element_size"](dtype))
+            width, is_cpu = self._item_size.get(), device.equals(api["cpu"])
+            is_neg = self._narrow("is_neg", _I8, handle)
+            digest = f.variable(_mixed(kind, dtype, dims, device, is_neg))
+            with f.when(is_cpu.pick(0, 1) > 0):
+                digest.set(_mixed(digest, self._ask("device_index", handle)))
+            with f.when(width >= 8):  # No narrower complex type can be stepped.
+                digest.set(_mixed(digest, self._narrow("is_conj", _I8, handle)))
             reach, count = f.variable(1), f.variable(1)
             with f.when((sizes >= 0) & (strides >= 0)):
                 with f.range(0, dims) as dim:
@@ -90,7 +100,7 @@ class _Inspector:
                     digest.set(_mixed(digest, size, stride))
                     reach.set(reach + (size - 1) * stride)
                     count.set(count * size)
-                width, known = api["element_size"](dtype), _mixed(digest, 0) | 1
+                known = _mixed(digest, 0) | 1
                 fits = (reach + self._ask("storage_offset", handle)) * width <= room
                 row[DIGEST] = count.equals(0).pick(known, 0)
                 with (
@@ -98,7 +108,7 @@ class _Inspector:
                     f.when((start := self._ask("data_ptr", handle)) > 0),
                 ):
                     row[ADDRESS], row[BYTES], row[DIGEST] = start, reach * width, known
-                    with f.when(dims.equals(0) & device.equals(api["cpu"])):
+                    with f.when(dims.equals(0) & is_cpu):
                         self._read_value(row, dtype, width)
 
     def _read_value(self, row: Word, dtype: Word, width: Word) -> None:
@@ -111,7 +121,7 @@ class _Inspector:
 
 
 def inspect() -> str:
-    """`(list, length, rows, API table)` fills a row for each object of the list.
+    """`(lists, their count, their length, rows, API table)` fills a row for each object in them.
 
     It returns how many of them it has marked as of another type.
     """

@@ -110,3 +110,16 @@ class Plain(Codec):
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
         graph.store(key, FLOAT_NAMES[self.dtype], value)
+
+
+@dataclass(frozen=True)
+class ParamOnly:
+    """Reads all that is kept of a weight, but writes only the parameter."""
+
+    codec: Codec
+
+    def load(self, graph: Graph, key: str) -> Value:
+        return self.codec.load(graph, key)
+
+    def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        self.codec.param_only().store(graph, key, value, noise)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Slot
+from downslope.config.groups import Group, GroupConfig, State, label, members
 from downslope.distributed.sharding import Sharding, local, whole
 from downslope.engine.base import Engine
-from downslope.engine.binding import conform
-from downslope.engine.groups import Group, GroupConfig, State, label, members
 from downslope.engine.step import commit_state
+from downslope.entries import conform
 from downslope.errors import ConfigError, choices
 from downslope.state.access import decode
 from downslope.state.conform import ASIDE, slot_values

@@ -7,17 +7,17 @@ import torch
 
 from downslope.algorithms.base import Pass
 from downslope.backends.fingerprints import Inspector
+from downslope.config.groups import Group, State, label, members
 from downslope.distributed.sharding import local
 from downslope.engine.base import Engine
-from downslope.engine.binding import conform
 from downslope.engine.cohorts import cohorts_of
-from downslope.engine.groups import Group, State, label, members
 from downslope.engine.guards import Guards, Subset
-from downslope.engine.interrupts import Uninterrupted
 from downslope.engine.job import Job
-from downslope.engine.kernels import kernels_for
+from downslope.engine.kernels import Compiler
 from downslope.engine.rounds import Rounds
 from downslope.engine.step import commit_state
+from downslope.entries import conform
+from downslope.interrupts import Uninterrupted
 from downslope.state.conform import ASIDE
 
 
@@ -60,7 +60,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         assert modes is not None
         for it in cohorts_of(batch, configs, groups, [Pass(modes[training])]):
             jobs.append(
-                Job(it, kernels_for(it, (), engine.backends, eval_weights=not training), {})
+                Job(it, Compiler(engine.backends).kernels(it, (), eval_weights=not training), {})
             )
     rounds = Rounds()
     rounds.allocate(jobs)

@@ -1,22 +1,30 @@
-"""Measures gradients, without overflow. Norms stay on the device that their kernel ran on."""
+"""The norms of gradients, however they are sharded. They stay on their device."""
 
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from downslope.backends import transfers
-from downslope.backends.launch import PerTensor, maths_of
+from downslope.backends.launch import Column, Extent, PerTensor, maths_of
 from downslope.backends.selection import Backends
 from downslope.distributed.collectives import Ranks, from_all_shards
-from downslope.engine.batch import Batch
+from downslope.distributed.sharding import Sharding
 from downslope.ir.graph import Graph, Program
 from downslope.ir.ops import to_float64
 from downslope.state.codecs.half import float_codec
+
+
+class Gradients(NamedTuple):
+    """This rank's parts of some gradients, for one launch."""
+
+    column: Column
+    extent: Extent
+    sharding: Sharding | None
 
 
 @cache
@@ -39,16 +47,17 @@ def _scaled_norm(grad: Tensor, order: float) -> Tensor:
     return norm
 
 
-def _norms(batch: Batch, order: float, backends: Backends) -> Any:
-    kind, grads = batch.kind, batch.columns["g"].tensors
+def _norms(batch: Gradients, order: float, backends: Backends) -> Any:
+    grads = batch.column.tensors
+    dtype, device = grads[0].dtype.to_real(), grads[0].device
     if order != 2 and (order != math.inf or any(map(Tensor.is_complex, grads))):
         return torch.stack([_scaled_norm(grad, order) for grad in grads])
     # Where no wider type can hold the squares, they are also summed at a smaller scale.
-    shrink = 2.0**-600 if kind.grad_dtype == torch.float64 else None
-    if transfers.widest_float(kind.device) == torch.float32:
+    shrink = 2.0**-600 if dtype == torch.float64 else None
+    if transfers.widest_float(device) == torch.float32:
         shrink = 2.0**-90
-    kernel = backends.kernel(_program(kind.grad_dtype, order, shrink), kind.device)
-    totals = kernel(batch.extent, batch.columns, {})
+    kernel = backends.kernel(_program(dtype, order, shrink), device)
+    totals = kernel(batch.extent, {"g": batch.column}, {})
     if order != 2:
         return totals["total"]
     norms = totals["total"] ** 0.5
@@ -80,9 +89,11 @@ def _overall(norms: Sequence[Any], order: float) -> Any:
     return float(_joined(np.array([0, *listed]), order))
 
 
-def gradient_norms(batches: Sequence[Batch], order: float, backends: Backends) -> list[PerTensor]:
+def gradient_norms(
+    batches: Sequence[Gradients], order: float, backends: Backends
+) -> list[PerTensor]:
     """For each batch, the norm of each whole gradient."""
-    own = [(batch.kind.sharding, _norms(batch, order, backends)) for batch in batches]
+    own = [(batch.sharding, _norms(batch, order, backends)) for batch in batches]
     if not any(sharding for sharding, _ in own):
         return [norms for _, norms in own]
     return [_joined(table, order) for table in from_all_shards(own)]

@@ -1,0 +1,132 @@
+"""Reads parameter groups, which users and schedulers may edit between any two steps."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from downslope.algorithms.options import Options
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.errors import ConfigError, Path, choices
+from downslope.ir.tracing import Values
+from downslope.validation import validate, with_floats
+
+Group = dict[str, Any]
+State = dict[Tensor, dict[str, Any]]
+Place = tuple[int, int]
+"""A group's number, and a position in its `params`."""
+_MISSING = object()
+_FLAGS = {type(None), bool, str}
+_IMMUTABLE = {*_FLAGS, object, int, float}
+
+
+def _is_immutable(value: object) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+@cache
+def _keys_of(options: type[Options]) -> tuple[str, ...]:
+    return "type", "momentum", *options.model_fields
+
+
+class GroupConfig:
+    """The algorithm and the checked options that a group held at one moment.
+
+    torch's schedulers that cycle momentum write one key to all groups. In a mixture of algorithms
+    that is `momentum`, which then stands for the first beta of a group that has betas.
+    """
+
+    def __init__(self, group: Mapping[str, Any], path: Path, *, mixture: bool = False) -> None:
+        if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
+            raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
+        self.algorithm = algorithm = ALGORITHMS[name]
+        fields = _keys_of(algorithm.options)[2:]
+        stated = {key: group[key] for key in fields if key in group}
+        cycled = mixture and "max_momentum" in group and "momentum" in group
+        if cycled and "momentum" not in fields and isinstance(stated.get("betas"), tuple | list):
+            stated["betas"] = (group["momentum"], *stated["betas"][1:])
+        self._keys = _keys_of(algorithm.options)
+        options = validate(algorithm.options, stated, path)
+        values = vars(options).values()
+        self._flags = tuple(
+            x if type(x) in _FLAGS else (type(x) is tuple and len(x),) for x in values
+        )
+        self._take(options, self._look(group))
+        self._is_frozen = not cycled and all(map(_is_immutable, self._seen))
+
+    def _take(self, options: Options, seen: list[Any]) -> None:
+        self.options, self._seen, algorithm = options, seen, self.algorithm
+        self.initial_state = algorithm.init_group_state(options)
+        self.decay = algorithm.decay_mode(options) if vars(options).get("weight_decay") else None
+        self.kernel_key = self.decay, self._flags
+        """Groups that agree in this differ only in the numbers that kernels take as arguments."""
+
+    def _look(self, group: Mapping[str, Any]) -> list[Any]:
+        return list(map(group.get, self._keys, repeat(_MISSING)))
+
+    @cached_property
+    def values(self) -> Values:
+        """The options as a rule sees them."""
+        return Values.of(vars(self.options))
+
+    def updated(self, group: Group) -> "GroupConfig | None":
+        """The group's config now, if at most some numbers have moved, as under a schedule."""
+        if not self._is_frozen:
+            return None
+        seen = self._look(group)
+        if not (changed := list(compress(self._keys, map(is_not, seen, self._seen)))):
+            return self
+        if (options := with_floats(self.options, {key: group.get(key) for key in changed})) is None:
+            return None
+        new = object.__new__(GroupConfig)
+        new.algorithm, new._keys, new._flags, new._is_frozen = (
+            self.algorithm,
+            self._keys,
+            self._flags,
+            True,
+        )
+        new._take(options, seen)
+        return new
+
+
+def read_configs(
+    groups: Sequence[Group], earlier: Sequence[GroupConfig] = (), *, mixture: bool = False
+) -> list[GroupConfig]:
+    """Each group's config. Only what differs from `earlier` is checked again."""
+    return [
+        (at < len(earlier) and earlier[at].updated(group))
+        or GroupConfig(group, ("param_groups", at), mixture=mixture)
+        for at, group in enumerate(groups)
+    ]
+
+
+def identity(objects: Collection[object]) -> bytes:
+    """The `id` of each object, in a form that is quick to make and to compare."""
+    return np.fromiter(objects, object, len(objects)).tobytes()
+
+
+def ids_in(packed: bytes) -> list[int]:
+    """The reverse of `identity`."""
+    return memoryview(packed).cast("P").tolist()
+
+
+def label(groups: Sequence[Mapping[str, Any]], at: int, position: int) -> str:
+    """What messages call a parameter: its name, or else its place."""
+    names = groups[at].get("param_names", ())
+    if len(names) == len(groups[at]["params"]):
+        return str(names[position])
+    return f"param_groups[{at}].params[{position}]"
+
+
+def members(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor]]:
+    """Group number, position and parameter. One that is listed twice comes once."""
+    seen: set[int] = set()
+    for at, group in enumerate(groups):
+        for position, param in enumerate(group["params"]):
+            if id(param) not in seen:
+                seen.add(id(param))
+                yield at, position, param

@@ -1,0 +1,113 @@
+"""What is known of each parameter, as a table from which any subset can be picked at once."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from downslope.backends.fingerprints import ADDRESS, BYTES, VALUE, Rows
+from downslope.config.groups import GroupConfig, Place
+from downslope.engine.binding import Form
+from downslope.errors import StepError
+
+KIND, GRAD_DIGEST, FIRST_INDEX, GROUP = range(4)
+SIZES, WHOLE_SIZES = slice(4, 8), slice(8, 12)
+UNBOUND = -1
+
+
+class BindingTable:
+    """A row for each parameter, valid for as long as its tensors keep their fingerprints.
+
+    It holds no tensor, so whatever leaves the optimizer is freed.
+    """
+
+    def __init__(self, places: Mapping[int, Place], old: "BindingTable | None" = None) -> None:
+        """`places` goes by each parameter's `id`. What `old` knows of those is kept."""
+        self.places = list(places.values())
+        ids = np.array(list(places), np.uintp)
+        self._order = ids.argsort()
+        self._sorted_ids = np.append(ids[self._order], ~np.uintp(0))
+        self.numbers = np.full((len(ids), WHOLE_SIZES.stop), UNBOUND, np.int64)
+        """The number of its kind; the digest of a gradient that kernels can read where it lies;
+        where its shard starts; its group; and its sizes, as an `Extent` takes them."""
+        self.fingerprints: Rows = np.zeros(
+            (len(old.fingerprints) if old else 1, len(ids), VALUE), np.int64
+        )
+        """Of the weight and of each tensor of the state, without their values."""
+        self.forms = np.full(len(ids), None, object)
+        self.entry_keys = np.full(len(ids), None, object)
+        if old is not None:
+            theirs, known = old._find(ids)
+            theirs = old._order[theirs[known]]
+            self.fingerprints[:, known] = old.fingerprints[:, theirs]
+            for name in ("numbers", "forms", "entry_keys"):
+                getattr(self, name)[known] = getattr(old, name)[theirs]
+        self.numbers[:, GROUP] = [group for group, _ in self.places]
+        self._forms_of = defaultdict[int, set[Form]](set)
+        for (group, _), form in zip(self.places, self.forms, strict=True):
+            self._forms_of[group].update([form] if form else ())
+        self._configs: Sequence[GroupConfig] = ()
+        self._may_overlap: bool | None = None
+
+    def _find(self, ids: NDArray[np.uintp]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        found = self._sorted_ids.searchsorted(ids)
+        return found, self._sorted_ids[found] == ids
+
+    def rows_of(self, identity: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """These parameters' rows in order and each once, and where each was in the list."""
+        found, known = self._find(np.frombuffer(identity, np.uintp))
+        if not known.all():
+            raise StepError("a parameter is not one that this optimizer steps; add it to a group")
+        rows = self._order[found]
+        if (rows[1:] > rows[:-1]).all():
+            return rows, np.arange(len(rows))
+        return np.unique(rows, return_index=True)
+
+    def bind(
+        self,
+        row: int,
+        form: Form,
+        keys: tuple[str, ...],
+        prints: Rows,
+        grad_digest: int,
+        start: int,
+    ) -> None:
+        """Fill a parameter's row."""
+        if (missing := len(prints) - len(self.fingerprints)) > 0:
+            self.fingerprints = np.pad(self.fingerprints, ((0, missing), (0, 0), (0, 0)))
+        self.fingerprints[:, row] = 0
+        self.fingerprints[: len(prints), row] = prints[:, :VALUE]
+        layouts, group = (form.layout, form.layout.of_whole or form.layout), self.places[row][0]
+        sizes = (size for it in layouts for size in (*it.size, *(1, 1, *it.shape)[-2:]))
+        self.numbers[row] = form.kind_number, grad_digest, start, group, *sizes
+        self.forms[row], self.entry_keys[row], self._may_overlap = form, keys, None
+        self._forms_of[group].add(form)
+
+    def follow(self, configs: Sequence[GroupConfig]) -> bool:
+        """Unbind the parameters whose groups now want other state. Returns whether any do."""
+        if configs == self._configs:
+            return False
+        unsuited = [
+            (group, form)
+            for group, (config, known) in enumerate(
+                zip(configs, chain(self._configs, repeat(None)), strict=False)
+            )
+            if config is not known
+            for form in self._forms_of[group]
+            if not form.suits(config)
+        ]
+        for group, form in unsuited:
+            self.numbers[(self.forms == form) & (self.numbers[:, GROUP] == group), KIND] = UNBOUND
+            self._forms_of[group].remove(form)
+        self._configs = configs
+        return bool(unsuited)
+
+    def may_overlap(self) -> bool:
+        """Whether any tensors share memory, if all devices are taken for one address space."""
+        if self._may_overlap is None:
+            rows = self.fingerprints.reshape(-1, VALUE)
+            starts, ends = np.sort(rows[:, ADDRESS]), np.sort(rows[:, ADDRESS] + rows[:, BYTES])
+            self._may_overlap = bool((starts[1:] < ends[:-1]).any())
+        return self._may_overlap

@@ -1,0 +1,116 @@
+"""One parameter's entry in `optimizer.state`: its layout, checking, saving and loading."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from downslope.config.groups import Group, GroupConfig, Place, label
+from downslope.distributed.sharding import Sharding, is_flat, local
+from downslope.distributed.state import Placed, local_layout
+from downslope.errors import StepError
+from downslope.state.choice import stored_keys
+from downslope.state.conform import StateError
+from downslope.state.layout import WEIGHT_DTYPES, Layout, Spec
+from downslope.state.tensors import as_real, check_dense, overlaps_itself
+
+
+def check_flat(config: GroupConfig) -> str | None:
+    """Why a group cannot work on pieces of its tensors."""
+    if not config.algorithm.elementwise:
+        return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
+    if config.options.percentile_clipping < 100:
+        return "percentile clipping needs each tensor's whole norm"
+    slots = config.algorithm.slots(config.options, (1,)).values()
+    if any(getattr(slot, "every", 1) > 1 for slot in slots):
+        return "sampled slots need each tensor whole"
+    return None
+
+
+def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
+    """The parameter's layout, if the algorithm can take it."""
+    if torch.nn.parameter.is_lazy(param):
+        raise StepError(f"{name} has no shape yet; run a forward pass first")
+    if param.dtype not in WEIGHT_DTYPES:
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
+        raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
+    if param.is_complex() and config.algorithm.works_on_matrices:
+        message = "works on real matrices; use another algorithm for it"
+        raise StepError(f"{name} is complex, and {config.algorithm.name} {message}")
+    if problem := config.algorithm.check_shape(config.options, tuple(param.shape)):
+        raise StepError(f"{name} has shape {tuple(param.shape)}: {problem}")
+    if (sharding := Sharding.of(param)) and (
+        any(placement.is_partial() for placement in sharding.placements)
+        or sharding.local_shape(param.shape) != local(param).shape
+    ):
+        raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
+    if is_flat(param) and (problem := check_flat(config)):
+        raise StepError(f"{name} is a flat shard, but {problem}. Use FSDP2 or zero")
+    return local_layout(config.algorithm, config.options, param)
+
+
+def conform(
+    config: GroupConfig,
+    groups: Sequence[Group],
+    place: Place,
+    entry: Mapping[str, Any],
+    *,
+    stepping: bool = False,
+) -> tuple[Layout, Placed]:
+    """A parameter's layout, and its state brought into that layout. Nothing is changed."""
+    param, name = groups[place[0]]["params"][place[1]], label(groups, *place)
+    layout = checked_layout(config, param, name)
+    if problem := check_dense(local(param)):
+        raise StepError(f"{name} {problem}")
+    if overlaps_itself(local(param)):
+        raise StepError(f"{name} has elements that share memory; clone it first")
+    try:
+        placed = Placed(
+            config.algorithm, layout, param, entry, position=place[1], stepping=stepping
+        )
+    except StateError as error:
+        remedy = "Mend it, or call reset_state()"
+        raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
+    return layout, placed
+
+
+class Entries:
+    """What reports and checkpoints ask of the entries that our own kernels step."""
+
+    def specs(self, config: GroupConfig, param: Tensor, name: str) -> Mapping[str, Spec]:
+        """The tensors that a parameter's state will have."""
+        return checked_layout(config, param, name).tensors
+
+    def describe(
+        self, config: GroupConfig, param: Tensor, name: str, backend: str
+    ) -> tuple[str, str]:
+        """How a parameter's state is stored, and what steps it."""
+        return checked_layout(config, param, name).describe(), backend
+
+    def export_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, convert: bool
+    ) -> tuple[dict[str, Any], set[str]]:
+        """A parameter's state for a checkpoint, and the keys that its options need but it lacks."""
+        entry = conform(config, groups, place, entry)[1].state if convert else dict(entry)
+        specs = self.specs(config, groups[place[0]]["params"][place[1]], label(groups, *place))
+        return entry, {key for key in specs if entry.get(key) is None}
+
+    def import_entry(
+        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+    ) -> dict[str, Any]:
+        """A checked copy of saved state, in which only the keys in `pending` may be missing."""
+        param = groups[place[0]]["params"][place[1]]
+        layout = checked_layout(config, param, label(groups, *place))
+        placed = Placed(config.algorithm, layout, param, entry, position=place[1], copy=True)
+        new = {key for slot in placed.new for key in stored_keys(slot)}
+        needed = {key for key, spec in layout.tensors.items() if not spec.optional}
+        if missing := (new & needed).difference(pending):
+            raise StateError(f"{min(missing)!r} is missing")
+        for key, slot, _ in layout.format.slots:
+            values = placed.parts.get(key) if slot.holds == "positive" else None
+            if values is not None and not values.is_meta and (as_real(values) < 0).any():
+                raise StateError(f"{key!r} has negative values")
+        kept = {key: x for key, x in placed.state.items() if key not in new or key not in pending}
+        return {key: deepcopy(x) if x is entry.get(key) else x for key, x in kept.items()}
