@@ -111,6 +111,11 @@ class Adadelta(Named):
     - Tuning: Leave `lr` at 1, and raise `eps` for longer first steps.
     - Pitfalls: It starts slowly.
     - Paper: Zeiler, arXiv 1212.5701.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adadelta` explains the options.
     """
 
     def __init__(
@@ -135,6 +140,11 @@ class Adafactor(Named):
     - Pitfalls: `lr` is None under `relative_step`, so no scheduler can drive it. This is
       transformers' algorithm, not `torch.optim.Adafactor`.
     - Paper: Shazeer and Stern, arXiv 1804.04235.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adafactor` explains the options.
     """
 
     def __init__(
@@ -162,6 +172,11 @@ class Adagrad(Named):
     - Tuning: Try rates from 0.01 to 0.5.
     - Pitfalls: Steps only ever shrink, so long runs stall.
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adagrad` explains the options.
     """
 
     def __init__(
@@ -186,6 +201,11 @@ class Adam(Named):
     - Pitfalls: The L2 penalty is divided like the gradient, so it hardly acts on weights with
       large gradients.
     - Paper: Kingma and Ba, arXiv 1412.6980.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adam` explains the options.
     """
 
     def __init__(
@@ -212,6 +232,11 @@ class AdamW(Named):
     - Pitfalls: The default decay of 0.01 also shrinks norms and biases, unless a group exempts
       them.
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adamw` explains the options.
     """
 
     def __init__(
@@ -234,6 +259,11 @@ class Adamax(Named):
     - Tuning: Use about twice Adam's rate.
     - Pitfalls: One spike slows a weight for about 1 / (1 - beta2) steps.
     - Paper: Kingma and Ba, arXiv 1412.6980.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adamax` explains the options.
     """
 
     def __init__(
@@ -257,6 +287,11 @@ class LAMB(Named):
       all-zero tensor moves, which it never does in bitsandbytes; and `max_unorm` measures the
       update after bias correction.
     - Paper: You and others, arXiv 1904.00962.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lamb` explains the options.
     """
 
     def __init__(
@@ -284,6 +319,11 @@ class LARS(Named):
       ratio, so `trust_coeff` and `eps` then play no part; it caps the direction that momentum
       gives.
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lars` explains the options.
     """
 
     def __init__(
@@ -311,6 +351,9 @@ class LBFGS(Named):
     - Pitfalls: It takes one group, and refuses mixing, clipping, decay and storage options. A
       closure that raises leaves the step half done.
     - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps. `downslope describe lbfgs` explains the options.
     """
 
     def __init__(
@@ -337,6 +380,11 @@ class Lion(Named):
       momentum has a sign. The Rust crate trustformers-optim runs `betas=(0.99, 0.9),
       weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
     - Paper: Chen and others, arXiv 2302.06675.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lion` explains the options.
     """
 
     def __init__(
@@ -362,6 +410,11 @@ class Muon(Named):
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
       2024.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe muon` explains the options.
     """
 
     def __init__(
@@ -394,6 +447,11 @@ class NAdam(Named):
     - Pitfalls: The momentum starts at half of the first beta, and takes thousands of steps to near
       it.
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe nadam` explains the options.
     """
 
     def __init__(
@@ -421,6 +479,11 @@ class Prodigy(Named):
       rests. The Rust crate torsh-optim has another rule under this name, whose `growth_rate` is an
       exponent.
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe prodigy` explains the options.
     """
 
     def __init__(
@@ -453,6 +516,11 @@ class RAdam(Named):
     - Tuning: As for Adam. The warmup lasts about 2 / (1 - beta2) steps.
     - Pitfalls: The first five steps are plain momentum, so huge gradients need clipping.
     - Paper: Liu and others, arXiv 1908.03265.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe radam` explains the options.
     """
 
     def __init__(
@@ -476,6 +544,11 @@ class RMSprop(Named):
     - Pitfalls: Without bias correction the first steps are ten times the rate. With `centered`,
       the variance is kept above the state's rounding error, where torch's can turn NaN.
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe rmsprop` explains the options.
     """
 
     def __init__(
@@ -505,6 +578,11 @@ class SGD(Named):
       momentum and decay; otherwise they are made dense.
     - Paper: Sutskever and others, On the importance of initialization and momentum in deep
       learning, 2013.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe sgd` explains the options.
     """
 
     def __init__(
@@ -531,6 +609,11 @@ class SOAP(Named):
       the authors' count. Where a Gram matrix is singular, rounding picks part of the basis, so
       runs on different hardware drift apart.
     - Paper: Vyas and others, arXiv 2409.11321.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe soap` explains the options.
     """
 
     def __init__(
@@ -563,6 +646,11 @@ class ScheduleFreeAdamW(Named):
       Batch norm statistics need a few forward passes at those weights. Unlike the authors' code,
       it starts in training mode.
     - Paper: Defazio and others, arXiv 2405.15682.
+
+    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe schedule_free_adamw` explains the options.
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 import inspect
 import operator
 import os
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, reduce
 from inspect import Parameter, Signature
@@ -142,6 +143,12 @@ def _make_class(algorithm: Algorithm[Any]) -> type[Named]:
     if replaces := vars(type(algorithm)).get("replaces"):
         summary, gap, details = about.partition("\n\n")
         about = f"{summary}\nIt replaces `{replaces}`.{gap}{details}"
+    shared = ", ".join(_SCHEDULING if algorithm.wraps else _SHARED)
+    about += "\n\n" + textwrap.fill(
+        f"It also takes these keywords: {shared}. `downslope describe {algorithm.name}` explains "
+        "the options.",
+        96,
+    )
     members = {"__init__": __init__, "__doc__": about, "__module__": __name__}
     made: Any = type(title, (Named,), members | {"type_name": algorithm.name})
     return made  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """The engine of LBFGS, which is torch's own optimizer working on our group and state."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from downslope.config.groups import Group, GroupConfig, Place, State
 from downslope.distributed.sharding import is_dtensor, is_flat
-from downslope.engine.base import Engine
+from downslope.engine.base import Closure, Engine
 from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
 from downslope.schedules import scheduler
@@ -70,12 +70,7 @@ class LBFGSEngine(Engine):
         raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
 
     def step(
-        self,
-        groups: Sequence[Group],
-        state: State,
-        closure: Callable[[], Any] | None,
-        loss_scale: Any = None,
-        found_inf: Any = None,
+        self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]
     ) -> Any:
         """One step, which calls `closure` as often as it needs to."""
         next_rates = self.scheduler.before_step(groups)

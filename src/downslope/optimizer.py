@@ -107,8 +107,8 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
         own = vars(self)
-        scaling = own.get("grad_scale"), own.get("found_inf")
-        loss: Loss | None = self._engine.step(self.param_groups, own["state"], closure, *scaling)
+        amp = own.get("grad_scale"), own.get("found_inf")
+        loss: Loss | None = self._engine.step(self.param_groups, own["state"], closure, amp)
         return loss
 
     @_disable_dynamo

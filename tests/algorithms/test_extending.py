@@ -77,3 +77,28 @@ def test_a_mistake_in_a_rule_is_named_before_any_write(page, monkeypatch, words)
     optimizer = ds.build(params, "ademamix")
     with unchanged(optimizer), pytest.raises((TypeError, AttributeError), match=words):
         train(optimizer, params, 1)
+
+
+def by_width(state, hp):
+    return state.g / hp.width
+
+
+def test_stages_that_read_the_shape_get_each_parameters_own(page, monkeypatch):
+    stages = lambda self, options, step: [Update(by_width, width=step.shape[-1])]  # noqa: E731
+    monkeypatch.setattr(page.AdEMAMix, "stages", stages)
+    params = [torch.zeros(4, width, requires_grad=True) for width in (8, 64, 8)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    ds.build(params, {"type": "ademamix", "lr": 1}).step()
+    assert [param.sum().item() for param in params] == [-4, -4, -4]
+
+
+@pytest.mark.parametrize(
+    ("mode", "words"), [("l2", "expected coupled"), ("in_update", "no Update")]
+)
+def test_a_decay_that_cannot_act_is_refused(page, monkeypatch, mode, words):
+    monkeypatch.setattr(page.AdEMAMix, "stages", lambda *_: [Pass(moves)])
+    monkeypatch.setattr(page.AdEMAMix, "decay_mode", lambda *_: mode)
+    params = make_params()
+    with pytest.raises(TypeError, match=words):
+        train(ds.build(params, {"type": "ademamix", "weight_decay": 0.5}), params, 1)

@@ -196,3 +196,9 @@ def test_a_sparse_row_outside_the_table_is_refused(row):
         param.grad = torch.sparse_coo_tensor(*parts, check_invariants=False)
         with pytest.raises(ds.StepError, match="names a row"):
             optimizer.step()
+
+
+def test_a_saved_recipe_keeps_the_fused_flag():
+    recipe = ds.Recipe.load({"type": "adamw", "fused": True, "clip": {"percentile": 5}})
+    optimizer = ds.build(make_params(dtype=torch.float16), recipe.to_dict())
+    assert optimizer._step_supports_amp_scaling

@@ -65,12 +65,12 @@ Slots = dict[str, Slot | Array]
 
 
 class Step(Protocol):
-    """One step of the parameters that share a group, a step count and their slots' names."""
+    """One step of the parameters that share a group and a step count."""
 
     t: int
     """The number of this step for these parameters, from 1."""
     shape: Shape
-    """The shape of one of them, and of all if the algorithm has scratch buffers."""
+    """Their shape. If `stages` reads it, it is called for each shape."""
     options: Any
     group: dict[str, Any]
     """The group's state. Changes take effect when the step is whole."""

@@ -91,6 +91,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
     own: dict[str, Any] = {"type": name} if typed else {}
     own |= {key: getattr(options, key) for key in implied | stated if key in given}
+    own |= {"fused": True} if fused else {}
     block = OptimizerBlock(name, clean, options, own, fused=fused)
     if not algorithm.fallback:
         return block

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import compress, repeat
 from operator import is_not
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
@@ -13,12 +13,14 @@ from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, Path, choices
 from downslope.ir.tracing import Values
+from downslope.transforms.decay import DecayMode
 from downslope.validation import validate, with_floats
 
 Group = dict[str, Any]
 State = dict[Tensor, dict[str, Any]]
 Place = tuple[int, int]
 """A group's number, and a position in its `params`."""
+_DECAY_MODES: tuple[Any, ...] = (None, *get_args(DecayMode))
 _MISSING = object()
 _FLAGS = {type(None), bool, str}
 _IMMUTABLE = {*_FLAGS, object, int, float}
@@ -62,6 +64,9 @@ class GroupConfig:
         self.options, self._seen, algorithm = options, seen, self.algorithm
         self.initial_state = algorithm.init_group_state(options)
         self.decay = algorithm.decay_mode(options) if vars(options).get("weight_decay") else None
+        if self.decay not in _DECAY_MODES:
+            modes = ", ".join(_DECAY_MODES[1:])
+            raise TypeError(f"{algorithm.name}'s decay_mode gave {self.decay!r}; expected {modes}")
         self.kernel_key = self.decay, self._flags
         """Groups that agree in this differ only in the numbers that kernels take as arguments."""
 

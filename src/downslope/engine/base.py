@@ -15,6 +15,8 @@ from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
 from downslope.schedules.scheduler import Scheduler
 
+Closure = Callable[[], Any]
+
 
 class Engine(ABC):
     """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs.
@@ -99,14 +101,9 @@ class Engine(ABC):
 
     @abstractmethod
     def step(
-        self,
-        groups: Sequence[Group],
-        state: State,
-        closure: Callable[[], Any] | None,
-        loss_scale: Any = None,
-        found_inf: Any = None,
+        self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]
     ) -> Any:
-        """Take a whole step, and return what `closure` does. The last two are GradScaler's."""
+        """Take a whole step, and return what `closure` does. `amp` is what GradScaler has set."""
 
     @abstractmethod
     def allocate(self, groups: Sequence[Group], state: State) -> None:

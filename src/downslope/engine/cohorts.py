@@ -1,4 +1,4 @@
-"""Asks the algorithm for its stages, once for each group and step count in a batch."""
+"""Asks the algorithm for its stages, for each group, step count and, if it asks, shape."""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter, itemgetter
@@ -32,6 +32,8 @@ class PassKey(NamedTuple):
 class Cohort:
     """The `Step` that an algorithm sees: parameters that it could not tell apart."""
 
+    read_shape = False
+
     def __init__(self, batch: Batch, member: int, config: GroupConfig, group_state: Any) -> None:
         self._batch, self._member, self.config = batch, member, config
         self.options, self.group = config.options, group_state
@@ -50,6 +52,7 @@ class Cohort:
 
     @property
     def shape(self) -> Shape:
+        self.read_shape = True
         shape: Shape = self._batch.bucket.forms[self._member].layout.whole_shape
         return shape
 
@@ -131,12 +134,15 @@ def cohorts_of(
     configs: Sequence[GroupConfig],
     group_states: Sequence[dict[str, Any]],
     stages: Sequence[Stage] | None = None,
+    *,
+    by_shape: bool = False,
 ) -> Iterator[Cohorts]:
     """The batch in one piece, unless its cohorts need other kernels. `stages` replace their own."""
     algorithm, groups = batch.kind.algorithm, batch.bucket.groups
     columns: list[list[Any]] = [groups] * (not batch.bucket.one_group)
     columns += [batch.counts] * (not batch.one_count)
     columns += [batch.values(key).tolist() for key in algorithm.scalars]
+    columns += [[form.shape for form in batch.bucket.forms]] if by_shape else []
     if batch.new:
         columns.append(
             [batch.new.get(at, _NOTHING) if n else _NOTHING for at, n in enumerate(batch.counts)]
@@ -147,6 +153,9 @@ def cohorts_of(
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
         cohort = Cohort(batch, member, configs[groups[member]], group_states[groups[member]])
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
+        if cohort.read_shape and not (by_shape or algorithm.scratch):
+            yield from cohorts_of(batch, configs, group_states, by_shape=True)
+            return
         alike.setdefault(cohort.take_stages(its_stages), {})[key] = cohort
     for signature, cohorts in alike.items():
         numbers, part, its_keys = dict(zip(cohorts, range(len(cohorts)), strict=True)), batch, keys

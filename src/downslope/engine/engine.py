@@ -1,7 +1,7 @@
 """The engine of every algorithm that is written as rules."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -15,7 +15,7 @@ from downslope.backends.fingerprints import Inspector, fastest_inspector
 from downslope.config.groups import Group, GroupConfig, State, identity, members
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
-from downslope.engine.base import Engine
+from downslope.engine.base import Closure, Engine
 from downslope.engine.guards import Guards
 from downslope.engine.kernels import Compiler
 from downslope.engine.outcome import Outcome
@@ -85,19 +85,13 @@ class KernelEngine(Engine):
         return Step(self, guards, self._compiler, groups, configs, state, next_rates, loss_scale)
 
     def step(
-        self,
-        groups: Sequence[Group],
-        state: State,
-        closure: Callable[[], Any] | None,
-        loss_scale: Any = None,
-        found_inf: Any = None,
+        self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]
     ) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if found_inf is not None:
-            loss_scale, found_inf = transfers.fetch([loss_scale, found_inf])
+        loss_scale, found_inf = amp if amp[1] is None else transfers.fetch(amp)
         if found_inf:
             self.outcome = Outcome(skipped=True)
         else:

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from downslope.algorithms.base import ColumnPass, Factor, GlobalReduce, RowPass, TorchStage, Update
+from downslope.algorithms.base import (
+    Algorithm,
+    ColumnPass,
+    Factor,
+    GlobalReduce,
+    RowPass,
+    TorchStage,
+    Update,
+)
 from downslope.backends.launch import Kernel
 from downslope.backends.selection import Backends
 from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.ir.graph import Level, Program
-from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, Values, trace
+from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, trace
 from downslope.state.codecs import base
 from downslope.state.codecs.half import float_codec
 from downslope.state.codecs.noise import draws
@@ -75,9 +83,8 @@ def _trace(
         max((codec.resolution for _, _, codec in slots), default=0.0),
         draws,
     )
-    return trace(
-        key.rule, Values(dict.fromkeys(key.numbers), key.flags).over(config.values).flags, context
-    ), over
+    options = [flag for flag in config.values.flags if flag[0] not in key.numbers]
+    return trace(key.rule, (*options, *key.flags), context), over
 
 
 def _compile(
@@ -103,12 +110,9 @@ def _compile(
         if key.every > 1 and result.moves_weights:
             raise TypeError("a Sample cannot assign the weights")
         if given is not None:
+            known = given.union(key.numbers, first.config.values.numbers)
             for name in program.arguments:
-                if " " not in name and name not in {
-                    *key.numbers,
-                    *first.config.values.numbers,
-                    *given,
-                }:
+                if " " not in name and name not in known:  # The engine's own have spaces.
                     raise missing_value(key.rule, name)
             given.update(program.reductions)
         for name in program.sums:
@@ -119,7 +123,17 @@ def _compile(
         stages.append(
             Compiled(backends.kernel(program, batch.kind.device), program, over, key.every)
         )
-    if any(it.returned for it in traced) and not any(it.moves_weights for it in traced):
+    moves_weights = any(it.moves_weights for it in traced)
+    has_update = any(isinstance(stage, Update) for stage in first.stages)
+    declares_decay = type(algorithm).decay_mode is not Algorithm.decay_mode
+    if (
+        moves_weights
+        and declares_decay
+        and first.config.decay not in (None, "coupled")
+        and not has_update
+    ):
+        raise TypeError(f"{algorithm.name} has no Update for its {first.config.decay} decay")
+    if any(it.returned for it in traced) and not moves_weights:
         raise TypeError(f"{algorithm.name} returns an update from a Pass; make that an Update")
     return Kernels(stages, factors)
 

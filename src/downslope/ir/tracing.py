@@ -138,11 +138,6 @@ class Values(NamedTuple):
                 flags.append((name, _Numbers(len(value))))
         return cls(numbers, tuple(flags))
 
-    def over(self, base: "Values") -> "Values":
-        """These values, and those of `base` that they do not replace."""
-        kept = tuple([flag for flag in base.flags if flag[0] not in self.numbers])
-        return Values(base.numbers | self.numbers, kept + self.flags)
-
 
 _FLAG_TYPES, _NUMBER_TYPES = (bool, str, np.bool_), (float, int, np.number, np.ndarray)
 
