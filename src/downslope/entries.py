@@ -1,12 +1,15 @@
 """One parameter's entry in `optimizer.state`: its layout, checking, saving and loading."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from downslope.algorithms.base import Factor, Shape
+from downslope.algorithms.options import PLACES, WIDTHS, Options
 from downslope.config.groups import Group, GroupConfig, Place, label
 from downslope.distributed.sharding import Sharding, is_flat, local
 from downslope.distributed.state import Placed, local_layout
@@ -48,6 +51,13 @@ def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
         raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
     if is_flat(param) and (problem := check_flat(config)):
         raise StepError(f"{name} is a flat shard, but {problem}. Use FSDP2 or zero")
+    shape, algorithm = tuple(param.shape), config.algorithm
+    for key, slot in algorithm.slots(config.options, shape).items():
+        if isinstance(slot, Factor) and not (
+            algorithm.row_and_column_sums and slot == Factor.of(shape, slot.per)
+        ):
+            remedy = "make it from the parameter's own shape, and set row_and_column_sums = True"
+            raise TypeError(f"{algorithm.name}'s Factor {key!r} does not fit {name}; {remedy}")
     return local_layout(config.algorithm, config.options, param)
 
 
@@ -74,6 +84,38 @@ def conform(
         remedy = "Mend it, or call reset_state()"
         raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
     return layout, placed
+
+
+def state_needs(config: GroupConfig, shape: Shape) -> object:
+    """All that a group's options decide about the state of a parameter of this shape."""
+    algorithm, options = config.algorithm, config.options
+    storage = [getattr(options, name) for name in (*WIDTHS, *PLACES)]
+    slots = algorithm.check_shape(options, shape) or algorithm.slots(options, shape)
+    return storage, options.percentile_clipping < 100, slots
+
+
+class _Reads:
+    """Stands for options, and notes which of them are read."""
+
+    __slots__ = ("_names", "_options")
+
+    def __init__(self, options: Options, names: set[str]) -> None:
+        self._options, self._names = options, names
+
+    def __getattr__(self, name: str) -> Any:
+        fields = vars(self._options)
+        self._names.update([name] if name in fields else fields)
+        return getattr(self._options, name)
+
+
+def deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
+    """The options that `state_needs` reads. Comparing those is quicker than calling it."""
+    algorithm, names = config.algorithm, {"percentile_clipping", *WIDTHS, *PLACES}
+    reads, slots = _Reads(config.options, names), algorithm.slots(config.options, shape)
+    with suppress(TypeError):  # It may need the real thing.
+        if not algorithm.check_shape(reads, shape) and algorithm.slots(reads, shape) == slots:
+            return sorted(names)
+    return list(vars(config.options))
 
 
 class Entries:

@@ -1,7 +1,7 @@
 """The engine of LBFGS, which is torch's own optimizer working on our group and state."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -66,7 +66,7 @@ class LBFGSEngine(Engine):
 
     entries = _LBFGSEntries()
 
-    def share_with(self, process_group: Any, others: set[int]) -> None:
+    def share_with(self, process_group: Any, others: Iterable[Tensor]) -> None:
         raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
 
     def step(

@@ -194,8 +194,8 @@ class Optimizer(torch.optim.Optimizer):
         The global norm, the skip decision and Prodigy's sums then span the group. With `own`, this
         rank steps only those of the listed parameters.
         """
-        listed = {id(param) for group in self.param_groups for param in group["params"]}
-        others = set() if own is None else listed.difference(map(id, own))
+        listed = {param for group in self.param_groups for param in group["params"]}
+        others = set() if own is None else listed - set(own)
         self._engine.share_with(process_group or torch.distributed.group.WORLD, others)
 
     def train(self) -> None:
@@ -278,7 +278,7 @@ class Optimizer(torch.optim.Optimizer):
             group.update(config.initial_state)
         scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
         self.state.clear()
-        self._engine.restart({})
+        self._engine.restart([])
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
@@ -297,7 +297,6 @@ class Optimizer(torch.optim.Optimizer):
             params = (param for group in self.param_groups for param in group["params"])
             ids = dict(zip(old_ids, map(id, params), strict=True))
             self._routes = {ids[key]: route for key, route in self._routes.items() if key in ids}
-            self._engine.rename(ids)
 
 
 def _replace_groups(groups: list[dict[str, Any]], restored: list[dict[str, Any]]) -> None:

@@ -163,6 +163,11 @@ def _number_checks(model: type[Block]) -> dict[str, Callable[[Any], Any]]:
     }
 
 
+@cache
+def _field_count(model: Any) -> int:
+    return len(model.model_fields)
+
+
 def with_floats(block: B, changes: Mapping[str, Any]) -> B | None:
     """The block with other floats, or tuples of them, in place of some that it has.
 
@@ -170,10 +175,14 @@ def with_floats(block: B, changes: Mapping[str, Any]) -> B | None:
     """
     model, values = type(block), vars(block).copy()
     checks: Mapping[str, Any] = _number_checks(model)
+    if len(values) != _field_count(model):  # A cached property would go stale.
+        return None
     for name, value in changes.items():
         kind = type(value)
         is_floats = kind is float or (kind is tuple and _FLOAT.issuperset(map(type, value)))
         if not (is_floats and name in checks and type(values[name]) is kind):
+            return None
+        if kind is tuple and len(value) != len(values[name]):
             return None
         try:
             values[name] = checks[name](value)

@@ -202,3 +202,12 @@ def test_a_saved_recipe_keeps_the_fused_flag():
     recipe = ds.Recipe.load({"type": "adamw", "fused": True, "clip": {"percentile": 5}})
     optimizer = ds.build(make_params(dtype=torch.float16), recipe.to_dict())
     assert optimizer._step_supports_amp_scaling
+
+
+def test_a_parameter_that_comes_back_keeps_its_role():
+    layers = [nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 4)]
+    optimizer = ds.build(nn.ModuleList(layers), "muon")
+    for group in optimizer.param_groups:
+        group["params"] = [p for p in group["params"] if p is not layers[0].weight]
+    optimizer.add_param_group({"params": [layers[0].weight]})
+    assert optimizer.param_groups[-1]["type"] == "adamw"

@@ -215,3 +215,37 @@ def test_a_number_that_moves_out_of_range_is_refused(key, value):
     optimizer.param_groups[0][key] = value
     with pytest.raises(ds.ConfigError, match=rf"param_groups\[0\].{key}"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Prodigy"])
+def test_cycling_the_momentum_binds_nothing_again(name, bound):
+    params = make_params()
+    optimizer = getattr(ds, name)(params)
+    cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    for _ in range(4):
+        train(optimizer, params, 1)
+        cycle.step()
+    assert len(bound) == len(params)
+
+
+def test_a_batch_does_not_depend_on_how_a_shard_lies_in_memory(launches):
+    """An empty shard is contiguous where the others are not, and ranks must batch alike."""
+    params = make_params([(4, 3, 2, 2), (4, 3, 2, 2), (5, 5)])
+    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+    train(ds.AdamW(params, state_bits=16, min_quantized_size=0), params, 2)
+    assert launches == [3, 3]
+
+
+def test_a_new_parameter_inherits_nothing_from_one_that_had_its_id():
+    groups = [{"params": make_params(9 * [(3,)]), "type": name} for name in ("sgd", "adam")]
+    optimizer = ds.build(groups, "sgd")
+    del groups
+    for _ in range(5):
+        train(optimizer, params_of(optimizer), 1)
+        entries = [optimizer.state.pop(param) for param in params_of(optimizer)]
+        for group in optimizer.param_groups:
+            group["params"].clear()
+        for group in optimizer.param_groups:
+            group["params"] += make_params(9 * [(3,)])
+        optimizer.state.update(zip(params_of(optimizer), entries, strict=True))
+    assert {entry["step"].item() for entry in optimizer.state.values()} == {5}

@@ -119,7 +119,7 @@ def test_an_outside_scheduler_is_reported_and_the_passive_one_is_not():
 def test_lbfgs_follows_a_schedule():
     params = make_params()
     optimizer = ds.LBFGS(params, max_iter=1, schedule="linear", total_steps=4)
-    optimizer.step(lambda: give_gradients(params, 0) or 1.0)
+    optimizer.step(lambda: give_gradients(params, 0) and 1.0)
     assert optimizer.param_groups[0]["lr"] == 0.75
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import type_names
 from downslope.checkpoint.flat import FLAT, as_floats
@@ -28,7 +30,7 @@ class Restored(NamedTuple):
 
     groups: list[Group]
     state: State
-    made_by: dict[int, str]
+    made_by: list[tuple[Tensor, str]]
     left_out: list[str]
     """The parameters that start afresh, because the checkpoint has nothing that fits them."""
 
@@ -43,7 +45,7 @@ def restore(
             f"the optimizer has {len(groups)} parameter groups, but the checkpoint has "
             f"{len(saved_groups)}. Build the optimizer as it was built then"
         )
-    result, steps = Restored([], {}, {}, []), 0
+    result, steps = Restored([], {}, [], []), 0
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         ids = saved_ids(group, saved, f"group {at}", strict=strict)
         entries = [saved_state.get(key, {}) for key in ids]
@@ -73,7 +75,9 @@ def restore(
                 continue
             steps = max(steps, int(entry.get("step", 0)))
             if id(param) not in engine.others:
-                result.state[param], result.made_by[id(param)] = entry, config.algorithm.name
+                result.state[param] = entry
+                if isinstance(count := entry.get("step"), Tensor):
+                    result.made_by.append((count, config.algorithm.name))
     for new, saved in zip(result.groups, saved_groups, strict=True):
         engine.scheduler.resume(new, saved, steps)
     return result

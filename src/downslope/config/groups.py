@@ -20,10 +20,9 @@ Group = dict[str, Any]
 State = dict[Tensor, dict[str, Any]]
 Place = tuple[int, int]
 """A group's number, and a position in its `params`."""
-_DECAY_MODES: tuple[Any, ...] = (None, *get_args(DecayMode))
+_DECAY_MODES = get_args(DecayMode)
 _MISSING = object()
-_FLAGS = {type(None), bool, str}
-_IMMUTABLE = {*_FLAGS, object, int, float}
+_IMMUTABLE = {type(None), object, bool, int, float, str}
 
 
 def _is_immutable(value: object) -> bool:
@@ -53,21 +52,19 @@ class GroupConfig:
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
         self._keys = _keys_of(algorithm.options)
         options = validate(algorithm.options, stated, path)
-        values = vars(options).values()
-        self._flags = tuple(
-            x if type(x) in _FLAGS else (type(x) is tuple and len(x),) for x in values
-        )
+        self._flags = Values.of(vars(options)).flags
         self._take(options, self._look(group))
         self._is_frozen = not cycled and all(map(_is_immutable, self._seen))
 
     def _take(self, options: Options, seen: list[Any]) -> None:
         self.options, self._seen, algorithm = options, seen, self.algorithm
         self.initial_state = algorithm.init_group_state(options)
-        self.decay = algorithm.decay_mode(options) if vars(options).get("weight_decay") else None
-        if self.decay not in _DECAY_MODES:
-            modes = ", ".join(_DECAY_MODES[1:])
-            raise TypeError(f"{algorithm.name}'s decay_mode gave {self.decay!r}; expected {modes}")
-        self.kernel_key = self.decay, self._flags
+        self.decays = bool(vars(options).get("weight_decay"))
+        self.decay_mode = mode = algorithm.decay_mode(options)
+        if mode not in _DECAY_MODES:
+            modes = ", ".join(_DECAY_MODES)
+            raise TypeError(f"{algorithm.name}'s decay_mode gave {mode!r}; expected {modes}")
+        self.kernel_key = self.decays, mode, self._flags
         """Groups that agree in this differ only in the numbers that kernels take as arguments."""
 
     def _look(self, group: Mapping[str, Any]) -> list[Any]:

@@ -3,7 +3,8 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -62,20 +63,18 @@ class Router:
         return self.__dict__ | {"_known": {}}
 
     def _inspect(self, model: nn.Module | None) -> None:
-        if model is not None:
-            found = inspect_model(model).items()
-            self._known |= {id(param): (weakref.ref(model), info) for param, info in found}
+        if model is None:
+            return
+        for param, info in inspect_model(model).items():
+            path = info.names[0].split(".")[:-1]
+            owner = reduce(lambda module, name: cast(nn.Module, module._modules[name]), path, model)
+            self._known[id(param)] = weakref.ref(owner), info
 
     def _info(self, param: Tensor) -> ParamInfo | None:
-        """What its model said of a parameter, if that still has it. Ids are used again."""
-        reference, info = self._known.get(id(param), (None, None))
-        if reference is None or info is None or (owner := reference()) is None:
-            return None
-        *path, name = info.names[0].split(".")
-        for step in path:
-            if (owner := owner._modules.get(step)) is None:
-                return None
-        return info if owner._parameters.get(name) is param else None
+        """What is known of a parameter, if its module still has it. Ids are used again."""
+        reference, info = self._known.get(id(param), (lambda: None, None))
+        owner, name = reference(), info.names[0].rpartition(".")[2] if info else ""
+        return info if owner is not None and owner._parameters.get(name) is param else None
 
     def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""

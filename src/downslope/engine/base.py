@@ -1,10 +1,12 @@
 """What an optimizer keeps between steps, beside its groups and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from downslope.backends import transfers
 from downslope.backends.selection import Backends
@@ -19,11 +21,7 @@ Closure = Callable[[], Any]
 
 
 class Engine(ABC):
-    """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs.
-
-    It knows parameters by their `id`. A reference would keep them alive, and a weak one would
-    make torch refuse to swap them.
-    """
+    """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs."""
 
     entries: ClassVar[Entries] = Entries()
 
@@ -34,26 +32,25 @@ class Engine(ABC):
         """Whether some groups have betas and others have not."""
         self.partition: Any = None
         """The process group whose ranks each step weights of their own, if there is one."""
-        self.others: set[int] = set()
-        """The listed parameters that other ranks of the partition step."""
+        self.others: dict[int, Tensor] = {}
+        """The listed parameters that other ranks of the partition step, by their `id`."""
         self._configs: list[GroupConfig] = []
         self._in_flight: dict[torch.device, Any] = {}
-        self.restart({})
+        self.restart([])
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_configs": [], "_in_flight": {}}
+        return vars(self) | {"_configs": [], "_in_flight": {}, "made_by": [*self.made_by.items()]}
 
-    def restart(self, made_by: dict[int, str]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, made_by=WeakIdKeyDictionary(state["made_by"]))
+        self.others = {id(param): param for param in self.others.values()}
+
+    def restart(self, made_by: list[tuple[Tensor, str]]) -> None:
         """Forget the old state, all of which has been replaced."""
-        self.made_by = made_by
-        """The algorithm that each parameter's state belongs to."""
+        self.made_by: Any = WeakIdKeyDictionary(made_by)
+        """The algorithm that made each entry of the state, by the entry's `step` tensor."""
         self.outcome, self.rates, self.skips = Outcome(), tuple[float, ...](), 0
         self.partially_updated = False
-
-    def rename(self, ids: Mapping[int, int]) -> None:
-        """Give parameters their ids in a copy of the optimizer, and forget any that `ids` lacks."""
-        self.made_by = {ids[key]: name for key, name in self.made_by.items() if key in ids}
-        self.others = {ids[key] for key in self.others if key in ids}
 
     def wait_for_pages(self) -> None:
         """Wait until the devices have written paged state back, so that the host may use it."""
@@ -84,7 +81,10 @@ class Engine(ABC):
         """Refuse state that another algorithm made."""
         names = [config.algorithm.name for config in self.configs(groups)]
         for at, position, param in members(groups):
-            if (maker := self.made_by.get(id(param), names[at])) != names[at] and state.get(param):
+            if (
+                isinstance(step := state.get(param, {}).get("step"), Tensor)
+                and (maker := self.made_by.get(step, names[at])) != names[at]
+            ):
                 raise ConfigError.at(
                     ("param_groups", at, "type"),
                     f"is {names[at]!r}, but the state of {label(groups, at, position)} belongs to "
@@ -95,9 +95,9 @@ class Engine(ABC):
         """What `explain()` says below its table."""
         return []
 
-    def share_with(self, process_group: Any, others: set[int]) -> None:
+    def share_with(self, process_group: Any, others: Iterable[Tensor]) -> None:
         """Leave `others` to the other ranks of a partition."""
-        self.partition, self.others = process_group, others
+        self.partition, self.others = process_group, {id(param): param for param in others}
 
     @abstractmethod
     def step(

@@ -42,7 +42,7 @@ class Batch:
         """The keys that a parameter's state has only just got."""
         self.indexed: frozenset[str] = frozenset()
         """The buffers of which the kernel itself picks the rows that sparse gradients name."""
-        self._homes: dict[str, Sequence[Tensor]] = {}
+        self._homes: dict[str, Sequence[Any]] = {}
 
     def __len__(self) -> int:
         return len(self.bucket.indices)
@@ -83,7 +83,7 @@ class Batch:
     def staged(self, backends: Backends, *, clips: bool = False) -> list["Batch"]:
         """This batch made fit for kernels: one of dense gradients, and one of sparse ones."""
         odd = self.odd_gradients
-        if not (odd or self.kind.is_staged):
+        if not (odd or self.bucket.staged):
             return [self]
         sparse = {at: grad for at, grad in odd.items() if isinstance(grad, SparseRows)}
         dense = [at for at in range(len(self)) if at not in sparse] if sparse else range(len(self))
@@ -98,16 +98,13 @@ class Batch:
         return batches
 
     def _stage_dense(self, odd_gradients: dict[int, Any]) -> None:
-        if self.kind.is_staged:
-            homes = self._homes["p"] = self.columns["p"].tensors
-            keeps_order = not self.bucket.form.layout.ordered
-            orders = (torch.contiguous_format, torch.preserve_format)
-            self.columns["p"] = Column.of(
-                [
-                    torch.empty_like(p, memory_format=orders[keeps_order and is_dense(p)])
-                    for p in homes
-                ]
-            )
+        if self.bucket.staged:
+            weights, homes = list(self.columns["p"].tensors), list[Any]([None] * len(self))
+            for at in self.bucket.staged:
+                home = homes[at] = weights[at]
+                keeps_order = is_dense(home) and not self.bucket.form.layout.ordered
+                weights[at] = torch.empty_like(home) if keeps_order else home.new_empty(home.shape)
+            self._homes["p"], self.columns["p"] = homes, Column.of(weights)
             self.stage_in()
         if odd_gradients:
             grads, addresses = list(self.columns["g"].tensors), self.columns["g"].addresses.copy()
@@ -122,7 +119,7 @@ class Batch:
         codecs = kind.format.weight, *(codec for _, _, codec in kind.format.slots)
         indexes_rows = (
             on_cpu_kernels
-            and not (kind.is_staged or self.bucket.form.layout.ordered)
+            and not (self.bucket.staged or self.bucket.form.layout.ordered)
             and all(isinstance(codec, Plain) for codec in codecs)
             and all(map(Tensor.is_contiguous, self.columns["p"].tensors))
         )
@@ -149,6 +146,7 @@ class Batch:
             (home, self.columns[name].tensors[at], rows and rows.tensors[at].to(home.device))
             for name, homes in self._homes.items()
             for at, home in enumerate(homes)
+            if home is not None
         ]
 
     def stage_in(self) -> None:

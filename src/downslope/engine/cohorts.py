@@ -1,13 +1,16 @@
 """Asks the algorithm for its stages, for each group, step count and, if it asks, shape."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from downslope.algorithms.base import Pass, Sample, Shape, Stage, TorchStage
+from downslope.algorithms.base import GlobalReduce, Pass, Sample, Shape, Stage, TorchStage
+from downslope.backends import transfers
 from downslope.config.groups import GroupConfig
 from downslope.engine.batch import Batch
 from downslope.ir.tracing import Flags, Rule, Values
@@ -25,14 +28,16 @@ class PassKey(NamedTuple):
     every: int
     flags: Flags
     numbers: tuple[str, ...]
-    keeps_decay: bool
-    """False if the pass sets `weight_decay` to 0."""
+    decays: bool | None
+    """Whether the pass's own `weight_decay` is above 0, if it has one."""
 
 
 class Cohort:
     """The `Step` that an algorithm sees: parameters that it could not tell apart."""
 
     read_shape = False
+    job: Any = None
+    """A weak proxy of the job that runs it, once there is one."""
 
     def __init__(self, batch: Batch, member: int, config: GroupConfig, group_state: Any) -> None:
         self._batch, self._member, self.config = batch, member, config
@@ -59,42 +64,47 @@ class Cohort:
     def is_new(self, slot: str) -> bool:
         return self.t == 1 or slot in self._batch.new.get(self._member, _NOTHING)
 
-    def _later(self, *_: object) -> Any:
-        raise TypeError("only the function of a TorchStage can reach scratch buffers and arrays")
+    def read(self, slot: str) -> Tensor:
+        if self.job is not None:
+            return self.job.read(slot)  # type: ignore[no-any-return]
+        batch, bucket = self._batch, self._batch.bucket
+        keys = list(
+            zip(bucket.groups, batch.counts, (it.shape for it in bucket.forms), strict=True)
+        )
+        pairs = zip(batch.columns[slot].tensors, keys, strict=True)
+        return transfers.stack(
+            [x for x, key in pairs if key == keys[self._member]], batch.kind.device
+        )
 
-    scratch = read = write = _later
+    def scratch(self, name: str) -> Any:
+        return self.job.scratch(name)
 
-    def take_stages(self, stages: Sequence[Stage]) -> tuple[Any, ...]:
-        """Note the stages. Cohorts can share their launches if this returns the same for them.
+    def write(self, slot: str, stacked: Tensor) -> None:
+        self.job.write(slot, stacked)
 
-        For a pass, that is the fields of a `PassKey`.
-        """
-        self.stages, signature = stages, list[Any]()
-        for stage in stages:
+    def take_stages(self, stages: Iterable[Stage]) -> tuple[Any, ...]:
+        """Note the stages. Cohorts can share their launches if this returns the same for them."""
+        self.stages, signature = list(stages), list[Any]()
+        for stage in self.stages:
             every, inner = (stage.every, stage.inner) if type(stage) is Sample else (1, stage)
-            if isinstance(inner, Pass):
+            numbers: dict[str, Any] = {}
+            if isinstance(inner, Pass):  # These are the fields of a PassKey.
                 numbers, flags = inner.values, _NO_FLAGS
                 if self.values or not _FLOAT.issuperset(map(type, numbers.values())):
                     numbers, flags = Values.of(numbers | self.values)
-                keeps_decay = "weight_decay" not in numbers or bool(np.any(numbers["weight_decay"]))
-                signature.append(
-                    (type(inner), inner.rule, every, flags, tuple(numbers), keeps_decay)
+                decays = (
+                    bool(np.any(numbers["weight_decay"])) if "weight_decay" in numbers else None
                 )
+                signature.append((type(inner), inner.rule, every, flags, tuple(numbers), decays))
             elif isinstance(inner, TorchStage):
-                numbers = {}
-                signature.append(
-                    _Call(inner, self.group_number if inner.same_at_every_step else self)
-                )
+                serves = self.group_number if inner.same_at_every_step else self
+                signature.append((TorchStage, tuple(inner.gives), inner.function, serves))
+            elif isinstance(inner, GlobalReduce):
+                signature.append((GlobalReduce, inner.gives, inner.function))
             else:
-                numbers = {}
-                signature.append(inner)
+                raise TypeError(f"{inner!r} is no stage; put a rule in an Update or a Pass")
             self.numbers.append(numbers)
         return tuple(signature)
-
-
-class _Call(NamedTuple):
-    stage: TorchStage
-    serves: object
 
 
 class Cohorts(NamedTuple):
@@ -122,11 +132,21 @@ class Cohorts(NamedTuple):
         values = map(attrgetter(f"options.{option}"), self.each)
         return self.per_member(list(map(itemgetter(int(index)), values) if index else values))
 
-    def members(self) -> list[Any]:
-        """For each cohort, the index that picks its parameters."""
+    def split(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each cohort's share of values that have an array over the batch."""
         if self.of_member is None:
-            return [slice(None)]
-        return [np.flatnonzero(self.of_member == at) for at in range(len(self.each))]
+            return [values]
+        masks = (self.of_member == at for at in range(len(self.each)))
+        return [{k: x[m] if type(x) is np.ndarray else x for k, x in values.items()} for m in masks]
+
+    def join(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """The reverse of `split`, for the numbers that kernels can take."""
+        values = defaultdict[str, Any](lambda: np.zeros(len(self.batch)))
+        for at, part in enumerate(parts if self.of_member is not None else ()):
+            for name, value in part.items():
+                if isinstance(value, float | int | np.number | np.ndarray | Tensor):
+                    values[name][self.of_member == at] = value
+        return values
 
 
 def cohorts_of(
@@ -153,10 +173,11 @@ def cohorts_of(
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
         cohort = Cohort(batch, member, configs[groups[member]], group_states[groups[member]])
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
+        signature = cohort.take_stages(its_stages)
         if cohort.read_shape and not (by_shape or algorithm.scratch):
             yield from cohorts_of(batch, configs, group_states, by_shape=True)
             return
-        alike.setdefault(cohort.take_stages(its_stages), {})[key] = cohort
+        alike.setdefault(signature, {})[key] = cohort
     for signature, cohorts in alike.items():
         numbers, part, its_keys = dict(zip(cohorts, range(len(cohorts)), strict=True)), batch, keys
         if len(alike) > 1:

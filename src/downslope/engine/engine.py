@@ -1,7 +1,7 @@
 """The engine of every algorithm that is written as rules."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -52,7 +52,7 @@ class KernelEngine(Engine):
             return Inspector("backend='torch' compiles nothing")
         return fastest_inspector()
 
-    def share_with(self, process_group: Any, others: set[int]) -> None:
+    def share_with(self, process_group: Any, others: Iterable[Tensor]) -> None:
         super().share_with(process_group, others)
         self._listing = ()
 
@@ -67,7 +67,7 @@ class KernelEngine(Engine):
         if listing != self._listing:
             self.check_types(groups, state)
             places = {id(param): (at, position) for at, position, param in members(groups)}
-            self.rename({key: key for key in places})
+            self.others = {key: param for key, param in self.others.items() if key in places}
             self._guards.set_places({k: x for k, x in places.items() if k not in self.others})
             self._listing = listing
         return self._guards

@@ -27,7 +27,7 @@ from downslope.engine.table import KIND, UNBOUND, BindingTable
 from downslope.entries import conform
 from downslope.errors import StepError
 from downslope.state.conform import EXACT_COUNT
-from downslope.state.tensors import is_in_order_of
+from downslope.state.tensors import is_dense, is_in_order_of, is_lazy
 
 _NO_ENTRY: dict[str, Any] = {}
 _NO_GRAD = None, None, False
@@ -179,7 +179,7 @@ class Guards:
             for at in np.flatnonzero(digests != bucket.grad_digests).tolist():
                 grad, dtype, is_direct = subset.gradient(bucket.indices.item(at), bucket.place(at))
                 batch.odd_gradients[at] = grad
-                if dtype != kind.grad_dtype or (is_direct and not kind.is_staged):
+                if dtype != kind.grad_dtype or (is_direct and at not in bucket.staged):
                     members.append(at)
         return members
 
@@ -205,9 +205,13 @@ class Guards:
         if form is None or not form.suits(config):
             number = self._kinds.setdefault(kind, len(self._kinds))
             form = self._forms[key] = Form(kind, number, layout, tuple(param.shape), config)
-        digest = prints.item(-1, DIGEST) if is_direct and not kind.is_staged else -1
+        weight = local(param)
+        staged = is_lazy(weight) or not (
+            weight.is_contiguous() if layout.ordered else is_dense(weight)
+        )
+        digest = prints.item(-1, DIGEST) if is_direct and not staged else -1
         start = first_index(param, layout.whole_shape)
-        self._table.bind(row, form, tuple(placed.state), prints[:-1], digest, start)
+        self._table.bind(row, form, tuple(placed.state), prints[:-1], digest, start, staged)
         if index in subset.fresh:
             placed.new |= subset.fresh[index].new
         subset.fresh[index], subset.entries[index], subset.places[index] = (

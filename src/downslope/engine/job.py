@@ -1,5 +1,6 @@
 """One batch's share of a step: prepared in full first, then run stage by stage."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,8 +37,11 @@ class Job:
             kind.device,
             self.batch.bucket.form.layout,
         )
+        for cohort in cohorts.each:  # A stage's closure may hold its cohort, and so the gradients.
+            cohort.stages = ()
         self.sharding = kind.sharding if kind.sharding and kind.sharding.cuts else None
-        self.values = dict(first.values) if cohorts.of_member is None else {}
+        self.values = first.values if cohorts.of_member is None else {}
+        first.job = weakref.proxy(self)
         self.columns = dict(self.batch.columns)
         self.clipped_values: list[Any] = []
         """For each pass: whether it clipped a gradient value."""

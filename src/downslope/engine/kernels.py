@@ -70,14 +70,16 @@ def _trace(
         sums = {"matrix_sum": Level.ROW}
     config, returns_update = cohorts.each[0].config, issubclass(key.type, Update)
     maximize = [Maximize()] * config.options.maximize
-    decays = config.decay and key.keeps_decay and (returns_update or config.decay == "coupled")
-    decay = [WeightDecay(config.decay)] if config.decay and decays else []
+    decays = config.decays if key.decays is None else key.decays
+    decay = [WeightDecay(config.decay_mode)] * (
+        decays and (returns_update or config.decay_mode == "coupled")
+    )
     context = Context(
         base.FLOAT_NAMES[kind.format.compute],
         float_codec(kind.grad_dtype) if kind.grad_dtype and over == "element" else None,
         tuple(buffers.items()),
-        tuple(broadcast.items()),
-        tuple(sums.items()) if kind.algorithm.row_and_column_sums else (),
+        tuple(broadcast.items()) if key.every == 1 else (),
+        tuple(sums.items()) if kind.algorithm.row_and_column_sums and key.every == 1 else (),
         (*clipping, *maximize, *decay, *kind.algorithm.update_transforms),
         returns_update,
         max((codec.resolution for _, _, codec in slots), default=0.0),
@@ -116,25 +118,22 @@ def _compile(
                     raise missing_value(key.rule, name)
             given.update(program.reductions)
         for name in program.sums:
-            level = program.buffers[name].level
-            factors[name] = level.name.lower() if over == "element" else "matrix"
+            per = program.buffers[name].level.name.lower() if over == "element" else "matrix"
+            taken = "p", "g", *slots, *batch.kind.keys, *algorithm.scratch
+            if name in taken or factors.setdefault(name, per) != per:
+                raise TypeError(f"{algorithm.name} sums into {name!r}, which is taken; rename it")
         if batch.indexed:
             program = replace(program, indexed=batch.indexed.intersection(program.buffers))
         stages.append(
             Compiled(backends.kernel(program, batch.kind.device), program, over, key.every)
         )
-    moves_weights = any(it.moves_weights for it in traced)
-    has_update = any(isinstance(stage, Update) for stage in first.stages)
-    declares_decay = type(algorithm).decay_mode is not Algorithm.decay_mode
-    if (
-        moves_weights
-        and declares_decay
-        and first.config.decay not in (None, "coupled")
-        and not has_update
-    ):
-        raise TypeError(f"{algorithm.name} has no Update for its {first.config.decay} decay")
-    if any(it.returned for it in traced) and not moves_weights:
-        raise TypeError(f"{algorithm.name} returns an update from a Pass; make that an Update")
+    if not any(isinstance(stage, Update) for stage in first.stages):
+        if any(it.moves_weights for it in traced):
+            declares_mode = type(algorithm).decay_mode is not Algorithm.decay_mode
+            if declares_mode and first.config.decays and first.config.decay_mode != "coupled":
+                raise TypeError(f"{algorithm.name} has no Update for its weight decay to act on")
+        elif any(it.returned for it in traced):
+            raise TypeError(f"{algorithm.name} returns an update from a Pass; make that an Update")
     return Kernels(stages, factors)
 
 
@@ -156,7 +155,8 @@ class Compiler:
     ) -> Kernels:
         """The kernels of a step. With `eval_weights`, they leave master weights as they are."""
         batch, config = cohorts.batch, cohorts.each[0].config
-        stages = [getattr(it, "stage", it) for it in cohorts.signature]
+        # A stage's function may hold tensors, so it stays out of the key.
+        stages = [it[:2] if it[0] in (GlobalReduce, TorchStage) else it for it in cohorts.signature]
         key = batch.bucket.form, config.kernel_key, clipping, batch.indexed, eval_weights, *stages
         if (kernels := self._kept.get(key)) is None:
             if len(self._kept) >= _MOST_KEPT:

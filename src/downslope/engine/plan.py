@@ -15,6 +15,7 @@ from downslope.engine.table import (
     FIRST_INDEX,
     GRAD_DIGEST,
     GROUP,
+    IS_STAGED,
     KIND,
     SIZES,
     WHOLE_SIZES,
@@ -42,6 +43,7 @@ class Bucket:
         self.first_indices = (
             self._numbers[:, FIRST_INDEX].astype(np.int32) if self.kind.sharding else 0
         )
+        self.staged: list[int] = np.flatnonzero(self._numbers[:, IS_STAGED]).tolist()
         self.extent = self._extent(SIZES)
 
     def _extent(self, columns: slice) -> Extent:

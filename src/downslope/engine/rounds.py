@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
 from downslope.config.groups import GroupConfig
@@ -63,32 +61,18 @@ class Rounds:
         others_may = ranks.partition is not None and any(it.algorithm.joint for it in configs)
         while self._waiting or others_may:
             waiting, self._waiting = self._waiting, []
-            jobs = [job for (job, _), _ in waiting]
-            fetched = iter(transfers.fetch([x for job in jobs for x in job.values.values()]))
-            own, by_job = [], []
-            for job, (_, stage) in zip(jobs, waiting, strict=True):
-                job.values = {name: next(fetched) for name in job.values}
-                members = job.cohorts.members()
-                parts = [
-                    {k: x[at] if np.ndim(x) else x for k, x in job.values.items()} for at in members
-                ]
-                own += [
-                    (stage, it.group_number, x)
-                    for it, x in zip(job.cohorts.each, parts, strict=True)
-                ]
-                by_job.append((job, members, parts))
+            tensors = [(job.values, name) for (job, _), _ in waiting for name in job.values]
+            fetched = transfers.fetch([values[name] for values, name in tensors])
+            for (values, name), value in zip(tensors, fetched, strict=True):
+                values[name] = value
+            parts = {job: job.cohorts.split(job.values) for (job, _), _ in waiting}
+            own = [
+                (stage, cohort.group_number, values)
+                for (job, _), stage in waiting
+                for cohort, values in zip(job.cohorts.each, parts[job], strict=True)
+            ]
             if not reduce_globally(own, ranks, configs, group_states):
                 return
-            for job, members, parts in by_job:
-                job.values = (
-                    parts[0] if len(parts) == 1 else _joined(len(job.batch), members, parts)
-                )
+            for job, its_parts in parts.items():
+                job.values.update(job.cohorts.join(its_parts))
             self._advance([run for run, _ in waiting])
-
-
-def _joined(count: int, members: Sequence[Any], parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    values = {name: np.zeros(count) for part in parts for name in part}
-    for at, part in zip(members, parts, strict=True):
-        for name, value in part.items():
-            values[name][at] = value
-    return values

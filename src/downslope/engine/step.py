@@ -181,7 +181,7 @@ def commit_state(
         if (entry := state.setdefault(param, values)) is not values:
             entry.clear()
             entry.update(values)
-        engine.made_by[id(param)] = config.algorithm.name
+        engine.made_by[values["step"]] = config.algorithm.name
 
 
 def _next_group_states(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> list[Group]:

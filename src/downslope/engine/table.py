@@ -12,8 +12,8 @@ from downslope.config.groups import GroupConfig, Place
 from downslope.engine.binding import Form
 from downslope.errors import StepError
 
-KIND, GRAD_DIGEST, FIRST_INDEX, GROUP = range(4)
-SIZES, WHOLE_SIZES = slice(4, 8), slice(8, 12)
+KIND, GROUP, GRAD_DIGEST, FIRST_INDEX, IS_STAGED = range(5)
+SIZES, WHOLE_SIZES = slice(5, 9), slice(9, 13)
 UNBOUND = -1
 
 
@@ -30,8 +30,8 @@ class BindingTable:
         self._order = ids.argsort()
         self._sorted_ids = np.append(ids[self._order], ~np.uintp(0))
         self.numbers = np.full((len(ids), WHOLE_SIZES.stop), UNBOUND, np.int64)
-        """The number of its kind; the digest of a gradient that kernels can read where it lies;
-        where its shard starts; its group; and its sizes, as an `Extent` takes them."""
+        """The number of its kind; its group; the digest of a gradient that kernels can read where
+        it lies; where its shard starts; whether kernels need a copy of it; and its sizes."""
         self.fingerprints: Rows = np.zeros(
             (len(old.fingerprints) if old else 1, len(ids), VALUE), np.int64
         )
@@ -65,23 +65,15 @@ class BindingTable:
             return rows, np.arange(len(rows))
         return np.unique(rows, return_index=True)
 
-    def bind(
-        self,
-        row: int,
-        form: Form,
-        keys: tuple[str, ...],
-        prints: Rows,
-        grad_digest: int,
-        start: int,
-    ) -> None:
-        """Fill a parameter's row."""
+    def bind(self, row: int, form: Form, keys: tuple[str, ...], prints: Rows, *facts: int) -> None:
+        """Fill a parameter's row. `facts` are its columns from `GRAD_DIGEST` to `IS_STAGED`."""
         if (missing := len(prints) - len(self.fingerprints)) > 0:
             self.fingerprints = np.pad(self.fingerprints, ((0, missing), (0, 0), (0, 0)))
         self.fingerprints[:, row] = 0
         self.fingerprints[: len(prints), row] = prints[:, :VALUE]
         layouts, group = (form.layout, form.layout.of_whole or form.layout), self.places[row][0]
         sizes = (size for it in layouts for size in (*it.size, *(1, 1, *it.shape)[-2:]))
-        self.numbers[row] = form.kind_number, grad_digest, start, group, *sizes
+        self.numbers[row] = form.kind_number, group, *facts, *sizes
         self.forms[row], self.entry_keys[row], self._may_overlap = form, keys, None
         self._forms_of[group].add(form)
 
