@@ -31,7 +31,8 @@ def run_tests(session, versions):
     session.install("--upgrade", "-c", str(constraints), "-e", ".[dev]")
     session.run("uv", "pip", "freeze")
     # uv installs no bytecode, so without caching every subprocess would compile torch again.
-    session.run("pytest", "-q", "-n", "auto", *session.posargs, env={"PYTHONDONTWRITEBYTECODE": ""})
+    command = "pytest", "-q", "-n", "auto", "--dist", "loadgroup", *session.posargs
+    session.run(*command, env={"PYTHONDONTWRITEBYTECODE": ""})
 
 
 @nox.session(python=PYTHONS[0])

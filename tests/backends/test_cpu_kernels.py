@@ -92,7 +92,7 @@ def test_threads_forks_and_the_plain_pool_agree(monkeypatch):
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.apply_async(big_run).get(timeout=120) == expected
-    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_openmp", lambda *_: None)
     assert big_run() == expected
 
 

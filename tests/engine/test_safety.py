@@ -201,3 +201,18 @@ print("llvmlite" in sys.modules)
 """
     assert output_of(start_python(code, DOWNSLOPE_CACHE_DIR=tmp_path)) == "False"
     assert not list(tmp_path.iterdir())
+
+
+def test_two_threads_inspect_as_one_does():
+    torch.set_num_threads(2)
+    kinds = [
+        torch.ones(3, 4).t(),
+        torch.tensor(2.0),
+        None,
+        torch.ones(2).to_sparse(),
+        torch.ones(0),
+    ]
+    lists = [[*kinds, *map(torch.ones, range(300))][at:][:200] for at in (0, 3, 90)]
+    inspector = fingerprints.fastest_inspector()
+    for _ in range(50):
+        assert (inspector.read(lists, team=True) == inspector.read(lists)).all()

@@ -122,7 +122,7 @@ def test_apply_looks_at_its_own_parameters_only(monkeypatch):
     train(optimizer, params, 2)
     step, seen = begin(optimizer), []
     read = (inspector := optimizer._engine.inspector).read
-    monkeypatch.setattr(inspector, "read", lambda lists: seen.extend(lists) or read(lists))
+    monkeypatch.setattr(inspector, "read", lambda lists, _: seen.extend(lists) or read(lists))
     step.apply(params[7:9])
     assert list(map(len, seen)) == 5 * [2]
 

@@ -21,10 +21,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint
+from downslope.backends.cpu import threads
+from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint, Inspection
 
 ADDRESS, BYTES, DIGEST, VALUE = map(int, Fingerprint)
 Rows = NDArray[np.int64]
+_INSPECTION = ctypes.c_int64 * len(Inspection)
+_WORTH_THREADS = 256
 _DESCRIPTOR_GETTER = 54
 """`Py_tp_descr_get`, of Python's stable interface."""
 _VALUE_FORMATS = {torch.float32: "d", torch.float64: "d", torch.int64: "q"}
@@ -59,8 +62,11 @@ class Inspector:
         self.slow_because = slow_because
         """Why the native form is not in use, if it is not."""
 
-    def read(self, lists: list[list[Any]]) -> Rows:
-        """The fingerprints of the objects in some lists of one length, which is not 0."""
+    def read(self, lists: list[list[Any]], team: bool = False) -> Rows:
+        """The fingerprints of the objects in some lists of one length, which is not 0.
+
+        Set `team` if torch's threads may help, because they are about to be woken anyway.
+        """
         with torch._C.DisableTorchFunction():
             return np.array([list(map(describe, objects)) for objects in lists], np.int64)
 
@@ -111,18 +117,19 @@ class _NativeInspector(Inspector):
 
         super().__init__()
         self._api = (ctypes.c_int64 * len(API))(*map(_api().__getitem__, API))
-        self._inspect, self._count = (
-            # These hold the GIL.
-            ctypes.PYFUNCTYPE(ctypes.c_int64, *words * [ctypes.c_void_p])(
-                routines.address("inspector", name)
-            )
-            for name, words in (("inspect", 5), ("count", 4))
-        )
+        self._inspect = routines.address("inspector", "inspect")
+        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, *4 * [ctypes.c_void_p])
+        self._count = signature(routines.address("inspector", "count"))
 
-    def read(self, lists: list[list[Any]]) -> Rows:
+    def read(self, lists: list[list[Any]], team: bool = False) -> Rows:
         rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
+        # Without a thread's number, the others could not tell that they do not hold the GIL.
+        number = threads.thread_number() if team and rows.size > 4 * _WORTH_THREADS else 0
+        tables = rows.ctypes.data, ctypes.addressof(self._api)
+        call = _INSPECTION(id(lists), *rows.shape[:2], *tables, number)
         with torch._C.DisableTorchFunction():
-            if self._inspect(id(lists), *rows.shape[:2], rows.ctypes.data, self._api):
+            threads.run_with_gil(self._inspect, call, torch.get_num_threads() if number else 1)
+            if call[Inspection.OTHERS]:
                 for which, at in np.argwhere(rows[..., BYTES] == OTHER_TYPE).tolist():
                     rows[which, at] = describe(lists[which][at])
         return rows

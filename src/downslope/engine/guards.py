@@ -156,7 +156,9 @@ class Guards:
                 return None, changed
             tensors = [list(map(local, each)) for each in tensors]
         tensors += [grads] if grads else []
-        return Batch(bucket, tensors, self.inspector.read(tensors)), []
+        return Batch(
+            bucket, tensors, self.inspector.read(tensors, bucket.kind.device.type == "cpu")
+        ), []
 
     def _changed(self, batch: Batch, subset: Subset) -> list[int]:
         """The members whose tensors differ from their bindings."""

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from downslope.backends.cpu.control import I64, call_address
 from downslope.backends.cpu.instructions import emit_prefetch
-from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint
+from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint, Inspection
 from downslope.backends.cpu.words import Function, Word
 
 _MIX = 0x2545F4914F6CDD1D
@@ -22,22 +22,42 @@ def _mixed(digest: Word, *values: Word | int) -> Word:
 
 
 class _Inspector:
-    """After a backward pass every tensor is out of the cache. So each block of them goes through
-    three short loops, whose misses overlap, and not through one long one. Until the last loop, a
-    row has `tensor._cdata`, whose address the C interface takes, the storage's size, and the type.
+    """It has two halves, which two threads can run side by side.
+
+    The calling thread holds the GIL, and puts each object's `_cdata` and type into its row. The
+    other half gives the address of that word to torch's C interface. After a backward pass every
+    tensor is out of the cache, so it takes a block in short loops, whose misses overlap.
     """
 
     def __init__(self) -> None:
-        self.function = f = Function(5)
-        lists, width, count, rows, api = f.arguments
+        self.function = f = Function(1)
+        (call,), builder = f.arguments, f.builder
+        lists, width, length, rows, api, thread_number = (
+            call[at] for at in range(Inspection.FOUND)
+        )
         self._api = {name: api[at] for at, name in enumerate(API)}
-        self.others, self._dtype, self._item_size = f.variable(0), f.variable(-1), f.variable(0)
-        with f.range(0, width) as which:
-            self._objects = self._api["list_item"](lists, which)
-            with f.range(0, count, _BLOCK) as start:
-                for emit in (self._find, self._find_storage, self._describe):
-                    with f.range(start, count.min(start + _BLOCK)) as at:
-                        emit(at, rows.skip((which * count + at) * len(Fingerprint)))
+        self._others, self._dtype, self._item_size = f.variable(0), f.variable(-1), f.variable(0)
+        found, claims = (call.skip(at).pointer() for at in (Inspection.FOUND, Inspection.CLAIMS))
+        thread = f.variable(0)
+        with f.when(thread_number > 0):
+            thread.set(thread_number() & 0xFFFFFFFF)
+        with f.when(thread.equals(0)):
+            with f.range(0, width) as which:
+                objects = self._api["list_item"](lists, which)
+                with f.range(0, length, _BLOCK) as start:
+                    with f.range(start, end := length.min(start + _BLOCK)) as at:
+                        row = rows.skip((which * length + at) * len(Fingerprint))
+                        self._find(self._api["list_item"](objects, at), row)
+                    builder.store_atomic((which * length + end).value, found, "release", 8)
+            call[Inspection.OTHERS] = self._others
+        is_first = Word(builder, builder.atomic_rmw("add", claims, I64(1), "monotonic")).equals(0)
+        with f.when(is_first), f.range(0, width * length, _BLOCK) as start:
+            end = (width * length).min(start + _BLOCK)
+            with f.loop() as only_while:
+                only_while(Word(builder, builder.load_atomic(found, "acquire", 8)) < end)
+            for emit in (self._prefetch, self._find_storage, self._describe):
+                with f.range(start, end) as at:
+                    emit(rows.skip(at * len(Fingerprint)))
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         return call_address(self.function.builder, self._api[name].value, result, *arguments)
@@ -53,21 +73,22 @@ class _Inspector:
         answer = self.function.variable(0)
         return self._narrow(name, _I32, handle, answer.address()).equals(0).pick(answer, -1)
 
-    def _find(self, at: Word, row: Word) -> None:
+    def _find(self, tensor: Word, row: Word) -> None:
         f, api = self.function, self._api
-        tensor = api["list_item"](self._objects, at)
         kind = row[DIGEST] = api["type_of"](tensor)
         self._call("release", ir.VoidType(), kind.value)
         is_plain = kind.equals(api["Tensor"]) | kind.equals(api["Parameter"])
         row[ADDRESS], row[BYTES], row[VALUE] = 0, is_plain.pick(0, OTHER_TYPE), 0
-        self.others.set(self.others + is_plain.pick(0, 1))
+        self._others.set(self._others + is_plain.pick(0, 1))
         with f.when(is_plain), f.when((number := api["get"](api["cdata"], tensor, 0)) > 0):
-            cdata = row[ADDRESS] = api["as_pointer"](number)
+            row[ADDRESS] = api["as_pointer"](number)
             self._call("release", ir.VoidType(), number.value)
-            for line in range(4):
-                emit_prefetch(f.builder, cdata.value, I64(64 * line))
 
-    def _find_storage(self, at: Word, row: Word) -> None:
+    def _prefetch(self, row: Word) -> None:
+        for line in range(4):
+            emit_prefetch(self.function.builder, row[ADDRESS].value, I64(64 * line))
+
+    def _find_storage(self, row: Word) -> None:
         f = self.function
         with f.when(row[ADDRESS] > 0):
             is_strided = self._ask("layout", row).equals(self._api["strided"])
@@ -75,7 +96,7 @@ class _Inspector:
                 row[BYTES] = self._ask("storage_size", row)
             row[ADDRESS] = is_strided.pick(row[ADDRESS], 0)
 
-    def _describe(self, at: Word, row: Word) -> None:
+    def _describe(self, row: Word) -> None:
         f, api = self.function, self._api
         cdata, room, kind = f.variable(row[ADDRESS]), row[BYTES], row[DIGEST]
         row[DIGEST], handle = 0, cdata.address()
@@ -121,12 +142,8 @@ class _Inspector:
 
 
 def inspect() -> str:
-    """`(lists, their count, their length, rows, API table)` fills a row for each object in them.
-
-    It returns how many of them it has marked as of another type.
-    """
-    inspector = _Inspector()
-    return inspector.function.finish(inspector.others)
+    """All threads call it with one `Inspection`, and it fills a row for each object."""
+    return _Inspector().function.finish()
 
 
 def count() -> str:

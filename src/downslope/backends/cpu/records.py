@@ -154,6 +154,25 @@ class Fingerprint(_Fields):
     VALUE = auto()
 
 
+class Inspection(_Fields):
+    """One call of the inspector."""
+
+    LISTS = auto()
+    """A Python list of `WIDTH` lists, each of `LENGTH` objects."""
+    WIDTH = auto()
+    LENGTH = auto()
+    ROWS = auto()
+    API = auto()
+    THREAD_NUMBER = auto()
+    """As in `Spec`."""
+    FOUND = auto()
+    """The rows that the Python half is done with. This and the next two start at 0."""
+    CLAIMS = auto()
+    """How many threads have offered to take the other half."""
+    OTHERS = auto()
+    """How many objects were marked `OTHER_TYPE`."""
+
+
 OTHER_TYPE = -1
 """The `BYTES` that mark an object which is neither a Tensor nor a Parameter."""
 API = (

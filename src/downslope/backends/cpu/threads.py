@@ -13,20 +13,21 @@ from typing import Any
 import torch
 
 _KERNEL = cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
+_KERNEL_WITH_GIL = cache(ctypes.PYFUNCTYPE(None, ctypes.c_void_p))
 _FIRST_PROCESS = os.getpid()
 
 
-def _of_torch(name: str) -> Any:
+def _of_torch(name: str, library: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
     """A C function of torch or of a library that it links, or None."""
     try:
-        return getattr(ctypes.CDLL(torch._C.__file__), name)
+        return getattr(library(torch._C.__file__), name)
     except (OSError, AttributeError):
         return None
 
 
 @cache
-def _openmp() -> Any:
-    if (parallel := _of_torch("GOMP_parallel")) is None:
+def _openmp(library: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
+    if (parallel := _of_torch("GOMP_parallel", library)) is None:
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
@@ -61,3 +62,11 @@ def run(entry: int, header: int, threads: int) -> None:
             kernel(header)
         finally:
             wait(helpers)
+
+
+def run_with_gil(entry: int, header: Any, threads: int) -> None:
+    """As `run`, but the calling thread keeps the GIL. Only OpenMP's threads can help it."""
+    if threads > 1 and os.getpid() == _FIRST_PROCESS and (parallel := _openmp(ctypes.PyDLL)):
+        parallel(entry, header, threads, 0)
+    else:
+        _KERNEL_WITH_GIL(entry)(header)
