@@ -116,7 +116,8 @@ def test_the_cause_and_the_line_are_named(suffix, content, words, load):
 
 def test_the_booleans_of_yaml_1_1(load):
     recipe = load("type: adamw\namsgrad: yes\nmaximize: Off\nfused: on\ncapturable: NO")
-    assert recipe.optimizer.stated == {"type": "adamw", "amsgrad": True, "maximize": False}
+    stated = {"type": "adamw", "amsgrad": True, "maximize": False, "fused": True}
+    assert recipe.optimizer.stated == stated
     ludwig = load("trainer: {decay: yes, reduce_learning_rate_on_plateau: no}")
     assert (ludwig.schedule.decay, ludwig.schedule.plateau) == ("exponential", None)
     scheduler = "{type: StepLR, step_size: 1, options: {lr_strategy: no}}"
