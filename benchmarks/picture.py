@@ -15,7 +15,7 @@ SHOWN = {
     ("lion", "lion-pytorch"): "Lion / lion-pytorch",
     ("prodigy", "prodigyopt"): "Prodigy / prodigyopt",
     ("schedule_free_adamw", "schedulefree"): "schedule-free / schedulefree",
-    ("muon", "torch"): "Muon / torch",
+    ("adafactor", "transformers"): "Adafactor / transformers",
 }
 WORKLOADS = {"gpt": ("34M-weight transformer", "#0072b2"), "lora": ("400 LoRA matrices", "#e69f00")}
 
