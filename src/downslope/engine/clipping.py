@@ -77,10 +77,13 @@ class Clipper:
         return norms if self._unscale == 1 else [it * self._unscale for it in norms]
 
     def measure(self, batches: Sequence[Batch]) -> None:
-        """Add gradients to those that the total norm will span."""
+        """Add gradients to those that the total norm will span, ahead of `scalings`."""
+        self._add(batches)
+        self._measured_ahead = True
+
+    def _add(self, batches: Sequence[Batch]) -> None:
         if self.total is not None:
             raise StepError("the gradient norm is already in use; measure all gradients first")
-        self._measured_ahead = True
         if self.measures:
             self._norms += self._norms_of(batches, self._clip.norm_type)
             self._buckets += [batch.bucket for batch in batches]
@@ -119,8 +122,7 @@ class Clipper:
         lengths: list[Any] = [None] * len(batches)
         if self.measures:
             if is_all := not self._measured_ahead:
-                self.measure(batches)
-                self._measured_ahead = False
+                self._add(batches)
             by_tensor = self._has_percentile or clip.tensor_norm is not None
             reuses = is_all and clip.norm_type == 2
             own = self._norms_of(batches, 2) if by_tensor and not reuses else []

@@ -114,9 +114,9 @@ class KernelEngine(Engine):
                 self.allocate(groups, state, having_grads=True)
                 return
             step = self.begin(groups, state, loss_scale)
-            jobs = step.prepare(params, grads)
+            prepared = step.prepare(params, grads)
             with Uninterrupted():
-                step.write(jobs)
+                step.write(prepared)
                 step.end()
 
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
@@ -150,6 +150,5 @@ class KernelEngine(Engine):
 
     def notes(self) -> list[str]:
         reason = self.inspector.slow_because
-        return [f"The checks before each step run in Python, which is slow: {reason}."] * bool(
-            reason
-        )
+        note = f"The checks before each step run in Python, which is slow: {reason}."
+        return [note] if reason else []

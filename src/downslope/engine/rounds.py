@@ -25,7 +25,7 @@ class Rounds:
     def take_finished(self) -> list[Job]:
         """The jobs that have come to their end since the last call."""
         finished, self._finished = self._finished, []
-        for job in finished if self._wholes else ():
+        for job in finished:
             self._wholes.pop(job, None)
         return finished
 
