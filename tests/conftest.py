@@ -1,5 +1,6 @@
 """Shared set-up: a kernel cache of the project's own, and seeded property tests."""
 
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -19,12 +20,20 @@ with suppress(ImportError):  # The GPU tests do without it.
     )
     settings.load_profile("quick")
 pytest.register_assert_rewrite("support")
+gc.set_threshold(50_000)  # Imports make millions of objects, and hardly any garbage.
+
+
+def pytest_collection_finish():
+    """The modules and the tests stay until the end, so the collector need not walk them again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _same_start():
     """The tests run side by side, so those that need several threads ask for them."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # For an absent GPU, torch.manual_seed formats a stack.
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)
     torch.set_num_threads(1)
 
 

@@ -1,6 +1,7 @@
 """Starts real processes over gloo on loopback, and gives them a model to shard."""
 
 import datetime
+import gc
 import os
 import sys
 import tempfile
@@ -14,13 +15,43 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
 
+from downslope.backends.cpu import machine
 from downslope.distributed.sharding import Sharding, whole
 
 ON_ONE_WORKER = pytest.mark.xdist_group("ranks")
 """With `--dist loadgroup`, keeps each of pytest's workers from starting ranks of its own."""
+_PRELOAD = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+]
 
 
-def _serve(rank, world_size, path, pipe):
+def _context():
+    """Where forking is safe, one server imports torch for all ranks."""
+    if sys.platform != "linux":
+        return mp.get_context("spawn")
+    context = mp.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOAD)
+    return context
+
+
+def _compile_in_turn(lock):
+    """All ranks want the same kernel at once. So one compiles it, and the rest find it on disk."""
+    entry_point = machine.entry_point
+
+    def in_turn(*args):
+        with lock:
+            return entry_point(*args)
+
+    machine.entry_point = in_turn
+
+
+def _serve(rank, world_size, path, pipe, lock):
+    gc.freeze()
+    _compile_in_turn(lock)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
     store, limit = dist.FileStore(path, world_size), datetime.timedelta(seconds=120)
@@ -49,11 +80,12 @@ class Ranks:
         self._stop()
 
     def _start(self):
-        context = mp.get_context("spawn")
+        context = _context()
+        self._lock = context.Lock()
         store = os.path.join(tempfile.mkdtemp(dir=self._folder), "store")
         for rank in range(self._world_size):
             ours, theirs = context.Pipe()
-            args = rank, self._world_size, store, theirs
+            args = rank, self._world_size, store, theirs, self._lock
             self._processes[ours] = context.Process(target=_serve, args=args, daemon=True)
             self._processes[ours].start()
             theirs.close()
