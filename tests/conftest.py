@@ -3,6 +3,7 @@
 import gc
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ os.environ["DOWNSLOPE_CACHE_DIR"] = str(Path(__file__).parent.parent / ".test_ca
 os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for kernels there.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ImportError):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # It would check each integer operation for overflow, and then drop the result.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 with suppress(ImportError):  # The GPU tests do without it.
     from hypothesis import settings
 
