@@ -1,4 +1,4 @@
-"""Weights and state against independent references, over 100 steps."""
+"""Weights and state against independent references."""
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ from support.helpers import KERNEL_TYPES, clones, give_gradients, make_params, t
 from support.references import REFERENCES, reference
 
 NAMES = [name for name in KERNEL_TYPES if name in REFERENCES]
-RECIPES = [
-    *(pytest.param({"type": name}, id=name) for name in NAMES),
+DEFAULTS = [pytest.param({"type": name}, id=name) for name in NAMES]
+VARIANTS = [
     *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
     pytest.param({"type": "prodigy", "betas": (0.0, 0.99)}, id="prodigy-no-momentum"),
     pytest.param({"type": "lars", "max_unorm": 0.1, "nesterov": True}, id="lars-capped-nesterov"),
@@ -57,18 +57,33 @@ def test_an_algorithm_has_a_reference(name):
     assert name in REFERENCES, f"add an independent {name} to tests/support/references.py"
 
 
-@pytest.mark.usefixtures("_float64")
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_float64(recipe, backend):
+def assert_follows_the_reference(recipe, backend, steps):
     ours, theirs = (make_params(shapes_for(recipe["type"]), torch.float64) for _ in "ab")
     optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
-    train(optimizer, ours, 100)
-    train(other, theirs, 100)
+    train(optimizer, ours, steps)
+    train(other, theirs, steps)
     assert_same_state(optimizer, other, 1e-8)
     for key in {"d", "d_max", "d_numerator", "k", "weight_sum", "lr_max"} & set(
         other.param_groups[0]
     ):
         assert optimizer.param_groups[0][key] == pytest.approx(other.param_groups[0][key], 1e-8)
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("recipe", DEFAULTS)
+def test_float64(recipe, backend):
+    assert_follows_the_reference(recipe, backend, 100)
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("recipe", VARIANTS)
+@pytest.mark.parametrize(
+    ("backend", "steps"),
+    [("cpu", 100), ("torch", 12), pytest.param("torch", 100, marks=pytest.mark.full)],
+)
+def test_float64_with_other_options(recipe, backend, steps):
+    """Both back ends run the same programs, so one long run shows what the later steps do."""
+    assert_follows_the_reference(recipe, backend, steps)
 
 
 @pytest.mark.parametrize("name", NAMES)
