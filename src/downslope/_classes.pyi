@@ -46,7 +46,7 @@ class SharedWithoutForeach(TypedDict, total=False):
     clip: Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
-    state_bits: Literal[8, 16, 32]
+    state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
     paged: bool
@@ -67,7 +67,7 @@ class Shared(TypedDict, total=False):
     clip: Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
-    state_bits: Literal[8, 16, 32]
+    state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
     paged: bool
@@ -95,7 +95,7 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     groups: Sequence[Mapping[str, Any]] | None
     clip: Mapping[str, float | None] | None
     percentile_clipping: int
-    state_bits: Literal[8, 16, 32]
+    state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
     paged: bool

@@ -6,6 +6,7 @@ The second one also forgets its bindings before each step, so nothing in it can 
 import copy
 import math
 import pickle
+import re
 import warnings
 from contextlib import suppress
 
@@ -36,7 +37,7 @@ GROUP = st.tuples(
     one_of(KERNEL_TYPES),
     st.lists(one_of([*MATRICES, (), (1,), (47,), (2, 33_000)]), min_size=1, max_size=3),
     one_of(DTYPES),
-    one_of([32, 16, 8]),
+    one_of([32, 16, 8, 4]),
 )
 CLIPS = [{}, {"global_norm": 3.0}, {"tensor_norm": 2.0, "value": 0.5}, {"percentile": 50}]
 OPTIONS = {
@@ -47,7 +48,7 @@ OPTIONS = {
     "amsgrad": [False, True],
     "maximize": [False, True],
     "slice_p": [1, 3],
-    "state_bits": [32, 16, 8],
+    "state_bits": [32, 16, 8, 4],
     "min_quantized_size": [0, 200],
     "rounding": ROUNDINGS,
     "paged": [False, True],
@@ -240,7 +241,8 @@ class RandomEdits(RuleBasedStateMachine):
             if key and kind == "slot":
                 values = drawn(world.param(at).shape, which).abs()
                 with suppress(*REFUSALS):
-                    world.optimizer.write_slot(world.param(at), key.removesuffix("_codes"), values)
+                    slot = re.sub("_(codes|levels|ratios|steps)$", "", key)
+                    world.optimizer.write_slot(world.param(at), slot, values)
             elif key and kind == "count" and "step" in entry:
                 entry["step"].fill_(which)
             elif key and kind == "zero":
@@ -269,7 +271,7 @@ class RandomEdits(RuleBasedStateMachine):
             action(world)
         self.plain_steps(0)
 
-    @rule(bits=one_of([None, None, 8, 32]))
+    @rule(bits=one_of([None, None, 4, 8, 32]))
     def save(self, bits):
         def action(world):
             world.saved = through_a_file(world.optimizer.state_dict(state_bits=bits))

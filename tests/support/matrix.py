@@ -18,7 +18,7 @@ WEIGHTS = [
     (torch.float64, None),
     *itertools.product([torch.bfloat16, torch.float16], ROUNDINGS),
 ]
-BITS = [8, 32, 16]
+BITS = [8, 32, 16, 4]
 CLIPS = [{"global_norm": 9.0}, {"value": 0.5}, {}, {"global_norm": 2.0, "norm_type": "inf"}]
 
 

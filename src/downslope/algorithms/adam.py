@@ -47,7 +47,7 @@ class AdamWOptions(AdamOptions):
 
 def moment_slots(amsgrad: bool = False) -> Slots:
     """The state of Adam and its relatives."""
-    slots: Slots = {"exp_avg": Slot(), "exp_avg_sq": Slot("positive")}
+    slots: Slots = {"exp_avg": Slot(second_moment="exp_avg_sq"), "exp_avg_sq": Slot("positive")}
     if amsgrad:  # The maximum would keep the peaks of a narrower second moment's rounding noise.
         slots["exp_avg_sq"] = Slot("positive", min_bits=16)
         slots["max_exp_avg_sq"] = Slot("positive", maximum=True)

@@ -35,6 +35,9 @@ class Slot:
     """Keeps the slot at least this wide, whatever `state_bits` is."""
     maximum: bool = False
     """Whether a `positive` slot is a running maximum, which would keep every upward rounding."""
+    second_moment: str | None = None
+    """For a `signed` slot, the `positive` one by whose root the rule divides it. At 4 bits, the
+    ratio is what is stored. If that slot is wider, this one takes 8 bits."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Options(Block):
     """Climb the objective instead of descending it."""
     percentile_clipping: Annotated[int, Field(ge=0, le=100)] = 100
     """Clip each gradient's norm to this percentile of its last 100. At 100 it is off."""
-    state_bits: Literal[8, 16, 32] = 32
+    state_bits: Literal[4, 8, 16, 32] = 32
     """The width of each slot. 32 means float64 for float64 weights."""
     min_quantized_size: Count = 4096
     """Parameters with fewer values keep full-width state."""

@@ -158,7 +158,7 @@ class Prodigy(Algorithm[ProdigyOptions]):
         return "decoupled" if options.decouple else "coupled"
 
     def slots(self, options: ProdigyOptions, shape: Shape) -> Slots:
-        slots: Slots = {"exp_avg": Slot()} if options.betas[0] else {}
+        slots: Slots = {"exp_avg": Slot(second_moment="exp_avg_sq")} if options.betas[0] else {}
         sampled = {"s": Slot(every=options.slice_p), "p0": Slot("weights", every=options.slice_p)}
         return slots | {"exp_avg_sq": Slot("positive")} | sampled
 

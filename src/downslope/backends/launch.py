@@ -16,6 +16,7 @@ DTYPES = {
     "f16": torch.float16,
     "f32": torch.float32,
     "f64": torch.float64,
+    "u4": torch.uint8,
     "i8": torch.int8,
     "u8": torch.uint8,
     "i16": torch.int16,

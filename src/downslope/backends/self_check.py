@@ -8,8 +8,8 @@ from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.backends.launch import DTYPES, Column, Extent, Kernel, PerTensor
-from downslope.backends.torch_backend import TorchKernel
-from downslope.ir.graph import BLOCK, Level, Program
+from downslope.backends.torch_backend import TorchKernel, unpack
+from downslope.ir.graph import BLOCK, Buffer, Level, Program
 
 _STACKS = (2, 87, 24), (1, 2, 37), (1, 0, 8), (10, 2, 2)
 _SIZES = (6, 696), (2, 37), (0, 8), (1, 40)
@@ -31,27 +31,30 @@ class _Sample:
     def __init__(self, program: Program) -> None:
         self._program, self._random = program, np.random.default_rng(0)
         long = [_LONG[level] for level in sorted({program.buffers[x].level for x in program.sums})]
-        self._stacks = [*long, *_STACKS]
+        self._stacks: list[tuple[int, ...]] = [*long, *_STACKS]
         self._sizes = [*(stack[1:] for stack in long), *_SIZES]
+        if any(buffer.dtype == "u4" for buffer in program.buffers.values()):
+            self._stacks = [(*stack, width + width % 2) for *stack, width in self._stacks]
+            self._sizes = [(rows, columns + columns % 2) for rows, columns in self._sizes]
 
-    def _spans(self, level: Level) -> list[slice]:
+    def _spans(self, buffer: Buffer) -> list[slice]:
         spans, end = [], 0
         for (rows, columns), (depth, height, width) in zip(self._sizes, self._stacks, strict=True):
             start = end + -end % 16 + _MARGIN + ((rows, columns) == _SIZES[-1])
             counts = {
-                Level.ELEMENT: rows * columns,
+                Level.ELEMENT: rows * columns // (2 if buffer.dtype == "u4" else 1),
                 Level.BLOCK: rows * -(-columns // BLOCK),
                 Level.ROW: depth * height,
                 Level.COLUMN: depth * width,
             }
-            end = start + counts[level]
+            end = start + counts[buffer.level]
             spans.append(slice(start, end))
         return spans
 
     def memory(self, name: str) -> Tensor:
         """Values that keep every rule finite: only gradients are negative, and codes are zero."""
         buffer = self._program.buffers[name]
-        spans = self._spans(buffer.level)
+        spans = self._spans(buffer)
         values = self._random.uniform(0.25, 0.5, spans[-1].stop + _MARGIN)
         if name == "g":  # Large enough for a limit to act on some.
             values *= self._random.choice([-8, -1, 1, 8], len(values))
@@ -77,7 +80,7 @@ class _Sample:
         self, kernel: Kernel, memory: dict[str, Tensor], arguments: dict[str, float | PerTensor]
     ) -> dict[str, PerTensor]:
         columns = {
-            name: Column.of([memory[name][span] for span in self._spans(buffer.level)])
+            name: Column.of([memory[name][span] for span in self._spans(buffer)])
             for name, buffer in self._program.buffers.items()
         }
         extent = Extent(self._sizes, [stack[1:] for stack in self._stacks])
@@ -111,7 +114,8 @@ def check(kernel: Kernel, program: Program, device: torch.device) -> None:
         for runner, its_memory in ((kernel, memory), (reference, expected))
     )
     for name, values in memory.items():
-        if not _agree(values.cpu(), expected[name]):
+        both = values.cpu(), expected[name]
+        if not _agree(*(map(unpack, both) if program.buffers[name].dtype == "u4" else both)):
             raise Disagreement(f"its {name!r} differs from the torch back end's on a sample")
     if not np.allclose(totals, expected_totals, rtol=1e-6, atol=1e-6, equal_nan=True):
         raise Disagreement("its sums differ from the torch back end's on a sample")

@@ -48,6 +48,15 @@ def check_not_indexed(program: Program) -> None:
         raise NotImplementedError(f"only the 'cpu' back end can index the rows of {names}")
 
 
+def unpack(pairs: Tensor) -> Tensor:
+    """The 4-bit elements of these bytes."""
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def _pack(elements: Tensor) -> Tensor:
+    return (elements[..., ::2] & 15) | (elements[..., 1::2] << 4)
+
+
 def _reduce_blocks(op: str, x: Tensor) -> Tensor:
     if missing := -x.shape[2] % BLOCK:
         x = torch.cat([x, x[..., -1:].expand(-1, -1, missing)], 2)
@@ -101,7 +110,7 @@ class TorchKernel:
             boxes = list(page.boxes(pages.limit)) if self._has_matrices else []
             views = {
                 name: [
-                    tensor if buffer.level in AXES else page.of(tensor, buffer.level)
+                    tensor if buffer.level in AXES else page.of(tensor, buffer)
                     for tensor in map(columns[name].tensors.__getitem__, members)
                 ]
                 for name, buffer in program.buffers.items()
@@ -115,7 +124,11 @@ class TorchKernel:
                 for box in boxes:
                     sums[name].add(views[name], box, page.matrix, self._terms(page, values, index))
             for name, index in program.stores.items():
-                self._store(views[name], values[index].to(DTYPES[program.buffers[name].dtype]))
+                dtype = program.buffers[name].dtype
+                stacked = values[index].to(DTYPES[dtype])
+                if dtype == "u4":
+                    stacked = _pack(stacked.expand(len(members), *page.size))
+                self._store(views[name], stacked)
         return {name: pages.unsort(total) for name, total in totals.items()}
 
     def _store(self, targets: list[Tensor], stacked: Tensor) -> None:
@@ -187,6 +200,8 @@ class TorchKernel:
                 # A buffer that is also written is copied: another store may need its old values.
                 copy = node.attr in program.stores and len(stacked) == 1
                 stacked = stacked.view(DTYPES[program.buffers[node.attr].dtype])
+                if program.buffers[node.attr].dtype == "u4":
+                    stacked = unpack(stacked)
                 values[index] = stacked.to(self._dtypes[node.dtype], copy=copy)
             elif node.op == "position":
                 values[index] = page.positions(self._device)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.backends.launch import Extent, flat
-from downslope.ir.graph import BLOCK, Level, Program
+from downslope.ir.graph import BLOCK, Buffer, Level, Program
 
 AXES = {Level.ROW: 3, Level.COLUMN: 2}
 """The axis of (tensors, matrices, rows, columns) along which such a buffer's value is constant."""
@@ -58,11 +58,13 @@ class Page(NamedTuple):
         """The index of its first element."""
         return int(self.rows.start * self.shape[1] + self.columns.start)
 
-    def of(self, tensor: Tensor, level: Level) -> Tensor:
+    def of(self, tensor: Tensor, buffer: Buffer) -> Tensor:
         """Its part of an element or block buffer."""
         table = flat(tensor).view(self.shape[0], -1)
-        if level is Level.BLOCK:
+        if buffer.level is Level.BLOCK:
             return table[self.rows, self.columns.start // BLOCK : -(-self.columns.stop // BLOCK)]
+        if buffer.dtype == "u4":
+            return table[self.rows, self.columns.start // 2 : self.columns.stop // 2]
         return table[self.rows, self.columns]
 
     def positions(self, device: torch.device) -> Tensor:

@@ -20,7 +20,7 @@ from downslope.distributed.sharding import whole
 from downslope.entries import check_flat
 from downslope.errors import CheckpointError
 from downslope.state.access import decode
-from downslope.state.choice import WEIGHT_STATE_KEYS, quantized_slots, stored_keys
+from downslope.state.choice import WEIGHT_STATE_KEYS, quantized_slots, stored_keys, stored_quantizer
 from downslope.state.codecs.base import Buffer, Shape
 from downslope.state.conform import ASIDE
 
@@ -57,6 +57,11 @@ def _per_weight(entry: Mapping[str, Any], unpacked: Iterable[str]) -> dict[str, 
     return {buffer.key: buffer for buffer in buffers if not buffer.per_block}
 
 
+def _slots(config: GroupConfig) -> dict[str, Slot]:
+    declared = config.algorithm.slots(config.options, (1,))
+    return {key: slot for key, slot in declared.items() if isinstance(slot, Slot)}
+
+
 def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> dict[str, Any]:
     """One rank's flat shard of a state dict. An optimizer over the same pieces can load it."""
     if not 0 <= rank < world_size:
@@ -71,15 +76,10 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
         config = GroupConfig(group, ("param_groups", at))
         if objection := check_flat(config):
             raise CheckpointError(f"group {at} cannot be cut, as {objection}. Use FSDP2 or zero")
-        slots = [
-            k
-            for k, slot in config.algorithm.slots(config.options, (1,)).items()
-            if isinstance(slot, Slot)
-        ]
         group[FLAT] = {"rank": rank, "world_size": world_size, "shapes": {}}
         for key in filter(state.__contains__, group["params"]):
             entry = {name: whole(value) for name, value in state[key].items()}
-            cut = _per_weight(entry, [*slots, *sorted(WEIGHT_STATE_KEYS), ASIDE])
+            cut = _per_weight(entry, [*_slots(config), *sorted(WEIGHT_STATE_KEYS), ASIDE])
             group[FLAT]["shapes"][key] = {
                 name: list(buffer.weights_shape(entry[name].shape)) for name, buffer in cut.items()
             }
@@ -138,24 +138,33 @@ def _same_shape(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape
 
 
-def as_floats(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
+def as_floats(
+    config: GroupConfig, entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any
+) -> dict[str, Any]:
     """A shard's entry with its codes decoded, since their blocks follow the whole rows."""
     try:
-        return _decoded(entry, flat, key)
+        return _decoded(_slots(config), entry, flat, key)
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         message = f"the flat shard of parameter {key} is damaged ({error!r})"
         raise CheckpointError(f"{message}. Use another checkpoint") from None
 
 
-def _decoded(entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any) -> dict[str, Any]:
-    entry, rank, world_size = dict(entry), flat["rank"], flat["world_size"]
+def _decoded(
+    slots: Mapping[str, Slot], entry: Mapping[str, Any], flat: Mapping[str, Any], key: Any
+) -> dict[str, Any]:
+    result, rank, world_size = dict(entry), flat["rank"], flat["world_size"]
     for slot, codec in quantized_slots(entry).items():
-        declared = codec.buffers(slot)
-        shape = tuple(flat["shapes"][key][declared[0].key])
-        buffers = {it.key: entry.pop(it.key) for it in declared}
-        for it in declared:
-            if not it.per_block:
-                buffers[it.key] = _join({rank: buffers[it.key]}, it, shape, world_size)
-        values = decode(codec, slot, buffers, shape, buffers[declared[0].key].device)
-        entry[slot] = _cut(values, Buffer(slot, values.dtype), rank, world_size)
-    return entry
+        if slot in slots:  # Only its declaration tells which slot a ratio is relative to.
+            codec = stored_quantizer(entry, slot, slots[slot]) or codec
+        codes = codec.keys(slot)[0]
+        shape = tuple(flat["shapes"][key][codes])
+        buffers = {
+            it.key: entry[it.key]
+            if it.per_block
+            else _join({rank: entry[it.key]}, it, shape, world_size)
+            for it in codec.reads(slot)
+        }
+        values = decode(codec, slot, buffers, shape, buffers[codes].device)
+        result = {name: value for name, value in result.items() if name not in codec.keys(slot)}
+        result[slot] = _cut(values, Buffer(slot, values.dtype), rank, world_size)
+    return result

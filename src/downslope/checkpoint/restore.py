@@ -52,11 +52,12 @@ def restore(
         saved, entries = _in_our_terms(
             group, saved, entries, label(groups, at, 0) if ids else f"group {at}"
         )
-        if FLAT in saved:
-            entries = [as_floats(e, saved[FLAT], key) for e, key in zip(entries, ids, strict=True)]
         if not convert:
             _check_widths(group, saved, at)
         new, config = _restore_group(group, saved, at)
+        if FLAT in saved:
+            pairs = zip(entries, ids, strict=True)
+            entries = [as_floats(config, entry, saved[FLAT], key) for entry, key in pairs]
         result.groups.append(new)
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             name = label(groups, at, position)

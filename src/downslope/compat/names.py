@@ -16,16 +16,16 @@ def find_type(name: object, path: Path) -> tuple[str, dict[str, Any]]:
     if isinstance(name, str):
         names = type_names()
         known = {squeezed(key): value for key, value in names.items()} | names
-        parts = re.fullmatch("(paged)?(.*?)(8bit)?", squeezed(name), re.DOTALL)
+        parts = re.fullmatch("(paged)?(.*?)(?:([48])bit)?", squeezed(name), re.DOTALL)
         if name in known:
             return known[name], {}
         if parts and parts[2] in known:
-            implied = {"paged": parts[1] and True, "state_bits": parts[3] and 8}
+            implied = {"paged": parts[1] and True, "state_bits": parts[3] and int(parts[3])}
             return known[parts[2]], {key: value for key, value in implied.items() if value}
     raise ConfigError.at(
         path,
         f"unknown optimizer {brief(name)}. {choices(name, ALGORITHMS)}; "
-        "or one of those as TYPE_8bit, paged_TYPE or paged_TYPE_8bit",
+        "or one of those as TYPE_8bit or TYPE_4bit, or with paged_ before it",
     )
 
 

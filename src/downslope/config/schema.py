@@ -89,11 +89,13 @@ def _names(names: Iterable[str], *, shorthands: bool = False) -> Schema:
 
     pattern = f"({'|'.join(map(spelled, names))})"
     if shorthands:
-        pattern = f"({spelled('paged')}[_-]?)?{pattern}([_-]?{spelled('8bit')})?"
+        pattern = f"({spelled('paged')}[_-]?)?{pattern}([_-]?[48][_-]?{spelled('bit')})?"
         names += [
             f"{a}{n}{b}"
             for n in names
-            for a, b in [("", "_8bit"), ("paged_", ""), ("paged_", "_8bit")]
+            for a in ("", "paged_")
+            for b in ("", "_8bit", "_4bit")
+            if a or b
         ]
     return {"type": "string", "anyOf": [{"enum": names}, {"pattern": f"^{pattern}$"}]}
 

@@ -123,7 +123,8 @@ class Placed:
         for key, slot, codec in self._whole.format.slots:
             stored = stored_quantizer(state, key, slot)
             if stored is not None and stored != codec and key not in state:
-                codes = {name: whole(state.pop(name, None)) for name in stored.keys(key)}
+                codes = {it.key: whole(given.get(it.key)) for it in stored.reads(key)}
+                state = {name: x for name, x in state.items() if name not in stored.keys(key)}
                 state[key] = slot_values(codes, key, slot, self._whole)
             every, value = self._whole.sampled.get(key, 1), state.get(key)
             count = math.prod(self._whole.shape)

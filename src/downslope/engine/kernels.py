@@ -84,6 +84,7 @@ def _trace(
         returns_update,
         max((codec.resolution for _, _, codec in slots), default=0.0),
         draws,
+        tuple((name, codec.relative_to) for name, _, codec in slots if codec.relative_to),
     )
     options = [flag for flag in config.values.flags if flag[0] not in key.numbers]
     return trace(key.rule, (*options, *key.flags), context), over

@@ -37,13 +37,22 @@ class Node(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Memory of each tensor that a program uses. `dtype` is f16, f32, f64, i8, u8, i16 or i32."""
+    """Memory of each tensor that a program uses.
+
+    `dtype` is f16, f32, f64, u4, i8, u8, i16 or i32. Two u4 elements share a byte, the first in its
+    low half. They need a program with blocks, and rows of even length.
+    """
 
     dtype: str
     level: Level
 
 
-_LOADS_AS = {"f16": "f32", "i8": "i32", "u8": "i32", "i16": "i32"}
+def bits_of(dtype: str) -> int:
+    """The width of a buffer's elements."""
+    return int(dtype[1:])
+
+
+_LOADS_AS = {"f16": "f32", "u4": "i32", "i8": "i32", "u8": "i32", "i16": "i32"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +126,12 @@ class Graph:
         """Write a buffer. Floats round to nearest and integers keep their low bits."""
         self._buffers[name] = Buffer(dtype, level)
         self._stores[name] = value.to(_LOADS_AS.get(dtype, dtype)).index
+
+    def stored(self, name: str, dtype: str, level: Level = Level.ELEMENT) -> Value:
+        """The value last stored in a buffer, before any narrowing, or else what it held."""
+        if name in self._stores:
+            return Value(self, self._stores[name])
+        return self.load(name, dtype, level)
 
     def reduce(self, name: str, kind: str, value: Value) -> None:
         """Return one float64 per tensor: the `sum`, or the `peak` of non-negative values."""

@@ -107,6 +107,8 @@ class Context(NamedTuple):
     returns_update: bool
     resolution: float
     noise: Callable[[Graph], Iterator[Value]]
+    relative: tuple[tuple[str, str], ...] = ()
+    """The buffers that are coded relative to another, each with that other."""
 
 
 class _Numbers(NamedTuple):
@@ -228,7 +230,11 @@ def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
     result = rule(state, hp)
     if context.returns_update:
         _apply(state, hp, result, context)
-    noise = context.noise(graph)
-    for key, value in state._assigned.items():
+    noise, assigned = context.noise(graph), dict(state._assigned)
+    for key, other in context.relative:
+        if other in assigned:  # Its new codes change what this one's mean, so this one follows.
+            assigned.pop(key, None)
+            assigned[key] = getattr(state, key)
+    for key, value in assigned.items():
         state._codecs[key].store(graph, key, value, noise.__next__)
     return Traced(graph.finish(), "p" in state._assigned, isinstance(result, Value | Scaled))

@@ -39,7 +39,7 @@ def decode(
 ) -> Tensor:
     """The float32 values that a codec keeps in `buffers`."""
     floats = torch.empty(shape, dtype=torch.float32, device=device)
-    stored = {it.key: buffers[it.key].contiguous() for it in codec.buffers(key)}
+    stored = {it.key: buffers[it.key].contiguous() for it in codec.reads(key)}
     _run(_program(codec, key, False), stored, floats)
     return floats
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,9 +11,15 @@ import torch
 from downslope.algorithms.base import Slot
 from downslope.state.codecs.base import Codec, Plain, Shape, rows_and_columns
 from downslope.state.codecs.half import Half, Kahan, Master, Stochastic
+from downslope.state.codecs.nibbles import PositiveNibbles, RatioNibbles, SignedNibbles
 from downslope.state.codecs.quantized import MaximumQuantizer, PositiveQuantizer, SignedQuantizer
 
 QUANTIZERS: dict[int, dict[str, Codec]] = {
+    4: {
+        "signed": SignedNibbles(),
+        "ratio": RatioNibbles(),
+        "positive": PositiveNibbles(),
+    },
     8: {
         "signed": SignedQuantizer(),
         "maximum": MaximumQuantizer(),
@@ -49,8 +56,17 @@ class Precision(NamedTuple):
         default = "stochastic" if dtype == torch.bfloat16 else "master"
         return _ROUNDINGS[self.rounding or default](dtype)
 
-    def slot_codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, *, cuts_rows: bool) -> Codec:
-        """The codec for a slot of such weights. Shards that cut rows would cut blocks too."""
+    def slot_codecs(
+        self, slots: Mapping[str, Slot], shape: Shape, dtype: torch.dtype, *, cuts_rows: bool
+    ) -> dict[str, Codec]:
+        """The codec for each slot of such weights. Shards that cut rows would cut blocks too."""
+        codecs = {key: self._codec(slot, shape, dtype, cuts_rows) for key, slot in slots.items()}
+        for key, codec in codecs.items():
+            if codec.relative_to and codecs.get(codec.relative_to) != PositiveNibbles():
+                codecs[key] = self._codec(replace(slots[key], min_bits=8), shape, dtype, cuts_rows)
+        return codecs
+
+    def _codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, cuts_rows: bool) -> Codec:
         full = Plain(torch.promote_types(dtype, torch.float32))
         bits = max(self.state_bits, slot.min_bits)
         if bits > 16 or math.prod(shape) < max(1, self.min_quantized_size):
@@ -71,7 +87,11 @@ class Precision(NamedTuple):
 def _quantizers_for(slot: Slot, least_bits: int = 0) -> Iterator[Codec]:
     kind = "maximum" if slot.maximum and slot.holds == "positive" else slot.holds
     for bits, codecs in sorted(QUANTIZERS.items()):
-        if bits >= least_bits and kind in codecs:
+        if bits < least_bits:
+            continue
+        if slot.second_moment and "ratio" in codecs:
+            yield RatioNibbles(slot.second_moment)
+        elif kind in codecs:
             yield codecs[kind]
 
 

@@ -59,7 +59,7 @@ def slot_values(state: Mapping[str, Any], key: str, slot: Slot, layout: Layout) 
         return checked(key, real, Spec(shape, torch.float32))
     if (codec := stored_quantizer(state, key, slot)) is None:
         return None
-    specs = {it.key: Spec.of(it, shape) for it in codec.buffers(key)}
+    specs = {it.key: Spec.of(it, shape) for it in codec.reads(key)}
     buffers = {
         name: checked(name, state.get(name), spec)
         for name, spec in specs.items()
@@ -121,7 +121,8 @@ class Conformed:
                 if fresh != seed:
                     self.state[ROUNDING_SEED] = fresh
                     self._scalar(ROUNDING_SEED, fresh)
-        for key, slot, codec in layout.format.slots:
+        self._free_ratios()
+        for key, slot, codec in sorted(layout.format.slots, key=lambda it: bool(it[2].relative_to)):
             self._slot(key, slot, codec, started=steps > 0)
         for key, spec in layout.tensors.items():
             if key not in self.state:
@@ -157,6 +158,20 @@ class Conformed:
                 self.state[key] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
         return number
 
+    def _is_in_form(self, key: str, codec: Codec) -> bool:
+        names = codec.keys(key)
+        is_whole = stored_keys(key).intersection(self.state) == set(names)
+        return is_whole and _is_like(self.state[names[0]], self._layout.tensors[names[0]])
+
+    def _free_ratios(self) -> None:
+        """Turn a ratio into floats, if the codes that it is relative to are about to change."""
+        codecs = {key: codec for key, _, codec in self._layout.format.slots}
+        for key, slot, _ in self._layout.format.slots:
+            stored = slot.second_moment and stored_quantizer(self.state, key, slot)
+            other = stored.relative_to if stored else None
+            if other and not (other in codecs and self._is_in_form(other, codecs[other])):
+                self.state[key] = slot_values(self.state, key, slot, self._layout)
+
     def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
         """Fill a slot, unless it is there in the right form."""
         state, shape = self.state, self._layout.slot_shape(slot)
@@ -169,7 +184,7 @@ class Conformed:
         if slot.holds == "weights" and not (started and present):
             values = as_real(self._param.detach())
             values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
-        elif present == set(names) and _is_like(state[names[0]], self._layout.tensors[names[0]]):
+        elif self._is_in_form(key, codec):
             return
         else:
             values = slot_values(state, key, slot, self._layout) if present else None
@@ -185,6 +200,10 @@ class Conformed:
             for name in names:
                 state[name].zero_()
         elif codec.blocked:
+            for it in codec.reads(key):  # Those of another slot may not have been looked at yet.
+                if it.key not in self._done:
+                    self._adopt(it.key, self._layout.tensors[it.key])
+                    self._done.add(it.key)
             encode(codec, key, state, values)
         else:
             as_real(state[key]).copy_(values.detach())

@@ -154,22 +154,21 @@ def _layout(
     if has_history:
         tensors[HISTORY] = Spec((HISTORY_LENGTH,), torch.float64, True, initial=-1, optional=True)
     tensors |= {it.key: Spec.of(it, shape) for it in weight.buffers("p")[1:]}
-    slots, arrays, sampled = [], [], {}
-    for key, slot in declared:
-        if isinstance(slot, Array):
-            tensors[key] = Spec(slot.shape, compute)
+    slots = {key: slot for key, slot in declared if isinstance(slot, Slot)}
+    sampled = {key: slot.every for key, slot in slots.items() if slot.every > 1}
+    if cut:  # Shards of a sample would be uneven, so they keep a value for every weight.
+        slots = {key: replace(slot, every=1) for key, slot in slots.items()}
+    codecs, arrays = precision.slot_codecs(slots, real_shape, real, cuts_rows=any(cut)), []
+    for key, array in declared:
+        if isinstance(array, Array):
+            tensors[key] = Spec(array.shape, compute)
             arrays.append(key)
             continue
-        if slot.every > 1:
-            sampled[key] = slot.every
-        if cut:  # Shards of a sample would be uneven, so they keep a value for every weight.
-            slot = replace(slot, every=1)
-        codec = precision.slot_codec(slot, real_shape, real, cuts_rows=any(cut))
-        slots.append((key, slot, codec))
+        slot, codec = slots[key], codecs[key]
         tensors |= {it.key: Spec.of(it, _slot_shape(real_shape, slot)) for it in codec.buffers(key)}
         if dtype.is_complex and slot.every == 1 and isinstance(codec, Plain):
             tensors[key] = Spec(shape, dtype)
-    kind = _format(compute, weight, tuple(slots))
+    kind = _format(compute, weight, tuple((key, slots[key], codecs[key]) for key in slots))
     if kind.stochastic:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
     ordered = kind.stochastic or on_matrices or bool(sampled)

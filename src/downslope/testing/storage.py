@@ -18,9 +18,9 @@ from downslope.testing.variants import Recipe, fullest
 Stored = tuple[Recipe, torch.dtype]
 
 # A square matrix whose rows end in part of a vector, a long vector, and one too small to narrow.
-SHAPES = [(41, 41), (300,), (5,)]
+SHAPES = [(42, 42), (300,), (5,)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-FORMS = list(itertools.product([32, 16, 8], DTYPES))
+FORMS = [*itertools.product([32, 16, 8], DTYPES), (4, torch.bfloat16)]
 ROUNDINGS = ["stochastic", "kahan", "master", "nearest"]
 
 
@@ -71,8 +71,9 @@ class StorageContract(Subject):
             feed(self._start(recipe | {"backend": b}, dtype), range(15))
             for b in (self.backend, "torch")
         ]
+        allowed = 0.3 if recipe["state_bits"] == 4 else 0.1
         for optimizer in runs:
-            assert (weights(optimizer) - exact).norm() < 0.1 * (exact - first).norm()
+            assert (weights(optimizer) - exact).norm() < allowed * (exact - first).norm()
         assert (weights(runs[0]) - weights(runs[1])).norm() < 0.03 * (exact - first).norm()
 
     def test_a_paged_resume_equals_an_unpaged_run(self, stored: Stored, tmp_path: Path) -> None:
@@ -99,5 +100,8 @@ class StorageContract(Subject):
         slots = ALGORITHMS[stored[0]["type"]].slots(optimizer.recipe.optimizer.options, SHAPES[0])
         for key, slot in slots.items():
             if isinstance(slot, Slot) and slot.holds != "weights":
-                bits = max(stored[0]["state_bits"], slot.min_bits)
-                assert predicted[key] <= 1.02 * wide[key] * {32: 1, 16: 0.5, 8: 0.4}[bits]
+                # These take 8 bits in place of 4: a maximum, and a ratio to a wider slot.
+                relative_to = slots.get(slot.second_moment or key)
+                is_wider = slot.maximum or getattr(relative_to, "min_bits", 0) > 4
+                bits = max(stored[0]["state_bits"], slot.min_bits, 8 * is_wider)
+                assert predicted[key] <= 1.02 * wide[key] * {32: 1, 16: 0.5, 8: 0.4, 4: 0.25}[bits]

@@ -1,14 +1,14 @@
 """Emits a program's loops over one chunk of a tensor, as explicit vectors with a masked tail."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from downslope.backends.cpu import control
 from downslope.backends.cpu.control import item
 from downslope.backends.cpu.instructions import TYPES, Lanes, emit_prefetch
 from downslope.backends.cpu.records import Frame
 from downslope.backends.cpu.words import Function
-from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program
+from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program, bits_of
 
 WIDTH = 16
 """Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed.
@@ -43,9 +43,21 @@ def body_module(program: Program) -> str:
     return f.finish()
 
 
+class _Loop(NamedTuple):
+    """One loop over a block."""
+
+    nodes: set[int]
+    restored: set[int]
+    """Those of them that an earlier loop has left on the stack."""
+    stores: dict[str, int]
+    folds: list[tuple[str, int]]
+    gives: list[int]
+    """The block reductions that its last folds are."""
+
+
 class _Body:
-    """A program with block reductions takes two loops. The first updates the elements and finds
-    the reductions; the second encodes, from values that the first one left on the stack.
+    """Each block reduction ends a loop, and what depends on it goes into the next one. So the
+    first loop updates the elements, and later ones encode them from values left on the stack.
     """
 
     def __init__(
@@ -66,33 +78,43 @@ class _Body:
         """The code for `length` elements from `start`, which are block number `block`."""
         self._start, self._length, self._block = start, length, block
         nodes, program = self._nodes, self._program
-        late: set[int] = set()
-        for index, node in nodes.items():
-            if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
-                late.add(index)
+        phases = self._phases()
         stores = {n: i for n, i in program.stores.items() if program.buffers[n].level > Level.BLOCK}
-        early_stores = {name: index for name, index in stores.items() if index not in late}
-        late_stores = {name: index for name, index in stores.items() if index in late}
-        blockwise = {i: (n.op, n.args[0]) for i, n in nodes.items() if n.op in BLOCK_REDUCTIONS}
-        folds = [*program.reductions.values(), *blockwise.values()]
+        reductions = {i: node for i, node in nodes.items() if node.op in BLOCK_REDUCTIONS}
+        loops, known = [], set[int]()
+        for phase in range(max(phases.values(), default=0) + 1):
+            blockwise = {i: node for i, node in reductions.items() if phases[i] == phase + 1}
+            folds = list(program.reductions.values()) if phase == 0 else []
+            folds += [(node.op, node.args[0]) for node in blockwise.values()]
+            its_stores = {name: index for name, index in stores.items() if phases[index] == phase}
+            needed = self._needs([*its_stores.values(), *(index for _, index in folds)], known)
+            restored = {index for index in needed & known if nodes[index].dtype != "bool"}
+            loops.append(_Loop(needed, restored, its_stores, folds, list(blockwise)))
+            known |= needed
 
-        first = self._needs([*early_stores.values(), *(index for _, index in folds)], set())
-        second = self._needs(late_stores.values(), first)
         carried = {
             index: control.stack_array(self._builder, TYPES[nodes[index].dtype], BLOCK)
-            for index in sorted(first & second)
-            if nodes[index].dtype != "bool"
+            for index in sorted({index for loop in loops for index in loop.restored})
         }
-        self._emit_scalars(i for i in nodes if i not in late and i not in self._scalars)
-        folded = self._loop(first, early_stores, folds, save=carried, restore={})
-        self._add_to_results(folded)
-        self._scalars.update(zip(blockwise, folded[len(program.reductions) :], strict=True))
-        self._emit_scalars(sorted(late - set(blockwise)))
+        for phase, loop in enumerate(loops):
+            self._emit_scalars(i for i in nodes if phases[i] == phase and i not in self._scalars)
+            if not (loop.stores or loop.folds):
+                continue
+            folded = self._loop(loop, carried, fetch_ahead=phase == len(loops) - 1 > 0)
+            if phase == 0:
+                self._add_to_results(folded)
+            self._scalars.update(zip(reversed(loop.gives), reversed(folded), strict=False))
         for name, index in program.stores.items():
             if name not in stores:
                 self._store(self._one, name, self._block, index, self._scalars[index])
-        if late_stores:
-            self._loop(second, late_stores, [], save={}, restore=carried)
+
+    def _phases(self) -> dict[int, int]:
+        """For each node, how many loops must have ended before it can be computed."""
+        phases: dict[int, int] = {}
+        for index, node in self._nodes.items():
+            latest = max((phases[arg] for arg in node.args), default=0)
+            phases[index] = latest + (node.op in BLOCK_REDUCTIONS)
+        return phases
 
     def _needs(self, roots: Iterable[int], given: set[int]) -> set[int]:
         """The element-level nodes that `roots` depend on, looking no further than `given` ones."""
@@ -134,15 +156,9 @@ class _Body:
         stored = self._program.buffers[name].dtype
         lanes.store(self._bases[name], offset, stored, self._nodes[index].dtype, value, mask)
 
-    def _loop(
-        self,
-        indices: set[int],
-        stores: dict[str, int],
-        folds: list[tuple[str, int]],
-        save: dict[int, Any],
-        restore: dict[int, Any],
-    ) -> list[Any]:
-        """Compute nodes for the whole range, write `stores`, and return each fold's result."""
+    def _loop(self, loop: _Loop, carried: dict[int, Any], *, fetch_ahead: bool) -> list[Any]:
+        """Compute nodes for the whole range, write the stores, and return each fold's result."""
+        indices, restored, stores, folds, _ = loop
         builder, nodes, lanes = self._builder, self._nodes, self._many
         kinds = [(_COMBINE[kind], nodes[index].dtype) for kind, index in folds]
         starts = (TYPES[nodes[index].dtype](_START[kind]) for kind, index in folds)
@@ -153,16 +169,16 @@ class _Body:
 
         def one_vector(at: Any, mask: Any) -> None:
             offset = builder.add(self._start, at)
-            if restore:
+            if fetch_ahead:
                 self._fetch_ahead(offset, lanes.width)
             for index in sorted(indices):
                 dtype = nodes[index].dtype
-                if index in restore:
-                    values[index] = lanes.load(restore[index], at, dtype, dtype)
-                else:
-                    values[index] = self._value(lanes, index, offset, values, mask)
-                if index in save:
-                    lanes.store(save[index], at, dtype, dtype, values[index])
+                if index in restored:
+                    values[index] = lanes.load(carried[index], at, dtype, dtype)
+                    continue
+                values[index] = self._value(lanes, index, offset, values, mask)
+                if index in carried:
+                    lanes.store(carried[index], at, dtype, dtype, values[index])
             for name, index in stores.items():
                 self._store(lanes, name, offset, index, values[index], mask)
             for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
@@ -178,13 +194,14 @@ class _Body:
         return [lanes.fold(*kind, builder.load(x)) for kind, x in zip(kinds, cells, strict=True)]
 
     def _fetch_ahead(self, offset: Any, width: int) -> None:
-        """The second loop reads nothing from memory, so it asks for the next block meanwhile."""
+        """The last loop reads nothing from memory, so it asks for the next block meanwhile."""
+        builder = self._builder
         for name, (dtype, level) in self._program.buffers.items():
-            size = int(dtype[1:]) // 8
-            element = self._builder.gep(self._bases[name], [offset])
-            address = self._builder.ptrtoint(element, _I64)
-            for line in range(0, width * size, 64) if level is Level.ELEMENT else ():
-                emit_prefetch(self._builder, address, _I64(BLOCK * size + line))
+            bits = bits_of(dtype)
+            unit = builder.lshr(offset, _I64(1)) if bits == 4 else offset
+            address = builder.ptrtoint(builder.gep(self._bases[name], [unit]), _I64)
+            for line in range(0, width * bits // 8, 64) if level is Level.ELEMENT else ():
+                emit_prefetch(builder, address, _I64(BLOCK * bits // 8 + line))
 
     def _add_to_results(self, folded: list[Any]) -> None:
         for at, (kind, index) in enumerate(self._program.reductions.values()):

@@ -5,12 +5,13 @@ from typing import Any
 from llvmlite import ir
 
 from downslope.backends.cpu.control import declare
-from downslope.ir.graph import Node
+from downslope.ir.graph import Node, bits_of
 
 TYPES = {
     "f16": ir.HalfType(),
     "f32": ir.FloatType(),
     "f64": ir.DoubleType(),
+    "u4": ir.IntType(8),  # The unit of its memory.
     "i8": ir.IntType(8),
     "u8": ir.IntType(8),
     "i16": ir.IntType(16),
@@ -70,6 +71,8 @@ class Lanes:
 
         The memory of lanes outside the `mask` is not touched, and they are zero.
         """
+        if stored == "u4":
+            return self.cast(self._load_nibbles(base, offset, mask), "u8", dtype)
         pointer, kind = self._pointer(base, offset, stored), self.type(stored)
         if mask is None:
             return self.cast(self.builder.load(pointer, align=1), stored, dtype)
@@ -80,6 +83,9 @@ class Lanes:
         self, base: Any, offset: Any, stored: str, dtype: str, value: Any, mask: Any = None
     ) -> None:
         """The reverse of `load`."""
+        if stored == "u4":
+            self._store_nibbles(base, offset, self.cast(value, dtype, "u8"), mask)
+            return
         narrow, pointer = self.cast(value, dtype, stored), self._pointer(base, offset, stored)
         if mask is None:
             self.builder.store(narrow, pointer, align=1)
@@ -87,6 +93,28 @@ class Lanes:
             self._call(
                 "masked.store", stored, ir.VoidType(), narrow, pointer, TYPES["i32"](1), mask
             )
+
+    def _in_pairs(self, offset: Any, mask: Any) -> tuple["Lanes", Any, Any]:
+        """The lanes, the offset and the mask of the bytes that hold 4-bit elements."""
+        pairs = Lanes(self.builder, self.width // 2)
+        if mask is not None:
+            even = pairs.type("i32")(list(range(0, self.width, 2)))
+            mask = self.builder.shuffle_vector(mask, mask, even)
+        return pairs, self.builder.lshr(offset, offset.type(1)), mask
+
+    def _load_nibbles(self, base: Any, offset: Any, mask: Any) -> Any:
+        builder, (pairs, offset, mask) = self.builder, self._in_pairs(offset, mask)
+        word = pairs.type("i16")
+        packed = pairs.load(base, offset, "u8", "i16", mask)
+        apart = builder.and_(builder.or_(packed, builder.shl(packed, word(4))), word(0x0F0F))
+        return builder.bitcast(apart, self.type("u8"))
+
+    def _store_nibbles(self, base: Any, offset: Any, value: Any, mask: Any) -> None:
+        builder, (pairs, offset, mask) = self.builder, self._in_pairs(offset, mask)
+        word = pairs.type("i16")
+        apart = builder.and_(builder.bitcast(value, word), word(0x0F0F))
+        packed = builder.or_(apart, builder.lshr(apart, word(4)))
+        pairs.store(base, offset, "u8", "i16", packed, mask)
 
     def _pointer(self, base: Any, offset: Any, dtype: str) -> Any:
         element = self.builder.gep(base, [offset])
@@ -98,7 +126,7 @@ class Lanes:
             return value
         if source == "bool":
             return self.cast(self.builder.zext(value, self.type("i32")), "i32", target)
-        grows = int(target[1:]) > int(source[1:])
+        grows = bits_of(target) > bits_of(source)
         if source[0] == target[0] == "f":
             name = "fpext" if grows else "fptrunc"
         elif "f" in (source[0], target[0]):

@@ -12,7 +12,7 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import Column, flat
 from downslope.backends.triton.pieces import Indices, Pieces
-from downslope.ir.graph import Program
+from downslope.ir.graph import Program, bits_of
 
 PAGE_CHUNKS = 1024
 """About four million elements."""
@@ -48,7 +48,7 @@ class OffloadPipeline:
                 self._slots[piece] = page % _SLOTS
                 for name, column in columns.items():
                     dtype, level = program.buffers[name]
-                    start, end = (pieces.spans[level][:, piece] * (int(dtype[1:]) // 8)).tolist()
+                    start, end = (pieces.spans[level][:, piece] * bits_of(dtype) // 8).tolist()
                     home = flat(column.tensors[pieces.tensors[piece]]).view(torch.uint8)[start:end]
                     # The copy is aligned as its home is, so the kernel goes the same way.
                     used += (home.data_ptr() - used) % 16

@@ -19,6 +19,7 @@ TYPES = {
     "f16": "tl.float16",
     "f32": "tl.float32",
     "f64": "tl.float64",
+    "u4": "tl.uint8",
     "i8": "tl.int8",
     "u8": "tl.uint8",
     "i16": "tl.int16",
@@ -104,7 +105,9 @@ class Printer(ABC):
 
     def place(self, name: str, way: str) -> tuple[str, str]:
         """The pointers to a tile's part of a buffer, and their mask."""
-        level = self.program.buffers[name].level
+        dtype, level = self.program.buffers[name]
+        if dtype == "u4":
+            return f"{way}base{self.numbers[name]} + first_pair + pair", "pair_inside"
         mask = "None" if level is Level.BLOCK else "inside"
         return (
             f"{way}base{self.numbers[name]} + {self.indices[level]}",
@@ -131,7 +134,10 @@ class Printer(ABC):
             bits = _BITS[node.dtype]
             return f"tl.full([], {value.view(bits)}, tl.{bits}).to({dtype}, bitcast=True)"
         if node.op == "load":
-            return "tl.load({}, {}).to({})".format(*self.place(node.attr, way), dtype)
+            loaded = "tl.load({}, {}).to({})".format(*self.place(node.attr, way), dtype)
+            if self.program.buffers[node.attr].dtype == "u4":
+                return f"tl.interleave({loaded} & 15, {loaded} >> 4)"
+            return loaded
         form = _EXACT.get(node.op) if node.dtype == "f32" else None
         args = (f"v{arg}" for arg in node.args)
         return (form or _OPS[node.op]).format(

@@ -124,22 +124,29 @@ class _ChunkPrinter(Printer):
             yield from total.start()
         yield f"{way}tile = 0"
         yield f"while {way}tile * {1 if program.blocked else width} < size:"
-        # Shifting down and up changes nothing here, but shows the compiler a multiple of 8.
-        yield from indented(self._indices(way, width, " >> 3 << 3" * wide))
+        yield from indented(self._indices(way, width, wide))
         yield from indented(self.values(varying=True, way=way))
         if program.blocked and tile(program)[0] > 1:
             # Every warp reads a block's scales, and one writes them.
             yield "    tl.debug_barrier()"
         for name, index in program.stores.items():
-            (pointer, mask), dtype = self.place(name, way), TYPES[program.buffers[name].dtype]
-            yield f"    tl.store({pointer}, v{index}.to({dtype}), {mask})"
+            yield from indented(self._store(name, f"v{index}", way))
         for total in totals:
             yield from indented(total.add())
         yield f"    {way}tile += 1"
         for at, total in enumerate(totals):
             yield f"tl.store(partial + chunk.to(tl.int64) * {len(totals)} + {at}, {total.result()})"
 
-    def _indices(self, way: str, width: int, proof: str) -> Iterator[str]:
+    def _store(self, name: str, value: str, way: str) -> Iterator[str]:
+        (pointer, mask), dtype = self.place(name, way), self.program.buffers[name].dtype
+        if dtype == "u4":
+            yield f"even, odd = tl.split(tl.reshape({value}, [{BLOCK // 2}, 2]))"
+            value = "((even & 15) | (odd << 4))"
+        yield f"tl.store({pointer}, {value}.to({TYPES[dtype]}), {mask})"
+
+    def _indices(self, way: str, width: int, wide: bool) -> Iterator[str]:
+        # Shifting down and up changes nothing here, but shows the compiler a multiple of 8.
+        proof = " >> 3 << 3" * wide
         if self.program.blocked:
             yield f"block = first + {way}tile"
             yield "row = block // per_row"
@@ -153,6 +160,11 @@ class _ChunkPrinter(Printer):
         # registers throughout the loop.
         yield f"offset = tl.arange(0, {width}) + (start >> 62).to(tl.int32) * {_TILE}"
         yield f"inside = offset < (length{proof})"
+        if any(buffer.dtype == "u4" for buffer in self.program.buffers.values()):
+            halved = " >> 3 << 2" if wide else " >> 1"
+            yield f"first_pair = start{halved}"
+            yield f"pair = tl.arange(0, {width // 2}) + (start >> 62).to(tl.int32) * {_TILE}"
+            yield f"pair_inside = pair < (length{halved})"
         if self._levels & {Level.ROW, Level.COLUMN}:
             yield "top = start // width"
             yield "left = start - top * width"

@@ -35,15 +35,19 @@ class Buffer(NamedTuple):
     """Whether zeros can stand in for it, when a checkpoint does not have it."""
 
     def shape(self, shape: Shape) -> Shape:
-        """Its shape, for weights of this shape. Values are packed along the last dimension."""
+        """Its shape, for weights of this shape.
+
+        Values are packed in their logical order, and it is the second dimension that shrinks. So
+        the 3 by 3 kernels of a convolution can be packed, and rows can still be sharded.
+        """
         if self.per_block:
             rows, columns = rows_and_columns(shape)
             return rows, -(-columns // self.weights)
-        return shape if self.weights == 1 else (*shape[:-1], shape[-1] // self.weights)
+        return shape if self.weights == 1 else (shape[0], shape[1] // self.weights, *shape[2:])
 
     def weights_shape(self, shape: Shape) -> Shape:
         """The reverse of `shape`, for a buffer that is not per block."""
-        return shape if self.weights == 1 else (*shape[:-1], shape[-1] * self.weights)
+        return shape if self.weights == 1 else (shape[0], shape[1] * self.weights, *shape[2:])
 
 
 class Codec:
@@ -59,6 +63,11 @@ class Codec:
         """About how far writing may move a value, as a share of it."""
         raise NotImplementedError
 
+    @property
+    def relative_to(self) -> str | None:
+        """The slot whose codes it also reads. It is written again whenever that slot is."""
+        return None
+
     def param_only(self) -> "Codec":
         """For weights: the codec that writes the parameter itself, and nothing beside it."""
         return self
@@ -70,15 +79,17 @@ class Codec:
         """
         raise NotImplementedError
 
+    def reads(self, key: str) -> tuple[Buffer, ...]:
+        """Those tensors, and the ones of the slot that the values are relative to."""
+        return self.buffers(key)
+
     def keys(self, key: str) -> list[str]:
         """The keys of those tensors."""
         return [buffer.key for buffer in self.buffers(key)]
 
     def fits(self, shape: Shape) -> bool:
-        """Whether weights of this shape fill every packed element."""
-        return all(
-            it.per_block or not math.prod(shape[-1:]) % it.weights for it in self.buffers("")
-        )
+        """Whether a matrix of this shape fills every packed element."""
+        return all(it.per_block or not shape[1] % it.weights for it in self.buffers(""))
 
     def load(self, graph: Graph, key: str) -> Value:
         """The stored value, as float32 or float64."""

@@ -86,7 +86,7 @@ def list_types(as_json: bool) -> None:
     for title, types in sections.items():
         rows = [(f"  {name}", text.partition(". ")[0].rstrip(".")) for name, text in types.items()]
         click.echo(f"{title}:\n{table(rows)}\n")
-    click.echo("Optimizers also come as TYPE_8bit, paged_TYPE and paged_TYPE_8bit.")
+    click.echo("Optimizers also come as TYPE_8bit and TYPE_4bit, and with paged_ before any.")
 
 
 @main.command()
