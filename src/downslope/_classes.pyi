@@ -42,6 +42,7 @@ class SharedWithoutForeach(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
     groups: Sequence[Mapping[str, Any]] | None
     clip: Mapping[str, float | None] | None
     maximize: bool
@@ -63,6 +64,7 @@ class Shared(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
     groups: Sequence[Mapping[str, Any]] | None
     clip: Mapping[str, float | None] | None
     maximize: bool
@@ -92,6 +94,7 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
     groups: Sequence[Mapping[str, Any]] | None
     clip: Mapping[str, float | None] | None
     percentile_clipping: int
@@ -113,9 +116,9 @@ class Adadelta(Named):
     - Paper: Zeiler, arXiv 1212.5701.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adadelta` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adadelta` explains the options.
     """
 
     def __init__(
@@ -142,9 +145,9 @@ class Adafactor(Named):
     - Paper: Shazeer and Stern, arXiv 1804.04235.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adafactor` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adafactor` explains the options.
     """
 
     def __init__(
@@ -174,9 +177,9 @@ class Adagrad(Named):
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adagrad` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adagrad` explains the options.
     """
 
     def __init__(
@@ -203,9 +206,9 @@ class Adam(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adam` explains the options.
     """
 
     def __init__(
@@ -234,9 +237,9 @@ class AdamW(Named):
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adamw` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adamw` explains the options.
     """
 
     def __init__(
@@ -261,9 +264,9 @@ class Adamax(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe adamax` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe adamax` explains the options.
     """
 
     def __init__(
@@ -289,9 +292,9 @@ class LAMB(Named):
     - Paper: You and others, arXiv 1904.00962.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe lamb` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe lamb` explains the options.
     """
 
     def __init__(
@@ -321,9 +324,9 @@ class LARS(Named):
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe lars` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe lars` explains the options.
     """
 
     def __init__(
@@ -382,9 +385,9 @@ class Lion(Named):
     - Paper: Chen and others, arXiv 2302.06675.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe lion` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe lion` explains the options.
     """
 
     def __init__(
@@ -412,9 +415,9 @@ class Muon(Named):
       2024.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe muon` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe muon` explains the options.
     """
 
     def __init__(
@@ -449,9 +452,9 @@ class NAdam(Named):
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe nadam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe nadam` explains the options.
     """
 
     def __init__(
@@ -481,9 +484,9 @@ class Prodigy(Named):
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe prodigy` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe prodigy` explains the options.
     """
 
     def __init__(
@@ -518,9 +521,9 @@ class RAdam(Named):
     - Paper: Liu and others, arXiv 1908.03265.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe radam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe radam` explains the options.
     """
 
     def __init__(
@@ -546,9 +549,9 @@ class RMSprop(Named):
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe rmsprop` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe rmsprop` explains the options.
     """
 
     def __init__(
@@ -580,9 +583,9 @@ class SGD(Named):
       learning, 2013.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe sgd` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe sgd` explains the options.
     """
 
     def __init__(
@@ -611,9 +614,9 @@ class SOAP(Named):
     - Paper: Vyas and others, arXiv 2409.11321.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe soap` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe soap` explains the options.
     """
 
     def __init__(
@@ -648,9 +651,9 @@ class ScheduleFreeAdamW(Named):
     - Paper: Defazio and others, arXiv 2405.15682.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, groups, clip, maximize, percentile_clipping, state_bits,
-    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
-    `downslope describe schedule_free_adamw` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
+    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
+    differentiable. `downslope describe schedule_free_adamw` explains the options.
     """
 
     def __init__(

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -26,6 +26,8 @@ from downslope.engine.outcome import StepInfo
 from downslope.errors import ConfigError
 from downslope.eval_weights import set_mode
 from downslope.explanation import Explanation, explain
+from downslope.gradients.base import GradientMode
+from downslope.gradients.modes import MODES
 from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
@@ -62,8 +64,14 @@ class Optimizer(torch.optim.Optimizer):
         self._routes: dict[int, tuple[str, str]] = {}
         """Each parameter's role, and why it is in its group, by its `id`."""
         self._fused = False
+        self._gradients = GradientMode(self, self._engine)
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
+        self._register()
+
+    def _register(self) -> None:
+        self._gradients = MODES[self.recipe.settings.gradients](self, self._engine)
+        self._gradients.attach()
         OPTIMIZERS.add(self)
 
     @property
@@ -108,12 +116,31 @@ class Optimizer(torch.optim.Optimizer):
         """Clip and update. A `closure` is called first, and its result is returned."""
         own = vars(self)
         amp = own.get("grad_scale"), own.get("found_inf")
-        loss: Loss | None = self._engine.step(self.param_groups, own["state"], closure, amp)
+        loss: Loss | None = self._gradients.step(closure, amp)
         return loss
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, done as the recipe needs. It is always right to call this instead.
+
+        With `gradients: release` and a global norm, or a loss from `GradScaler.scale`, it runs
+        backward twice: once to measure the gradients, and once to update the weights.
+        """
+        self._gradients.backward(loss)
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """A `with` block for backward passes that must not update, like DDP's `no_sync`."""
+        return self._gradients.accumulating()
+
+    @_disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, or their 8-bit sums."""
+        self._gradients.before_zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
 
     @_disable_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any options of their own."""
+        self._engine.require_between_steps()
         path = ("param_groups", len(self.param_groups))
         main = self.recipe.optimizer
         edited = {
@@ -148,6 +175,8 @@ class Optimizer(torch.optim.Optimizer):
         if "betas" in self.defaults and not all("betas" in group for group in self.param_groups):
             self.defaults["momentum"] = self.defaults.pop("betas")[0]
         self._engine.is_mixture = "betas" not in self.defaults
+        if self in OPTIMIZERS:  # It has been built.
+            self._gradients.attach()
 
     @property
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
@@ -156,6 +185,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, metric: float | Tensor) -> None:
         """Report a metric to the schedules that have a `plateau`. Harmless without one."""
+        self._engine.require_between_steps()
         scheduler.apply(self._engine.scheduler.observed(self.param_groups, as_metric(metric)))
 
     def explain(self) -> Explanation:
@@ -173,6 +203,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def write_slot(self, param: Tensor, slot: str, values: Tensor) -> None:
         """Set one slot from floats, however it is stored."""
+        self._engine.require_between_steps()
         with torch.no_grad():
             write_slot(self._engine, self.param_groups, self.state, param, slot, values)
 
@@ -184,6 +215,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move the state, unless it is paged. A step brings it back to its parameter's device."""
+        self._engine.require_between_steps()
         configs = self._engine.configs(self.param_groups)
         move_state(self.param_groups, configs, self.state, torch.device(device))
         return self
@@ -267,6 +299,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.state.clear()
                 self.state.update(restored.state)
                 self._engine.restart(restored.made_by)
+                self._gradients.restart()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -279,6 +312,7 @@ class Optimizer(torch.optim.Optimizer):
         scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
         self.state.clear()
         self._engine.restart([])
+        self._gradients.restart()
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
@@ -292,8 +326,8 @@ class Optimizer(torch.optim.Optimizer):
         state = dict(state)
         old_ids = state.pop("_ids", None)
         super().__setstate__(state)
-        OPTIMIZERS.add(self)
         if old_ids is not None:
+            self._register()
             params = (param for group in self.param_groups for param in group["params"])
             ids = dict(zip(old_ids, map(id, params), strict=True))
             self._routes = {ids[key]: route for key, route in self._routes.items() if key in ids}

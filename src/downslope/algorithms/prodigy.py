@@ -1,6 +1,7 @@
 """Prodigy: Adam that estimates its own rate.
 
-The first pass gathers the sums that the estimate `d` is made of, and the second takes the step.
+The first pass updates the moments and gathers the sums that the estimate `d` is made of. The second
+takes the step, and with momentum it needs no gradient, which can then have been freed.
 A group's `lr` multiplies `d`. Groups that share an estimate weight the sums by their own `lr`.
 """
 
@@ -85,10 +86,18 @@ def measure(state: State, hp: Hyperparameters) -> None:
     state.total("s_norm", abs(state.s))
 
 
-def update(state: State, hp: Hyperparameters) -> Scaled:
+def moments(state: State, hp: Hyperparameters) -> None:
     state.exp_avg_sq = ema(state.exp_avg_sq, (state.g * hp.d) ** 2, hp.betas[1])
     if hp.has_momentum:
         state.exp_avg = ema(state.exp_avg, state.g * hp.d, hp.betas[0])
+
+
+def measure_and_moments(state: State, hp: Hyperparameters) -> None:
+    measure(state, hp)
+    moments(state, hp)
+
+
+def update(state: State, hp: Hyperparameters) -> Scaled:
     mean = state.exp_avg if hp.has_momentum else state.g * hp.new_d
     return Scaled(mean / (sqrt(state.exp_avg_sq) + hp.new_d * hp.eps), hp.rate * hp.moves)
 
@@ -196,10 +205,16 @@ class Prodigy(Algorithm[ProdigyOptions]):
         if rate == 0:  # A group at lr 0 rests, and takes no part in the estimate.
             return []
         take = d / options.d0 * (d if options.safeguard_warmup else rate)
+        sums = {"keep": _beta3(options), "take": take}
+        has_momentum = options.betas[0] > 0
+        first: list[Stage] = [Pass(measure_and_moments, d=d, has_momentum=has_momentum, **sums)]
+        if options.slice_p > 1:
+            sample = Sample(options.slice_p, Pass(measure, **sums))
+            first = [sample, Pass(moments, d=d, has_momentum=has_momentum)]
         return [
-            Sample(options.slice_p, Pass(measure, keep=_beta3(options), take=take)),
+            *first,
             GlobalReduce(estimate, gives=("new_d", "moves")),
-            Update(update, d=d, rate=rate, has_momentum=options.betas[0] > 0),
+            Update(update, rate=rate, has_momentum=has_momentum),
         ]
 
 

@@ -98,7 +98,9 @@ def _rule(
 def _main(sections: Mapping[str, Any], clip: Clip, problems: Problems) -> OptimizerBlock:
     main = parse_block(sections.get("optimizer", {}), ("optimizer",))
     if main.algorithm.wraps:
-        for key in filter(sections.get, ("groups", "clip", "nonfinite", "backend")):
+        for key in filter(sections.get, ("groups", "clip", "nonfinite", "backend", "gradients")):
+            if key == "gradients" and sections[key] == "keep":
+                continue
             message = f"does not apply to {main.type}; leave it out, or use another algorithm"
             problems.add((key,), message)
     elif clip.percentile is not None:

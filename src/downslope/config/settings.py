@@ -41,3 +41,5 @@ class Settings(RunLength):
     """What an infinite or NaN gradient does. By default `skip` if a norm is clipped."""
     backend: BackendName = "auto"
     """What runs the kernels."""
+    gradients: Literal["keep", "release", "compress"] = "keep"
+    """Keep them until `step`; update during backward and free them; or sum them in 8 bits."""

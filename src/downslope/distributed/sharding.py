@@ -103,6 +103,12 @@ class Sharding:
         return DTensor(part, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
 
 
+def sharded_like(param: Tensor, part: Tensor) -> Tensor:
+    """The tensor that is sharded as `param` is, and of which `part` is this rank's."""
+    sharding = Sharding.of(param)
+    return sharding.wrap(part, param.shape) if sharding else part
+
+
 def local_gradient(param: Tensor, grad: Any) -> Tensor:
     """This rank's part of a gradient. It may need the other ranks."""
     if sharding := Sharding.of(param):

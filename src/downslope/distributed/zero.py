@@ -14,7 +14,8 @@ from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer, build
 from downslope.state.tensors import moved
 
-_PASSED_ON = "recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory", "to"
+_PASSED_ON = {"recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory"}
+_PASSED_ON |= {"to", "backward", "accumulating"}
 
 
 class Zero(ZeroRedundancyOptimizer):

@@ -51,6 +51,8 @@ class Engine(ABC):
         """The algorithm that made each entry of the state, by the entry's `step` tensor."""
         self.outcome, self.rates, self.skips = Outcome(), tuple[float, ...](), 0
         self.partially_updated = False
+        self.awaits_step = False
+        """Whether a backward pass has updated the weights, and `step` has yet to end that step."""
 
     def wait_for_pages(self) -> None:
         """Wait until the devices have written paged state back, so that the host may use it."""
@@ -64,8 +66,14 @@ class Engine(ABC):
             stream = transfers.streams_of(device).current_stream(device)
             self._in_flight[device] = stream.record_event()
 
+    def require_between_steps(self) -> None:
+        """Refuse what cannot be done between an updating backward pass and its `step`."""
+        if self.awaits_step:
+            raise StepError("with gradients: release, backward began a step; call step() first")
+
     def require_whole(self) -> None:
-        """Refuse to go on from a step that failed midway."""
+        """Refuse to go on from a step that has not ended, or failed midway."""
+        self.require_between_steps()
         if self.partially_updated:
             raise StepError(
                 "an earlier step failed midway, so some weights are updated and others are not; "
@@ -76,6 +84,10 @@ class Engine(ABC):
         """The groups' algorithms and options, checked."""
         self._configs = read_configs(groups, self._configs, mixture=self.is_mixture)
         return self._configs
+
+    def configs_at_hand(self, groups: Sequence[Group]) -> list[GroupConfig]:
+        """The configs that were read last, for options that need not be the latest."""
+        return self._configs if len(self._configs) == len(groups) else self.configs(groups)
 
     def check_types(self, groups: Sequence[Group], state: State) -> None:
         """Refuse state that another algorithm made."""

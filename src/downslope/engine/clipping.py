@@ -52,7 +52,13 @@ class Clipper:
     """The clipping of one step. Gradients count as divided by `loss_scale`."""
 
     def __init__(
-        self, recipe: Recipe, configs: Sequence[GroupConfig], backends: Backends, loss_scale: float
+        self,
+        recipe: Recipe,
+        configs: Sequence[GroupConfig],
+        backends: Backends,
+        loss_scale: float,
+        *,
+        skips: bool = False,
     ) -> None:
         self._clip = clip = recipe.clip
         self._backends, self._unscale = backends, 1 / loss_scale
@@ -60,7 +66,11 @@ class Clipper:
         self._has_percentile = min(self._percentiles, default=100) < 100
         self.clips_norm = self._has_percentile or bool(clip.global_norm or clip.tensor_norm)
         self.nonfinite = recipe.settings.nonfinite or ("skip" if self.clips_norm else "propagate")
+        if skips:
+            self.nonfinite = "skip"
         self.measures = self.clips_norm or self.nonfinite != "propagate"
+        self.needs_all = clip.global_norm is not None or self.nonfinite != "propagate"
+        """Whether every gradient must be measured before the first update."""
         self.reads_gradients = self.measures or clip.value is not None
         self._scales = self.clips_norm or loss_scale != 1
         self.transforms: tuple[Transform, ...] = (_CLIP_NORM,) * self._scales
@@ -116,11 +126,17 @@ class Clipper:
         )
         return min(bad, default=None)
 
-    def scalings(self, batches: Sequence[Batch], ranks: Ranks) -> list[Scaling] | None:
+    def scalings(
+        self, batches: Sequence[Batch], ranks: Ranks, *, more_follow: bool = False
+    ) -> list[Scaling] | None:
         """The stages that clip norms, each acting on what the last one left. None means a skip."""
         clip = self._clip
         lengths: list[Any] = [None] * len(batches)
-        if self.measures:
+        if self.measures and more_follow and not (self.needs_all or self._measured_ahead):
+            self._add(batches)
+            lengths = self._norms[len(self._norms) - len(batches) :]
+            lengths = transfers.fetch(lengths) if self._has_percentile else lengths
+        elif self.measures:
             if is_all := not self._measured_ahead:
                 self._add(batches)
             by_tensor = self._has_percentile or clip.tensor_norm is not None

@@ -16,6 +16,7 @@ from downslope.config.groups import Group, GroupConfig, State, identity, members
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.base import Closure, Engine
+from downslope.engine.clipping import Clipper
 from downslope.engine.guards import Guards
 from downslope.engine.kernels import Compiler
 from downslope.engine.outcome import Outcome
@@ -27,6 +28,14 @@ from downslope.state.tensors import check_dense
 from downslope.validation import plain
 
 _grad_of = attrgetter("grad")
+
+
+def read_amp(amp: Sequence[Any]) -> float | None:
+    """The loss scale that GradScaler leaves to the step, or None if it wants the step skipped."""
+    loss_scale, found_inf = amp if amp[1] is None else transfers.fetch(amp)
+    if found_inf:
+        return None
+    return 1.0 if loss_scale is None else float(loss_scale)
 
 
 class KernelEngine(Engine):
@@ -72,8 +81,13 @@ class KernelEngine(Engine):
             self._listing = listing
         return self._guards
 
-    def begin(self, groups: Sequence[Group], state: State, loss_scale: float = 1.0) -> Step:
-        """Read the groups, and work out their next rates and state. Nothing is changed yet."""
+    def begin(
+        self, groups: Sequence[Group], state: State, loss_scale: float = 1.0, *, skips: bool = False
+    ) -> Step:
+        """Read the groups, and work out their next rates and state. Nothing is changed yet.
+
+        With `skips`, a gradient that is not finite skips the step, whatever the recipe says.
+        """
         self.require_whole()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise StepError("a CUDA graph would freeze the rate and step count; step outside it")
@@ -82,7 +96,8 @@ class KernelEngine(Engine):
         next_rates = self.scheduler.before_step(groups)
         configs = self.configs(groups)
         guards = self.guards(groups, configs, state)
-        return Step(self, guards, self._compiler, groups, configs, state, next_rates, loss_scale)
+        clipper = Clipper(self.recipe, configs, self.backends, loss_scale, skips=skips)
+        return Step(self, guards, self._compiler, groups, configs, state, next_rates, clipper)
 
     def step(
         self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]
@@ -91,15 +106,15 @@ class KernelEngine(Engine):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        loss_scale, found_inf = amp if amp[1] is None else transfers.fetch(amp)
-        if found_inf:
+        if (loss_scale := read_amp(amp)) is None:
             self.outcome = Outcome(skipped=True)
         else:
-            self._step_all(groups, state, 1.0 if loss_scale is None else float(loss_scale))
+            self.step_all(groups, state, loss_scale)
         return loss
 
     @_disable_dynamo
-    def _step_all(self, groups: Sequence[Group], state: State, loss_scale: float) -> None:
+    def step_all(self, groups: Sequence[Group], state: State, loss_scale: float) -> None:
+        """A whole step of the parameters that have a gradient."""
         params: list[Tensor] = []
         for group in groups:
             params += group["params"]

@@ -147,6 +147,16 @@ class Job:
             results = sums
         self.values.update(results)
 
+    def drop_gradients_after(self, stage: GlobalReduce) -> None:
+        """Free the gradients, unless a pass after this stage reads them."""
+        later = self._kernels.stages[list(self.stages).index(stage) :]
+        if not any(it and "g" in it.program.buffers for it in later):
+            self._samples = {
+                it.every: self._samples[it.every] for it in later if it and it.every > 1
+            }
+            self.batch.odd_gradients.clear()
+            del self.columns["g"], self.batch.columns["g"]
+
     def count(self, inspector: Inspector) -> None:
         """Write the step counts and the other scalars."""
         inspector.count(*self.batch.columns["step"])

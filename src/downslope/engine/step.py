@@ -48,28 +48,43 @@ class Step:
         configs: Sequence[GroupConfig],
         state: State,
         next_rates: scheduler.GroupUpdates,
-        loss_scale: float,
+        clipper: Clipper,
     ) -> None:
         self._engine, self._guards, self._compiler, self._state = engine, guards, compiler, state
         self._groups, self._configs, self._next_rates = groups, configs, next_rates
         self._group_states = _next_group_states(groups, configs)
-        self._clipper = Clipper(engine.recipe, configs, engine.backends, loss_scale)
+        self._clipper = clipper
         self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
         self._applied: set[int] = set()
         self._just_applied = b""
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
 
-    def measure(self, params: list[Tensor]) -> None:
+    @property
+    def needs_all_gradients(self) -> bool:
+        """Whether a step in parts must `measure` them all first."""
+        return self._clipper.needs_all
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `end` has weights left to move."""
+        return self._rounds.is_waiting
+
+    def skips(self) -> bool:
+        """Whether the step will change nothing, once all gradients have been measured."""
+        return self._clipper.skips(self._ranks)
+
+    def measure(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
         """Add the gradients of these parameters to the global norm. They may then be freed."""
-        subset = self._subset(params, None)
+        subset = self._subset(params, grads)
         self._clipper.measure([it.batch for it in self._cohorts(subset)])
 
-    def apply(self, params: list[Tensor]) -> None:
-        """Update these parameters, all of which have a gradient."""
-        prepared = self.prepare(params)
+    def apply(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
+        """Update these parameters, with `grads` or else with their own. Those may then be freed."""
+        prepared = self.prepare(params, grads, more_follow=True)
         with Uninterrupted():
             self.write(prepared)
+            self._rounds.drop_used_gradients()
 
     def _subset(self, params: list[Tensor], grads: list[Any] | None) -> Subset:
         if grads is None:
@@ -90,14 +105,18 @@ class Step:
                 found += cohorts_of(staged, self._configs, self._group_states)
         return found
 
-    def prepare(self, params: list[Tensor], grads: list[Any] | None = None) -> Prepared | None:
+    def prepare(
+        self, params: list[Tensor], grads: list[Any] | None = None, *, more_follow: bool = False
+    ) -> Prepared | None:
         """The first half of `apply`: check, measure, compile and allocate. None means a skip."""
         subset, clipper = self._subset(params, grads), self._clipper
         self._applied.update(ids_in(self._just_applied))  # A step of one call needs no set.
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         cohorts = self._cohorts(subset)
-        scalings = clipper.scalings([it.batch for it in cohorts], self._ranks)
+        scalings = clipper.scalings(
+            [it.batch for it in cohorts], self._ranks, more_follow=more_follow
+        )
         if scalings is None:
             return None
         jobs = [

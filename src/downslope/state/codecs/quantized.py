@@ -6,6 +6,8 @@ cost only integer operations. Each block keeps two int32 values: the `base` patt
 `spacing` between codes. Rounding is stochastic, since a slow average would otherwise stall.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -139,11 +141,16 @@ class SignedQuantizer(BlockQuantizer):
     storage = "i8", torch.int8
 
     def load(self, graph: Graph, key: str) -> Value:
-        code, base, spacing = self._load(graph, key)
+        return self._decode(*self._load(graph, key))
+
+    def _decode(self, code: Value, base: Value, spacing: Value) -> Value:
         size = (abs(code) * spacing + base).view("f32") - base.view("f32")
         return (size.view("i32") | (code & 0x80000000)).view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
+        self._store(graph, key, *self._encode(value, noise))
+
+    def _encode(self, value: Value, noise: Noise) -> tuple[Value, Value, Value]:
         signed = value.to("f32").view("i32")
         bits = signed & _MAGNITUDE
         low, high = _range(bits)
@@ -154,4 +161,22 @@ class SignedQuantizer(BlockQuantizer):
 
         spacing = _spacing(distance(high), 127)
         size = _level(distance(minimum(bits, high)), spacing, 127, noise)
-        self._store(graph, key, where(signed < 0, 0 - size, size), base, spacing)
+        return where(signed < 0, 0 - size, size), base, spacing
+
+
+class GradientQuantizer(SignedQuantizer):
+    """For sums of gradients. The spare code stands for a value that is not finite, read as NaN."""
+
+    _NOT_FINITE = -128
+
+    def _decode(self, code: Value, base: Value, spacing: Value) -> Value:
+        return where(equal(code, self._NOT_FINITE), math.nan, super()._decode(code, base, spacing))
+
+    def _encode(self, value: Value, noise: Noise) -> tuple[Value, Value, Value]:
+        code, base, spacing = super()._encode(value, noise)
+        bits = value.to("f32").view("i32") & _MAGNITUDE
+        return where(bits < _TOO_LARGE, code, self._NOT_FINITE), base, spacing
+
+    def any_not_finite(self, buffers: Mapping[str, torch.Tensor], key: str) -> torch.Tensor:
+        """Whether these buffers, which are not empty, hold such a value."""
+        return buffers[self.keys(key)[0]].min() == self._NOT_FINITE

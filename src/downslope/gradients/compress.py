@@ -1,0 +1,137 @@
+"""`gradients: compress`: each gradient is added to an 8-bit sum as it arrives."""
+
+import zlib
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from downslope.backends.launch import Column, Extent
+from downslope.backends.selection import Backends
+from downslope.distributed.sharding import local_gradient
+from downslope.gradients.base import HookedMode
+from downslope.gradients.buckets import GradientBucket
+from downslope.gradients.stand_in import Contents, InDDP, contents_of, put_stand_in
+from downslope.interrupts import Uninterrupted
+from downslope.ir.graph import Graph, Program
+from downslope.state.codecs.half import float_codec
+from downslope.state.codecs.noise import FIRST, SEED, TICK, draws
+from downslope.state.codecs.quantized import GradientQuantizer
+from downslope.state.tensors import as_real
+
+CODEC = GradientQuantizer()
+
+
+@cache
+def _program(dtype: torch.dtype, reads_sum: bool, adds: bool) -> Program:
+    """Adds `g` to the sum, or writes the sum to `g`."""
+    graph, plain = Graph(), float_codec(dtype)
+    terms = [CODEC.load(graph, "sum") * graph.argument("factor")] if reads_sum else []
+    terms += [plain.load(graph, "g").to("f32")] if adds else []
+    total, noise = sum(terms[1:], terms[0]), draws(graph).__next__
+    if adds:
+        CODEC.store(graph, "sum", total, noise)
+    else:
+        plain.store(graph, "g", total.to("f64" if dtype == torch.float64 else "f32"), noise)
+    return graph.finish()
+
+
+class CompressedSum(Contents):
+    """One parameter's gradients since `zero_grad`, as a single row of blocks."""
+
+    mode = "compress"
+
+    def __init__(self, first: Tensor, backends: Backends, seed: int) -> None:
+        self._shape, self._device, self._backends = first.shape, first.device, backends
+        # A sum may pass float16's range where GradScaler has seen no part do so.
+        self._dtype = torch.float32 if first.dtype == torch.float16 else first.dtype
+        row = 1, first.numel() * (1 + first.is_complex())
+        self._extent, self._seed, self._count, self._factor = Extent([row]), seed, 0, 1.0
+        self._buffers = {
+            it.key: torch.empty(it.shape(row), dtype=it.dtype, device=first.device)
+            for it in CODEC.buffers("sum")
+        }
+        self.add_(first)
+
+    def _launch(self, grad: Tensor, *, adds: bool) -> None:
+        program = _program(grad.dtype, self._count > 0, adds)
+        columns = {key: Column.of([x]) for key, x in (self._buffers | {"g": grad}).items()}
+        arguments = {"factor": self._factor, SEED: self._seed, TICK: self._count, FIRST: 0}
+        self._backends.kernel(program, self._device)(self._extent, columns, arguments)
+
+    def add_(self, other: Tensor) -> None:
+        if other._is_zerotensor():
+            return
+        dense = other if other.layout is torch.strided else other.to_dense()
+        grad = as_real(dense.expand(self._shape).to(self._device).resolve_neg()).contiguous()
+        with Uninterrupted():
+            self._launch(grad, adds=True)
+            self._count, self._factor = self._count + 1, 1.0
+
+    def read(self) -> Tensor:
+        grad = torch.empty(self._shape, dtype=self._dtype, device=self._device)
+        if not self._count:
+            return grad.zero_()
+        self._launch(as_real(grad), adds=False)
+        return grad
+
+    def zero_(self) -> None:
+        self._count = 0
+
+    def unscale(self, found_inf: Tensor, inv_scale: Tensor) -> None:
+        if self._count and self._extent.counts.any():
+            found_inf.masked_fill_(CODEC.any_not_finite(self._buffers, "sum"), 1)
+        self._factor *= float(inv_scale)
+
+
+class Compress(HookedMode):
+    """The sum stands in `.grad`, so whatever clears that clears the sum.
+
+    Small and sparse gradients stay as they are.
+    """
+
+    name = "compress"
+
+    def _on_gradient(self, param: Tensor) -> None:
+        at, position = self.places[id(param)]
+        config = self.engine.configs_at_hand(self.groups)[min(at, len(self.groups) - 1)]
+        assert param.grad is not None
+        if param.grad.layout is not torch.strided:
+            return
+        if param.numel() < max(1, config.options.min_quantized_size):
+            return
+        grad = local_gradient(param, param.grad)
+        # The noise is the same on every replica, and after a resume.
+        count = int(self.state.get(param, {}).get("step", 0))
+        seed = zlib.crc32(repr(("gradient", at, position, count)).encode()) % 2**31
+        contents: Contents = CompressedSum(grad, self.engine.backends, seed)
+        if id(param) in self.in_ddp():
+            contents = InDDP(self.name, contents)
+        put_stand_in(param, grad, contents)
+
+    def _buckets(self, params: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The ordinary gradients, which alone may be refused, and then the sums, decoded."""
+        sums = [(param, contents_of(param)) for param in params]
+        if whole := [param for param, it in sums if it is None]:
+            yield whole, [param.grad for param in whole]  # type: ignore[misc]
+        bucket = GradientBucket(params)
+        for param, contents in sums:
+            if contents is not None and bucket.add(param, contents.read()):
+                yield bucket.take()
+        yield bucket.take()
+
+    def _update(self, params: list[Tensor], loss_scale: float) -> None:
+        params = [param for param in params if param.grad is not None]
+        if not any(map(contents_of, params)):
+            self.engine.step_all(self.groups, self.state, loss_scale)
+            return
+        step = self.engine.begin(self.groups, self.state, loss_scale)
+        for bucket in self._buckets(params) if step.needs_all_gradients else ():
+            step.measure(*bucket)
+            del bucket
+        with Uninterrupted():
+            for bucket in self._buckets(params):
+                step.apply(*bucket)
+                del bucket
+            step.end()

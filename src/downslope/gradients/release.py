@@ -1,0 +1,241 @@
+"""`gradients: release`: each parameter is updated during backward, and its gradient is freed."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from downslope.distributed.sharding import is_dtensor, local
+from downslope.engine.base import Engine
+from downslope.engine.clipping import Clipper
+from downslope.errors import StepError
+from downslope.gradients.autograd import (
+    after_backward,
+    allow_second_backward,
+    has_reentrant_checkpoints,
+    leaves,
+)
+from downslope.gradients.base import HookedMode
+from downslope.gradients.open_step import SECOND_PASS, OpenStep
+from downslope.gradients.stand_in import InDDP, contents_of, has_whole_gradient, put_stand_in
+from downslope.gradients.surroundings import Scalers, instances_of
+
+
+class Release(HookedMode):
+    """Backward opens the step, and `step` ends it.
+
+    Where whole gradients exist anyway, after `accumulating` or in DDP's buckets, there is nothing
+    to gain. They are then held until `step`, and one backward pass serves every recipe.
+    """
+
+    name = "release"
+
+    def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
+        super().__init__(optimizer, engine)
+        self._open: OpenStep | None = None
+        self._holds = False
+        self._accumulating = 0
+        self._late: set[int] = set()
+        """Parameters whose gradients are taken only at the end of a pass, by their `id`."""
+        self._is_first = True
+        self._zeroes_unused = False
+        self._scalers = Scalers()
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] | None = None
+        if Clipper(engine.recipe, engine.configs(self.groups), engine.backends, 1.0).needs_all:
+            allow_second_backward()  # Before the model is compiled.
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._drop_skipped_step()
+        if self._open is not None:
+            raise StepError(
+                "backward has already updated the weights; put accumulating() around all "
+                "micro-batches but the last, or call step() first"
+            )
+        self._accumulating += 1
+        try:
+            yield
+        finally:
+            self._accumulating, self._holds = self._accumulating - 1, True
+
+    def _must_hold(self, arrived: Tensor | None = None) -> bool:
+        self._holds = bool(
+            self._holds
+            or self._accumulating
+            or self.in_ddp()
+            or any(it is not arrived and has_whole_gradient(it) for it in self.params())
+        )
+        return self._holds
+
+    def _drop_skipped_step(self) -> None:
+        """A step that GradScaler skips ends without a call of `step`."""
+        if self._open is not None and self._open.was_dropped():
+            self._open.clear_gradients()
+            self._open = None
+
+    def _begin(self, loss_scale: float | None = None) -> OpenStep:
+        params = [it for it in self.params() if id(it) not in self.engine.others]
+        if self._is_first:  # An update would reach the other parameter while autograd needs it.
+            addresses = Counter(local(it).data_ptr() for it in params if not is_dtensor(it))
+            self._late |= {id(it) for it in params if addresses[local(it).data_ptr()] > 1}
+        return OpenStep(self.engine, self.groups, self.state, params, loss_scale)
+
+    def _on_differentiable_gradient(self, param: Tensor) -> None:
+        if not self._accumulating:
+            super()._on_differentiable_gradient(param)
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if self._open is not None and not self._open.is_in_pass:
+            self._drop_skipped_step()
+        if self._open is None:
+            if self._must_hold(param):
+                self._hold(param)
+                return
+            self._open = self._begin_in_plain_backward(param)
+        if not self._open.is_in_pass:
+            param.grad = None
+            raise StepError(SECOND_PASS)
+        if id(param) not in self._late and id(param) not in self.engine.others:
+            self._open.take(param)
+
+    def _hold(self, param: Tensor) -> None:
+        grad = param.grad
+        assert grad is not None
+        if id(param) in self.in_ddp() and not self._accumulating and grad.layout is torch.strided:
+            put_stand_in(param, grad, InDDP(self.name, grad))
+
+    def _begin_in_plain_backward(self, param: Tensor) -> OpenStep:
+        try:
+            step = self._begin()
+            if step.needs_all_gradients:
+                raise StepError(
+                    "with gradients: release, a global norm or the skipping of steps needs every "
+                    "gradient before the first update; call optimizer.backward(loss) in place of "
+                    "loss.backward(), or use gradients: compress"
+                )
+        except BaseException:
+            param.grad = None
+            raise
+        step.start_pass()
+        after_backward(partial(self._end_plain_backward, step))
+        return step
+
+    @_disable_dynamo
+    def _end_plain_backward(self, step: OpenStep) -> None:
+        with self._lock:
+            step.end_pass()
+
+    @_disable_dynamo
+    def backward(self, loss: Tensor) -> None:
+        self.attach()
+        self._drop_skipped_step()
+        if self._open is not None:
+            self._open.require_whole_pass()
+            raise StepError(SECOND_PASS)
+        if self._must_hold():
+            super().backward(loss)
+            return
+        loss_scale = self._scalers.scale_of(loss)
+        self._open = self._begin(loss_scale)
+        try:
+            if self._open.needs_all_gradients or self._may_repeat_gradients(loss):
+                with self.others_paused():
+                    self._run_twice(loss, loss_scale)
+            else:
+                self._run(loss)
+        except BaseException:
+            if self._open is not None and not self._open.has_written:
+                self._close()
+            raise
+
+    def _may_repeat_gradients(self, loss: Tensor) -> bool:
+        """Whether to find out, before the first update, which gradients come in several parts."""
+        return self._is_first and (
+            any(map(is_dtensor, self.params())) or has_reentrant_checkpoints(loss)
+        )
+
+    def _run(self, loss: Tensor, *, measuring: bool = False) -> None:
+        assert self._open is not None
+        self._open.start_pass(measuring=measuring, compares=self._is_first)
+        loss.backward(retain_graph=measuring)
+        self._open.end_pass()
+
+    def _run_twice(self, loss: Tensor, loss_scale: float | None) -> None:
+        assert self._open is not None
+        allow_second_backward()
+        self._run(loss, measuring=True)
+        if self._open.is_empty:  # FSDP2 keeps the gradients of a pass that it does not reduce.
+            self._open, self._holds = None, True
+            return
+        with self._others_protected(loss):
+            while repeated := self._open.repeated():
+                self._late |= repeated
+                self._open.clear_gradients()
+                self._open = self._begin(loss_scale)
+                self._run(loss, measuring=True)
+            self._open.clear_gradients()
+            self._run(loss)
+
+    @contextmanager
+    def _others_protected(self, loss: Tensor) -> Iterator[None]:
+        """Tensors that are not ours keep the gradients of the first pass, rather than their sum."""
+        if self._optimizers is None:
+            self._optimizers = weakref.WeakSet(instances_of(torch.optim.Optimizer))
+        tensors = leaves(loss)
+        for optimizer in self._optimizers:
+            for group in vars(optimizer).get("param_groups", ()):
+                tensors += group["params"]
+        own = set(map(id, self.params())) - self.engine.others.keys()
+        kept = {id(it): (it, it.grad) for it in tensors if id(it) not in own}
+        for tensor, _ in kept.values():
+            tensor.grad = None
+        try:
+            yield
+        finally:
+            for tensor, grad in kept.values():
+                tensor.grad = grad
+
+    def before_zero_grad(self, set_to_none: bool) -> None:
+        if self._open is not None:
+            self._open.require_unwritten()
+            self._close()
+        self._holds, self._zeroes_unused = False, not set_to_none
+        super().before_zero_grad(set_to_none)
+
+    def restart(self) -> None:
+        if self._open is not None:
+            self._close()
+
+    def _close(self) -> None:
+        for param in self.params():
+            param.grad = None
+        self._open, self._holds, self.engine.awaits_step = None, False, False
+
+    def _skip(self) -> None:
+        super()._skip()
+        self._close()
+
+    def _update(self, params: list[Tensor], loss_scale: float) -> None:
+        self._drop_skipped_step()
+        unused = [it for it in params if it.grad is None] if self._zeroes_unused else []
+        unused = [it for it in unused if self.state.get(it, {}).get("step")]
+        if self._open is not None:
+            self._open.check_before_end(self.label)
+            step, self._open, self._is_first = self._open, None, False
+            try:
+                step.end(unused)
+            finally:
+                self._close()
+            return
+        for param in params:
+            if (contents := contents_of(param)) is not None:
+                param.grad = contents.read()
+        for param in unused:
+            param.grad = torch.zeros_like(param)
+        self.engine.step_all(self.groups, self.state, loss_scale)
+        self._close()

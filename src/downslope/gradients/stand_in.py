@@ -1,0 +1,167 @@
+"""What `.grad` holds once the gradient itself has been freed.
+
+With None there, `clip_grad_norm_` and its kin would do nothing, and say nothing. A stand-in takes
+no memory. It serves what autograd, `zero_grad`, GradScaler and DDP ask of it, and refuses the rest.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from downslope.distributed.sharding import local, sharded_like
+from downslope.errors import StepError
+from downslope.gradients.autograd import in_backward
+
+aten = torch.ops.aten
+
+
+class Contents(ABC):
+    """What is left of one gradient."""
+
+    mode: str
+    remedy: ClassVar[str] = "To read gradients, use torch.autograd.grad"
+
+    def refusal(self, operation: object) -> StepError:
+        """The error for code that wants the values."""
+        return StepError(
+            f"gradients: {self.mode} has freed this gradient, so {operation} cannot use it. To "
+            "clip, give clip in the recipe in place of clip_grad_norm_, and find the norm in "
+            f"last_step.grad_norm. {self.remedy}; or use gradients: keep"
+        )
+
+    def read(self) -> Tensor:
+        """The gradient as an ordinary tensor."""
+        raise self.refusal("another optimizer")
+
+    @abstractmethod
+    def add_(self, other: Tensor) -> None:
+        """Take the gradient of a further backward pass."""
+
+    @abstractmethod
+    def zero_(self) -> None:
+        """Forget all that was added."""
+
+    @abstractmethod
+    def unscale(self, found_inf: Tensor, inv_scale: Tensor) -> None:
+        """As GradScaler does: multiply, and set `found_inf` if any value is not finite."""
+
+
+class InDDP(Contents):
+    """A gradient that DDP averages, which is held only once.
+
+    It is freed when DDP has copied it into its bucket. When DDP would copy the average back, that
+    part of the bucket becomes the gradient.
+    """
+
+    def __init__(self, mode: str, held: Tensor | Contents) -> None:
+        self.mode = mode
+        self._held: Tensor | Contents | None = held
+
+    @property
+    def held(self) -> Tensor | Contents:
+        """The gradient, unless DDP has it."""
+        if self._held is None:
+            raise StepError("a backward pass failed halfway; call zero_grad() and run it again")
+        return self._held
+
+    def read(self) -> Tensor:
+        return self.held if isinstance(self.held, Tensor) else self.held.read()
+
+    def hand_over(self) -> Tensor:
+        """The gradient, for DDP's bucket."""
+        values, self._held = self.read(), None
+        return values
+
+    def take_back(self, average: Tensor) -> None:
+        """The reverse of `hand_over`."""
+        self._held = average
+
+    def add_(self, other: Tensor) -> None:
+        self.held.add_(other)
+
+    def zero_(self) -> None:
+        self.held.zero_()
+
+    def unscale(self, found_inf: Tensor, inv_scale: Tensor) -> None:
+        _unscale([self.held], found_inf, inv_scale)
+
+
+def _unscale(grads: Sequence[Any], found_inf: Tensor, inv_scale: Tensor) -> None:
+    if whole := [it for it in grads if isinstance(it, Tensor)]:
+        torch._amp_foreach_non_finite_check_and_unscale_(whole, found_inf, inv_scale)
+    for contents in grads:
+        if isinstance(contents, Contents):
+            contents.unscale(found_inf, inv_scale)
+
+
+def _opened(value: Any) -> Any:
+    return value.contents if isinstance(value, StandIn) else value
+
+
+class StandIn(Tensor):
+    """A tensor with a gradient's shape, dtype and device, and its `contents`."""
+
+    contents: Contents
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like: Tensor, contents: Contents) -> "StandIn":
+        made: StandIn = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
+        made.contents = contents
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a gradient of shape {tuple(self.shape)}, under gradients: {self.contents.mode}>"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0]
+        if func is aten.detach.default:
+            return StandIn(first, first.contents)
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            return _unscale([*map(_opened, first)], *args[1:])
+        if func in (aten.zero_.default, aten._foreach_zero_.default):
+            for grad in first if isinstance(first, list) else [first]:
+                _opened(grad).zero_()
+            return None if isinstance(first, list) else first
+        ours = [it.contents for it in _flattened([args, [*kwargs.values()]]) if type(it) is StandIn]
+        if in_backward() and len(ours) == 1:
+            (contents,), is_first = ours, isinstance(first, StandIn)
+            if func is aten.add_.Tensor and is_first and not kwargs:
+                contents.add_(args[1])
+                return first
+            if isinstance(contents, InDDP) and func is aten.copy_.default and is_first:
+                contents.take_back(args[1])
+                return first
+            if isinstance(contents, InDDP) and func in (aten.copy_.default, aten.mul.out):
+                given = [contents.hand_over() if type(it) is StandIn else it for it in args]
+                return func(*given, **kwargs)
+        raise ours[0].refusal(func)
+
+
+def _flattened(values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple):
+        return [values]
+    return [item for value in values for item in _flattened(value)]
+
+
+def put_stand_in(param: Tensor, part: Tensor, contents: Contents) -> None:
+    """Replace the parameter's gradient, of which `part` is this rank's."""
+    param.grad = sharded_like(param, StandIn(part, contents))
+
+
+def contents_of(param: Tensor) -> Contents | None:
+    """What stands in for the parameter's gradient, if anything does."""
+    part = local(param.grad)
+    return part.contents if isinstance(part, StandIn) else None
+
+
+def has_whole_gradient(param: Tensor) -> bool:
+    """Whether `.grad` is an ordinary gradient."""
+    return param.grad is not None and not isinstance(local(param.grad), StandIn)

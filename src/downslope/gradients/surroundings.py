@@ -1,0 +1,54 @@
+"""Finds what else acts on the gradients. torch tells an optimizer of none of it."""
+
+import gc
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """All that are alive. This reads the whole heap, so it is not for every step."""
+    return [it for it in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(it), kind)]
+
+
+def ddp_parameters() -> set[int]:
+    """The `id` of each parameter whose gradient DistributedDataParallel averages."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return set()
+    return {
+        id(param) for ddp in instances_of(DistributedDataParallel) for param in ddp.parameters()
+    }
+
+
+class Scalers:
+    """Recognises a loss that comes straight from `GradScaler.scale`."""
+
+    def __init__(self) -> None:
+        self._known: list[GradScaler] | None = None
+
+    def scale_of(self, loss: Tensor) -> float | None:
+        """What a scaler has multiplied the loss by, if one has."""
+        if loss.grad_fn is None or loss.grad_fn.name() != "MulBackward0":
+            return None
+        factor = loss.grad_fn._saved_other  # type: ignore[attr-defined]
+        if factor.dim() or factor.requires_grad or factor.dtype != torch.float32:
+            return None
+        if self._known is None or (self._known and not self._has_scale(factor)):
+            self._known = [it for it in instances_of(GradScaler) if it.is_enabled()]
+        return float(factor) if self._has_scale(factor) else None
+
+    def _has_scale(self, factor: Tensor) -> bool:
+        return any(scaler.get_scale() == float(factor) for scaler in self._known or ())

@@ -1,0 +1,131 @@
+"""`release` and `compress` under DDP, ZeRO and FSDP2, with each rank's own data."""
+
+import contextlib
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import downslope as ds
+from downslope.distributed.collectives import objects_from
+from downslope.distributed.sharding import local
+
+from support.helpers import assert_equal
+from support.loops import Model, batch
+from support.ranks import ON_ONE_WORKER, weights
+
+pytestmark = ON_ONE_WORKER
+NORM = {"clip": {"global_norm": 0.1}}
+SGD = {"type": "sgd", "lr": 0.1, "momentum": 0.9}
+
+
+def run(model, optimizer, micro_batches=(1, 1, 3, 1), no_sync=contextlib.nullcontext):
+    start = weights(model)
+    for step, count in enumerate(micro_batches):
+        numbers = [100 * step + 10 * part + dist.get_rank() for part in range(count)]
+        for number in numbers[1:]:
+            with no_sync(), optimizer.accumulating():
+                optimizer.backward(model(batch(number)))
+        optimizer.backward(model(batch(numbers[0])))
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model) - start
+
+
+def assert_like_keep(moves):
+    assert_equal(moves["release"], moves["keep"])
+    assert 0 < (moves["compress"] - moves["keep"]).norm() / moves["keep"].norm() < 0.06
+
+
+def with_ddp(options, make):
+    moves = {}
+    for mode in ("keep", "release", "compress"):
+        inner = Model()
+        if "find_unused_parameters" not in options:
+            del inner.unused
+        model = DistributedDataParallel(inner, **options)
+        optimizer = make(model.parameters(), SGD | NORM | {"gradients": mode})
+        no_sync = contextlib.nullcontext if "static_graph" in options else model.no_sync
+        moves[mode] = run(model, optimizer, no_sync=no_sync)
+        assert_equal(*objects_from(None, moves[mode]))
+    assert_like_keep(moves)
+
+
+@pytest.mark.parametrize(
+    "option", [None, "gradient_as_bucket_view", "find_unused_parameters", "static_graph"]
+)
+def test_ddp(two_ranks, option):
+    two_ranks.run(with_ddp, {option: True} if option else {}, ds.build)
+
+
+def test_zero(two_ranks):
+    two_ranks.run(with_ddp, {}, ds.zero)
+
+
+def ddp_holds_one_copy(mode):
+    inner, storages = Model(), []
+    weight = inner.first.weight
+    weight.register_post_accumulate_grad_hook(
+        lambda it: storages.append(weakref.ref(it.grad.untyped_storage()))
+    )
+    _optimizer = ds.AdamW(inner, gradients=mode)
+    model = DistributedDataParallel(inner, find_unused_parameters=True)
+    model(batch(0)).backward()
+    assert storages[0]() is None
+    assert weight.grad.contents.read().untyped_storage().nbytes() > weight.nbytes
+
+
+@pytest.mark.parametrize("mode", ["release", "compress"])
+def test_under_ddp_the_buckets_are_the_only_copy(two_ranks, mode):
+    two_ranks.run(ddp_holds_one_copy, mode)
+
+
+def sharded(**options):
+    model, mesh = Model(**options), init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (model.first, model.shared, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def with_fsdp(recipe, syncs, modes, **options):
+    moves = {}
+    for mode in ("keep", *modes):
+        model = sharded(**options)
+
+        @contextlib.contextmanager
+        def no_sync(model=model):
+            model.set_requires_gradient_sync(syncs)
+            yield
+            model.set_requires_gradient_sync(True)
+
+        moves[mode] = run(model, ds.build(model, recipe | {"gradients": mode}), no_sync=no_sync)
+    assert_like_keep(moves) if "compress" in modes else assert_equal(*moves.values())
+
+
+@pytest.mark.parametrize(("recipe", "syncs"), [(SGD, True), (SGD | NORM, False)])
+def test_fsdp(ranks, recipe, syncs):
+    ranks.run(with_fsdp, recipe, syncs, ["release", "compress"])
+
+
+@pytest.mark.parametrize("name", ["prodigy", "adafactor", "lamb", "muon", "adamw_8bit"])
+def test_fsdp_with_algorithms_that_need_the_other_ranks(two_ranks, name):
+    two_ranks.run(with_fsdp, NORM | {"type": name}, True, ["release"], reentrant=False)
+
+
+def fsdp_frees_its_shards():
+    model = sharded()
+    optimizer = ds.AdamW(model, gradients="release", **NORM)
+    before = local(model.first.weight).clone()
+    optimizer.backward(model(batch(0)))
+    assert not torch.equal(local(model.first.weight), before)
+    with pytest.raises(ds.StepError, match="give clip in the recipe"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+
+
+def test_under_fsdp_backward_updates_the_shards(two_ranks):
+    two_ranks.run(fsdp_frees_its_shards)
