@@ -1,6 +1,7 @@
 """Random steps and edits, made alike to a fused optimizer and to one on the torch back end.
 
-The second one also forgets its bindings before each step, so nothing in it can be stale.
+The second one also forgets its bindings before each step, so nothing in it can be stale. Where the
+first releases its gradients, the second keeps them.
 """
 
 import copy
@@ -40,6 +41,7 @@ GROUP = st.tuples(
     one_of([32, 16, 8, 4]),
 )
 CLIPS = [{}, {"global_norm": 3.0}, {"tensor_norm": 2.0, "value": 0.5}, {"percentile": 50}]
+MODES = one_of([("keep", "keep"), ("release", "keep"), ("compress", "compress")])
 OPTIONS = {
     "lr": [0.0, 0.01, -1.0],
     "weight_decay": [0.0, 0.1],
@@ -61,6 +63,13 @@ def drawn(shape, seed):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def assign(param, grad):
+    """Make it the parameter's gradient, though an edit has left it with another shape or dtype."""
+    if grad is not None:
+        param.grad = torch.empty_like(param, dtype=param.grad_dtype)
+        param.grad.data = grad
+
+
 def contents(optimizer):
     """Weights, state and groups, without asking the optimizer, which may refuse."""
     found = {}
@@ -70,6 +79,19 @@ def contents(optimizer):
     for at, group in enumerate(optimizer.param_groups):
         found |= {(at, k): x for k, x in group.items() if isinstance(x, int | float)}
     return found
+
+
+class Given(torch.autograd.Function):
+    """A loss with the gradients that it is told to have."""
+
+    @staticmethod
+    def forward(ctx, grads, *params):
+        ctx.grads = grads
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx, _):
+        return None, *ctx.grads
 
 
 class World:
@@ -107,16 +129,37 @@ class World:
                 param.grad = self.guards.copy(grad, layout if at % 2 else "plain")
                 self.guards.retire(param.grad)
 
+    def backward_and_step(self):
+        """The gradients that autograd could have given come through it."""
+        grads = {param: param.grad for param in params_of(self.optimizer)}
+        sent = {p: g for p, g in grads.items() if g is not None and g.shape == p.shape}
+        sent = {p: g for p, g in sent.items() if p.grad_dtype in (None, g.dtype)}
+        self.optimizer.zero_grad()
+        try:
+            for param in grads.keys() - sent.keys():
+                assign(param, grads[param])
+            if sent:
+                self.optimizer.backward(Given.apply(list(sent.values()), *sent))
+            self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()
+            for param, grad in grads.items():
+                assign(param, grad)
+
 
 class RandomEdits(RuleBasedStateMachine):
     """Each rule that edits ends with a step, and so do many between them."""
 
-    @initialize(group=GROUP, clip=one_of(CLIPS), schedule=one_of([None, "cosine"]))
-    def build(self, group, clip, schedule):
+    @initialize(group=GROUP, clip=one_of(CLIPS), schedule=one_of([None, "cosine"]), modes=MODES)
+    def build(self, group, clip, schedule, modes):
         shared = {"clip": clip, "nonfinite": "skip"}
         if schedule and group[0] != "adafactor":
             shared |= {"schedule": schedule, "total_steps": 99}
-        self.worlds = [World(group, shared | {"backend": it}) for it in ("cpu", "torch")]
+        self.mode = modes[0]
+        self.worlds = [
+            World(group, shared | {"backend": backend, "gradients": mode})
+            for backend, mode in zip(("cpu", "torch"), modes, strict=True)
+        ]
         self.steps(0, 3, set(), "plain", False)
 
     def both(self, action):
@@ -132,7 +175,8 @@ class RandomEdits(RuleBasedStateMachine):
                 refusals.append(str(error))
                 assert_equal(contents(world.optimizer), before)
             world.guards.check()
-        assert refusals[0] == refusals[1]
+        # Backward meets the parameters in another order, and so may meet another fault first.
+        assert refusals[0] == refusals[1] or (self.mode == "release" and all(refusals))
         ours, theirs = (contents(world.optimizer) for world in self.worlds)
         assert ours.keys() == theirs.keys()
         for key, value in ours.items():
@@ -143,7 +187,9 @@ class RandomEdits(RuleBasedStateMachine):
 
     def take_step(self):
         self.worlds[1].optimizer._engine._guards = None
-        return self.both(lambda world: world.optimizer.step())
+        if self.mode == "keep":
+            return self.both(lambda world: world.optimizer.step())
+        return self.both(World.backward_and_step)
 
     def edit(self, action):
         """After a refusal, mend what is mendable, so that the run goes on."""

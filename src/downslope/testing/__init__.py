@@ -2,7 +2,9 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("contract", "problem", "storage")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{it}" for it in ("contract", "gradients", "problem", "storage"))
+)
 
 from downslope.testing.contract import Contract  # noqa: E402
 

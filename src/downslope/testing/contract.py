@@ -11,6 +11,7 @@ from torch import Tensor
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, StepError
 from downslope.optimizer import build
+from downslope.testing.gradients import GradientContract
 from downslope.testing.problem import (
     assert_equal,
     assert_same_optimizer,
@@ -21,7 +22,6 @@ from downslope.testing.problem import (
     train,
     unchanged,
 )
-from downslope.testing.storage import StorageContract
 from downslope.testing.variants import Recipe, fullest, variants
 
 _HINT = "give its `values` or `needs` in the algorithm's contract_hints"
@@ -32,7 +32,7 @@ def _with_decay(recipe: Recipe, decay: float) -> Recipe:
     return recipe | {"weight_decay": decay} if has_decay else recipe
 
 
-class Contract(StorageContract):
+class Contract(GradientContract):
     """Subclass it under a name that starts with `Test`, and set `algorithm` to a registered name.
 
     The tests run on the CPU's kernels, unless the subclass sets `device` and `backend`. They do not

@@ -24,14 +24,18 @@ FORMS = [*itertools.product([32, 16, 8], DTYPES), (4, torch.bfloat16)]
 ROUNDINGS = ["stochastic", "kahan", "master", "nearest"]
 
 
-def feed(optimizer: Optimizer, steps: range) -> Optimizer:
-    """The same gradients whatever the weights are, and whatever their dtype."""
+def gradients_at(step: int) -> list[Tensor]:
+    """The same gradients whatever the weights are. Every dtype holds them exactly."""
+    generator = torch.Generator().manual_seed(step)
     means = random_params(SHAPES, torch.float32, "cpu")
+    noisy = (mean.detach() + torch.randn(mean.shape, generator=generator) for mean in means)
+    return [(0.2 * grad).bfloat16().half() for grad in noisy]
+
+
+def feed(optimizer: Optimizer, steps: range) -> Optimizer:
     for step in steps:
-        generator = torch.Generator().manual_seed(step)
-        for param, mean in zip(params_of(optimizer), means, strict=True):
-            grad = 0.2 * (mean.detach() + torch.randn(param.shape, generator=generator))
-            param.grad = grad.bfloat16().half().to(param)
+        for param, grad in zip(params_of(optimizer), gradients_at(step), strict=True):
+            param.grad = grad.to(param)
         optimizer.step()
     return optimizer
 
