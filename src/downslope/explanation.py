@@ -40,7 +40,10 @@ class Explanation(str):
 
 
 def explain(
-    engine: Engine, groups: Sequence[Group], routes: Mapping[int, tuple[str, str]]
+    engine: Engine,
+    groups: Sequence[Group],
+    routes: Mapping[int, tuple[str, str]],
+    notes: Sequence[str] = (),
 ) -> Explanation:
     """One row for each parameter. `routes` has its role and the reason for its group, by `id`."""
     configs, rows = engine.configs(groups), []
@@ -55,4 +58,4 @@ def explain(
                 backend = engine.backends.name(param.device)
                 storage, backend = engine.entries.describe(configs[at], param, name, backend)
         rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
-    return Explanation.of(rows, engine.notes())
+    return Explanation.of(rows, [*notes, *engine.notes()])

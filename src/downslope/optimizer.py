@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def explain(self) -> Explanation:
         """A printable table of each parameter's algorithm, storage and back end, and why."""
-        return explain(self._engine, self.param_groups, self._routes)
+        return explain(self._engine, self.param_groups, self._routes, self._gradients.notes())
 
     def memory(self) -> Memory:
         """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""

@@ -72,8 +72,10 @@ def ddp_holds_one_copy(mode):
     weight.register_post_accumulate_grad_hook(
         lambda it: storages.append(weakref.ref(it.grad.untyped_storage()))
     )
-    _optimizer = ds.AdamW(inner, gradients=mode)
+    optimizer = ds.AdamW(inner, gradients=mode)
+    assert "DDP" not in optimizer.explain()
     model = DistributedDataParallel(inner, find_unused_parameters=True)
+    assert "DDP's buckets" in optimizer.explain()
     model(batch(0)).backward()
     assert storages[0]() is None
     assert weight.grad.contents.read().untyped_storage().nbytes() > weight.nbytes

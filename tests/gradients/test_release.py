@@ -80,6 +80,16 @@ def test_no_two_large_gradients_are_alive_at_once(recipe):
     assert all(param.grad is None for param in model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("mode", "recipe", "words"),
+    [("release", {}, "in one pass"), ("release", NORM, "twice"), ("compress", NORM, "8 bits")],
+)
+def test_explain_says_what_becomes_of_the_gradients(mode, recipe, words):
+    note = ds.AdamW(Model(), gradients=mode, **recipe).explain().splitlines()[-1]
+    assert note.startswith(f"gradients: {mode}.")
+    assert words in note
+
+
 def test_a_closure():
     model, optimizer = build("release", NORM)
     for number in range(3):

@@ -44,6 +44,10 @@ class GradientMode:
         """The optimizer's state, without waiting for pages."""
         return vars(self._optimizer)["state"]  # type: ignore[no-any-return]
 
+    def notes(self) -> list[str]:
+        """What `explain()` says below its table."""
+        return []
+
     def params(self) -> list[Tensor]:
         """Each parameter, once."""
         return [param for _, _, param in members(self.groups)]
@@ -151,6 +155,16 @@ class HookedMode(GradientMode, ABC):
         """What messages call a parameter."""
         places = ((at, position) for at, position, it in members(self.groups) if it is param)
         return label(self.groups, *next(places))
+
+    def notes(self) -> list[str]:
+        # Not `in_ddp`, which would remember that DDP has yet to wrap the model.
+        if ddp_parameters().isdisjoint(self.places):
+            return [f"gradients: {self.name}. {self._describe()}"]
+        return [f"gradients: {self.name}. DDP's buckets hold a whole copy of them, unlike FSDP2."]
+
+    @abstractmethod
+    def _describe(self) -> str:
+        """What becomes of the gradients, in a sentence."""
 
     def in_ddp(self) -> set[int]:
         """The `id` of each of our parameters whose gradient DDP averages."""

@@ -93,6 +93,9 @@ class Compress(HookedMode):
 
     name = "compress"
 
+    def _describe(self) -> str:
+        return "They are summed in 8 bits, except for small and sparse ones."
+
     def _on_gradient(self, param: Tensor) -> None:
         at, position = self.places[id(param)]
         config = self.engine.configs_at_hand(self.groups)[min(at, len(self.groups) - 1)]

@@ -46,8 +46,17 @@ class Release(HookedMode):
         self._zeroes_unused = False
         self._scalers = Scalers()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] | None = None
-        if Clipper(engine.recipe, engine.configs(self.groups), engine.backends, 1.0).needs_all:
+        if self._needs_two_passes():
             allow_second_backward()  # Before the model is compiled.
+
+    def _needs_two_passes(self) -> bool:
+        engine = self.engine
+        return Clipper(engine.recipe, engine.configs(self.groups), engine.backends, 1.0).needs_all
+
+    def _describe(self) -> str:
+        if self._needs_two_passes():
+            return "optimizer.backward(loss) runs backward twice: to measure, and then to update."
+        return "Backward updates the weights, in one pass."
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
