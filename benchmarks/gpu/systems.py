@@ -1,4 +1,4 @@
-"""Step 3: sharding, paging and checkpoints on one rank, and the kernels under compute-sanitizer."""
+"""Step 3: sharding, paging, gradient modes and checkpoints on one rank, and compute-sanitizer."""
 
 import gc
 import os
@@ -60,12 +60,19 @@ def fsdp2(model, recipe, build=plain):
     return build(model, recipe)
 
 
+def with_gradients(mode):
+    return lambda model, recipe: ds.build(model, recipe | {"gradients": mode})
+
+
 WAYS = {
     "plain": plain,
     "paged": paged,
     "fsdp2": fsdp2,
     "fsdp2_paged": partial(fsdp2, build=paged),
     "zero": ds.zero,
+    "release": with_gradients("release"),
+    "fsdp2_compress": partial(fsdp2, build=with_gradients("compress")),
+    "fsdp2_release": partial(fsdp2, build=with_gradients("release")),
 }
 """Each makes an optimizer from a model and a recipe, and must give the result of `plain`."""
 
@@ -88,7 +95,8 @@ class Run:
     def train(self, steps):
         """Returns the weights."""
         for step in steps:
-            self.model(torch.Generator(self._setup.device).manual_seed(step)).backward()
+            loss = self.model(torch.Generator(self._setup.device).manual_seed(step))
+            self.optimizer.backward(loss)
             self.optimizer.step()
             self.optimizer.zero_grad()
         params = (param.detach() for param in self.model.parameters())
@@ -110,6 +118,8 @@ def _start_one_rank(setup, folder):
 def train_and_resume(setup, way, name):
     """It gives a plain run's weights, and the same bits again after `save` and `load`."""
     recipe, dtype, tolerance = COMPARISONS[name]
+    if way.endswith("compress"):
+        tolerance = COMPARISONS["adamw_8bit"][2]  # Its gradients have 8 bits.
     first, second = (range(1), range(1, 2)) if setup.dry else (range(4), range(4, 8))
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)

@@ -51,6 +51,11 @@ def test_everything_compiles_to_lean_code(name):
 
 
 @pytest.mark.full
+def test_the_sums_of_compressed_gradients_compile_to_lean_code():
+    assert_lean(compiled("compress"))
+
+
+@pytest.mark.full
 def test_the_environment_sets_the_register_cap():
     update = compiled("default-adamw-8-float32@sm_90", cap=32)[-1]
     assert (update["registers"], update["warps"]) == (32, 64)

@@ -52,6 +52,14 @@ def test_any_layout_and_back_end_gives_the_same_sum():
     assert_equal(summed(parts, backend="torch"), expected)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_triton_gives_the_same_sum(dtype):
+    pytest.importorskip("triton")
+    parts = random(2, (3, 1500), dtype)
+    assert_equal(summed(parts, backend="triton"), summed(parts))
+
+
 def test_small_tensors_are_summed_exactly():
     parts = random(3, (40, 100))
     assert_equal(summed(parts), sum(parts))

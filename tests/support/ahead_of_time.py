@@ -19,6 +19,7 @@ from downslope.backends.triton.accumulators import float32_terms
 from downslope.backends.triton.kernel import parts
 from downslope.backends.triton.source import options, tile
 from downslope.backends.triton.sums_source import LANES, WARPS
+from downslope.gradients.compress import sum_program
 from downslope.ir.graph import Level
 
 from support.machine_code import bytes_moved, is_float64, read_amd, read_nvidia
@@ -119,8 +120,15 @@ def _kernels(programs):
             yield functions.kernel_function(rest), rest
 
 
+def _compressing():
+    """Starting a sum of gradients, adding to it, and reading it."""
+    ways = (False, True), (True, True), (True, False)
+    return [sum_program(dtype, *way) for dtype in (torch.bfloat16, torch.float32) for way in ways]
+
+
 def main():
-    cases, done, rows = {str(case): case for case in ALL + DEFAULTS}, set(), []
+    cases = {str(case): case.programs for case in ALL + DEFAULTS} | {"compress": _compressing}
+    done, rows = set(), []
     for target in TARGETS:
         tables = torch.float64, torch.int32, torch.float64
         compiled(functions.gather, target, tables, 0, enable_fp_fusion=False)
@@ -128,7 +136,7 @@ def main():
     print(f"Triton {triton.__version__}. Instructions, and those in float64, are for each weight.")
     print(*columns, sep=" | ")
     for name, _, only in (argument.partition("@") for argument in sys.argv[1:]):
-        kernels = _kernels(cases[name].programs())
+        kernels = _kernels(cases[name]())
         for (function, program), target in product(kernels, [only] if only else TARGETS):
             if (key := (function.src, target)) not in done:
                 done.add(key)

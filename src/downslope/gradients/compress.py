@@ -24,7 +24,7 @@ CODEC = GradientQuantizer()
 
 
 @cache
-def _program(dtype: torch.dtype, reads_sum: bool, adds: bool) -> Program:
+def sum_program(dtype: torch.dtype, reads_sum: bool, adds: bool) -> Program:
     """Adds `g` to the sum, or writes the sum to `g`."""
     graph, plain = Graph(), float_codec(dtype)
     terms = [CODEC.load(graph, "sum") * graph.argument("factor")] if reads_sum else []
@@ -55,7 +55,7 @@ class CompressedSum(Contents):
         self.add_(first)
 
     def _launch(self, grad: Tensor, *, adds: bool) -> None:
-        program = _program(grad.dtype, self._count > 0, adds)
+        program = sum_program(grad.dtype, self._count > 0, adds)
         columns = {key: Column.of([x]) for key, x in (self._buffers | {"g": grad}).items()}
         arguments = {"factor": self._factor, SEED: self._seed, TICK: self._count, FIRST: 0}
         self._backends.kernel(program, self._device)(self._extent, columns, arguments)
