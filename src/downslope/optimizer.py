@@ -192,9 +192,17 @@ class Optimizer(torch.optim.Optimizer):
         """A printable table of each parameter's algorithm, storage and back end, and why."""
         return explain(self._engine, self.param_groups, self._routes, self._gradients.notes())
 
-    def memory(self) -> Memory:
-        """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction."""
-        return memory(self._engine, self.param_groups, self.state)
+    def memory(
+        self, *, device: torch.device | str | None = None, accumulating: bool = False
+    ) -> Memory:
+        """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction.
+
+        It also predicts the weights, gradients, scratch and peak of a training step: on `device`,
+        or by default where the parameters are. `accumulating` is for several micro-batches.
+        """
+        place = None if device is None else torch.device(device)
+        groups, is_tied = self.param_groups, self._router.is_tied
+        return memory(self._gradients, groups, self.state, is_tied, place, accumulating)
 
     def read_slot(self, param: Tensor, slot: str) -> Tensor:
         """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""

@@ -76,6 +76,11 @@ class Router:
         owner, name = reference(), info.names[0].rpartition(".")[2] if info else ""
         return info if owner is not None and owner._parameters.get(name) is param else None
 
+    def is_tied(self, param: Tensor) -> bool:
+        """Whether the model is known to have the parameter in several places."""
+        info = self._info(param)
+        return info is not None and len(info.names) > 1
+
     def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
         self._inspect(given.module)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Stage, Step, TorchStage, run_torch_stage
+from downslope.algorithms.base import Shape, Stage, Step, TorchStage, run_torch_stage
 from downslope.backends import transfers
 from downslope.backends.launch import Column
 from downslope.distributed.collectives import PartialSums, ShardTransfer, exchange, shard_group
@@ -73,6 +73,13 @@ def _torch_stages(step: ShardedStep) -> int:
     return sum(isinstance(stage, TorchStage) for stage in step.stages)
 
 
+def next_owner(load: list[float], shape: Shape) -> int:
+    """The rank with the least `load`, to which the work on a tensor of this shape is added."""
+    owner = load.index(min(load))
+    load[owner] += math.prod(shape) * min(shape, default=1)
+    return owner
+
+
 def assign_matrices(steps: Sequence[S]) -> dict[S, WholeMatrices]:
     """Give each tensor to the rank with the least of its algorithm's work, the largest first."""
     loads: dict[Any, list[float]] = {}
@@ -80,10 +87,8 @@ def assign_matrices(steps: Sequence[S]) -> dict[S, WholeMatrices]:
     for step in sorted(filter(_torch_stages, steps), key=lambda step: -math.prod(step.shape)):
         assert step.sharding is not None
         idle = [0.0] * len(shard_group(step.sharding).ranks)
-        load, owners = loads.setdefault((step.sharding.team, type(step.options)), idle), []
-        for _ in step.columns["p"].tensors:
-            owners.append(load.index(min(load)))
-            load[owners[-1]] += math.prod(step.shape) * min(step.shape, default=1)
+        load = loads.setdefault((step.sharding.team, type(step.options)), idle)
+        owners = [next_owner(load, step.shape) for _ in step.columns["p"].tensors]
         wholes[step] = WholeMatrices(step, step.sharding, owners)
     return wholes
 

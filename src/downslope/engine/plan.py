@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from downslope.algorithms.base import Algorithm
 from downslope.backends.launch import Extent
 from downslope.config.groups import GroupConfig, Place
 from downslope.engine.binding import Form
@@ -21,6 +23,7 @@ from downslope.engine.table import (
     WHOLE_SIZES,
     BindingTable,
 )
+from downslope.state.layout import Layout
 
 Indices = NDArray[np.intp]
 SCRATCH_ELEMENTS = 2**21
@@ -77,18 +80,24 @@ class Bucket:
         return Bucket(self.table, self.rows[members], self.indices[members], self.in_turn)
 
 
-def _scratch_elements(form: Form) -> int:
-    layout = form.layout
+def scratch_limit(device: torch.device) -> int:
+    """`SCRATCH_ELEMENTS`, for this device."""
+    return SCRATCH_ELEMENTS * (1 if device.type == "cpu" else 16)
+
+
+def scratch_elements(algorithm: Algorithm[Any], layout: Layout) -> int:
+    """What one parameter counts towards that limit."""
     arrays = [math.prod(layout.tensors[key].shape) for key in layout.arrays]
-    return max([0, *arrays, math.prod(layout.shape) * bool(form.kind.algorithm.scratch)])
+    return max([0, *arrays, math.prod(layout.shape) * bool(algorithm.scratch)])
 
 
 def _within_scratch(table: BindingTable, rows: Indices) -> Iterator[slice]:
     kind, start, used = table.forms[rows[0]].kind, 0, 0
     # Sharded buckets all run at once, and must be the same on every rank.
     if kind.algorithm.works_on_matrices and kind.sharding is None:
-        most = SCRATCH_ELEMENTS * (1 if kind.device.type == "cpu" else 16)
-        for at, size in enumerate(map(_scratch_elements, table.forms[rows])):
+        most = scratch_limit(kind.device)
+        for at, form in enumerate(table.forms[rows]):
+            size = scratch_elements(kind.algorithm, form.layout)
             if used and used + size > most:
                 yield slice(start, at)
                 start, used = at, 0

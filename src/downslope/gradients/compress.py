@@ -1,5 +1,6 @@
 """`gradients: compress`: each gradient is added to an 8-bit sum as it arrives."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from downslope.backends.launch import Column, Extent
 from downslope.backends.selection import Backends
+from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import local_gradient
 from downslope.gradients.base import HookedMode
 from downslope.gradients.buckets import GradientBucket
@@ -21,6 +23,21 @@ from downslope.state.codecs.quantized import GradientQuantizer
 from downslope.state.tensors import as_real
 
 CODEC = GradientQuantizer()
+
+
+def is_compressed(param: Tensor, config: GroupConfig) -> bool:
+    """Whether the parameter is large enough for its gradient to be summed in 8 bits."""
+    return bool(param.numel() >= max(1, config.options.min_quantized_size))
+
+
+def sum_bytes(count: int) -> int:
+    """What the sum of so many real values takes."""
+    return sum(math.prod(it.shape((1, count))) * it.dtype.itemsize for it in CODEC.buffers("sum"))
+
+
+def decoded_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A sum may pass float16's range where GradScaler has seen no part do so."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 @cache
@@ -44,8 +61,7 @@ class CompressedSum(Contents):
 
     def __init__(self, first: Tensor, backends: Backends, seed: int) -> None:
         self._shape, self._device, self._backends = first.shape, first.device, backends
-        # A sum may pass float16's range where GradScaler has seen no part do so.
-        self._dtype = torch.float32 if first.dtype == torch.float16 else first.dtype
+        self._dtype = decoded_dtype(first.dtype)
         row = 1, first.numel() * (1 + first.is_complex())
         self._extent, self._seed, self._count, self._factor = Extent([row]), seed, 0, 1.0
         self._buffers = {
@@ -102,7 +118,7 @@ class Compress(HookedMode):
         assert param.grad is not None
         if param.grad.layout is not torch.strided:
             return
-        if param.numel() < max(1, config.options.min_quantized_size):
+        if not is_compressed(param, config):
             return
         grad = local_gradient(param, param.grad)
         # The noise is the same on every replica, and after a resume.

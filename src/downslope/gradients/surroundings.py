@@ -24,13 +24,16 @@ def instances_of(kind: type[T]) -> list[T]:
     return [it for it in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(it), kind)]
 
 
+def ddp_modules() -> list[DistributedDataParallel]:
+    """All that are alive."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    return instances_of(DistributedDataParallel)
+
+
 def ddp_parameters() -> set[int]:
     """The `id` of each parameter whose gradient DistributedDataParallel averages."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return set()
-    return {
-        id(param) for ddp in instances_of(DistributedDataParallel) for param in ddp.parameters()
-    }
+    return {id(param) for ddp in ddp_modules() for param in ddp.parameters()}
 
 
 class Scalers:

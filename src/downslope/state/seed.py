@@ -34,6 +34,13 @@ def checksum(weights: Tensor, starts: Sequence[int] | None = None) -> int:
     return int(_checksum(bits, starts or [0] * bits.dim()))
 
 
+def checksum_bytes(count: int) -> int:
+    """About what the temporaries of `checksum` take, for so many weights."""
+    while count > _PIECE:
+        count = -(-count // 2)
+    return 4 * count
+
+
 def _checksum(bits: Tensor, starts: Sequence[int]) -> Tensor:
     if bits.numel() > _PIECE:
         dim = next(dim for dim, size in enumerate(bits.shape) if size > 1)

@@ -1,5 +1,6 @@
 """The native routines that every launch shares: cut it into chunks, run them, add their results."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -93,6 +94,13 @@ def _chunk_size(f: Function, launch: Word, tensor: Word, count: Word) -> tuple[W
         with f.when(for_columns > 0):
             length.set(length.max(columns * _FEWEST_ROWS).max(count // _MOST_CHUNKS))
     return length, room
+
+
+def accumulator_bytes(shape: tuple[int, ...]) -> int:
+    """About what `plan` takes for one buffer of column sums, for a stack of matrices."""
+    count, (rows, columns) = math.prod(shape), shape[-2:]
+    chunks = -(-count // max(CHUNK, columns * _FEWEST_ROWS, count // _MOST_CHUNKS))
+    return 8 * chunks * (columns + records.MARGIN) * (rows > 1) * (1 + (count > rows * columns))
 
 
 @contextmanager

@@ -12,11 +12,13 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import Column, flat
 from downslope.backends.triton.pieces import Indices, Pieces
+from downslope.backends.triton.source import CHUNK
 from downslope.ir.graph import Program, bits_of
 
 PAGE_CHUNKS = 1024
 """About four million elements."""
 _SLOTS = 3
+ELEMENTS_IN_TRANSIT = _SLOTS * PAGE_CHUNKS * CHUNK
 
 
 @cache

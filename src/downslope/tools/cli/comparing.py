@@ -1,6 +1,5 @@
 """The `compare` command."""
 
-import runpy
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import click
 
 from downslope.config import presets
 from downslope.tools.cli.output import json_option, print_json
+from downslope.tools.cli.user_files import find_in_file
 from downslope.tools.compare import records
 from downslope.tools.compare.compare import SWEEP, compare
 from downslope.tools.compare.task import Task
@@ -16,14 +16,8 @@ _COUNT = click.IntRange(min=1)
 
 
 def _task(given: str) -> Task:
-    """Run the user's own file, as Python would run it but for its name."""
     file, _, name = given.rpartition(":")
-    if not (file and Path(file).is_file()):
-        raise click.BadParameter(
-            f"expected FILE.py:NAME, with a file that exists; got {given}", param_hint="--task"
-        )
-    sys.path.insert(0, str(Path(file).resolve().parent))
-    found = runpy.run_path(file).get(name)
+    found = find_in_file(given, "--task")
     task = found() if callable(found) else found
     if not isinstance(task, Task):
         message = f"{file} has no Task called {name!r}, and no such function that returns one"

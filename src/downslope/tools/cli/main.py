@@ -21,7 +21,7 @@ from downslope.schedules.lengths import Span
 from downslope.schedules.registry import find_schedule, schedule_types
 from downslope.tables import table
 from downslope.tools import reference
-from downslope.tools.cli import comparing, plots
+from downslope.tools.cli import comparing, plots, sizing
 from downslope.tools.cli.output import json_option, print_json
 from downslope.tools.cli.rates import rates, sample_steps
 
@@ -57,7 +57,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="downslope")
 def main() -> None:
-    """Look up, check, convert, plot and compare optimizer recipes.
+    """Look up, check, convert, plot, size and compare optimizer recipes.
 
     A FILE is a recipe in YAML, JSON or TOML, a whole Ludwig or ModelScope config, or a preset such
     as preset:pretrain.
@@ -65,6 +65,7 @@ def main() -> None:
 
 
 main.add_command(comparing.command)
+main.add_command(sizing.command)
 
 
 def _summary(documented: type) -> str:

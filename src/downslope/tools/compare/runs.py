@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -34,7 +35,7 @@ class Run:
     """In forward passes, backward passes and steps, but not in loading data or evaluating."""
     losses: list[float] = field(default_factory=list)
     step_ms: float = 0.0
-    """The median time of the optimizer's step alone."""
+    """The median time of the optimizer's step alone, without what it does during backward."""
     state_bytes: int = 0
     batches: int = 0
     """A checksum of the first two batches and the last."""
@@ -79,9 +80,10 @@ class TrainingLoop:
         def closure() -> Tensor:
             start, total = self._now(), torch.zeros(())
             self.optimizer.zero_grad()
-            for batch in batches:
+            for at, batch in enumerate(batches, 1):
                 loss = tasks.loss_of(self._task, self.model, batch) / len(batches)
-                loss.backward()
+                with self.optimizer.accumulating() if at < len(batches) else nullcontext():
+                    self.optimizer.backward(loss)
                 total = total + loss.detach()
             losses.append(total)
             passes.append(self._now() - start)

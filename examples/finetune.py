@@ -1,0 +1,113 @@
+"""Fine-tunes all of SmolLM2-135M on Python's documentation in the least memory, and then with
+torch's AdamW. Each run has a process of its own, so that its peak is its own."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+
+import downslope as ds
+from downslope.algorithms.muon import has_fast_bfloat16
+from examples.cpu_matmul import multiply_in_float32
+from examples.lora import data
+
+PRESET = "preset:finetune_low_memory"
+
+
+def with_downslope(model, steps):
+    optimizer = ds.build(model, PRESET, total_steps=steps)
+
+    def step(loss):
+        optimizer.backward(loss)  # It clips and updates as the gradients come, and frees them.
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def with_torch(model, steps):
+    """The preset's rate, schedule and clipping."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0, fused=True)
+    scheduler = get_linear_schedule_with_warmup(optimizer, round(0.05 * steps), steps)
+
+    def step(loss):
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+class Result(NamedTuple):
+    first_loss: float
+    loss: float
+    peak_bytes: int
+    before_model: int
+    """What Python and the libraries took before that."""
+
+
+def peak_bytes(device):
+    """The most that torch has held on a GPU, or that this process has held on the CPU."""
+    if device != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def loss_of(model, row):
+    tokens = row["input_ids"][None].to(model.device)
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
+@torch.no_grad()
+def held_out_loss(model, rows):
+    model.eval()
+    return sum(loss_of(model, row).item() for row in rows) / len(rows)
+
+
+def run(trainer, args):
+    torch.manual_seed(0)
+    training, held_out = data(AutoTokenizer.from_pretrained(args.model))
+    order = torch.randint(len(training), (args.steps,)).tolist()
+    before = peak_bytes(args.device)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
+    if args.device == "cpu" and not has_fast_bfloat16(model.device):
+        multiply_in_float32(model)
+    first_loss = held_out_loss(model, held_out)
+    step = trainer(model.train(), args.steps)
+    for at in tqdm(order, desc=trainer.__name__.replace("_", " "), mininterval=0.5):
+        step(loss_of(model, training[at]))
+    loss = held_out_loss(model, held_out)
+    return Result(first_loss, loss, peak_bytes(args.device), before)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    parser.add_argument("--model", default=default, help="a hub's name or a folder")
+    parser.add_argument("--steps", type=int, default=60, help="of 64 tokens each")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
+    args = parser.parse_args()
+
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that glibc gives freed tensors back.
+    for name, trainer in ((PRESET, with_downslope), ("torch's AdamW", with_torch)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            result = process.submit(run, trainer, args).result()
+        print(
+            f"{name}: peak memory {result.peak_bytes / 1e6:.0f} MB "
+            f"({(result.peak_bytes - result.before_model) / 1e6:.0f} since the model was loaded), "
+            f"held-out loss {result.loss:.3f}, from {result.first_loss:.3f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

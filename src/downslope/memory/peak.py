@@ -1,0 +1,152 @@
+"""The peak of a training step: what is held at each moment that could be the highest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from downslope.gradients.base import GradientMode
+from downslope.gradients.buckets import bucket_elements
+from downslope.gradients.compress import decoded_dtype, is_compressed, sum_bytes
+from downslope.gradients.surroundings import ddp_modules
+from downslope.memory.scratch import Scratch, of_allocation
+from downslope.memory.weights import Weight, nbytes
+
+
+class Peak(NamedTuple):
+    """In bytes. Gradients and scratch may be highest at different moments."""
+
+    weights: int = 0
+    gradients: int = 0
+    scratch: int = 0
+    paged: int = 0
+    total: int = 0
+    notes: tuple[str, ...] = ()
+
+
+class _Moment(NamedTuple):
+    gradients: int
+    stepped: Sequence[Weight] = ()
+    """The parameters that are being updated."""
+
+
+def _whole(weights: Sequence[Weight]) -> int:
+    return sum(weight.gradient_bytes for weight in weights)
+
+
+def _arriving(weight: Weight) -> int:
+    """Autograd holds both parts of a tied weight's gradient, and their sum."""
+    return weight.gradient_bytes * (3 if weight.is_tied else 1)
+
+
+def _buckets(weights: Sequence[Weight], trainable: Sequence[Weight]) -> Iterator[list[Weight]]:
+    capacity = bucket_elements(sum(weight.param.numel() for weight in trainable))
+    bucket, elements = [], 0
+    for weight in weights:
+        bucket.append(weight)
+        elements += weight.param.numel()
+        if elements >= capacity:
+            yield bucket
+            bucket, elements = [], 0
+    yield bucket
+
+
+def _in_order(weights: Sequence[Weight]) -> list[Weight]:
+    """As their gradients are completed: in reverse, and tied ones last."""
+    return [it for tied in (False, True) for it in reversed(weights) if it.is_tied == tied]
+
+
+def _first_parts(weights: Sequence[Weight]) -> int:
+    """The first part of a tied weight's gradient waits through the whole pass."""
+    return _whole([weight for weight in weights if weight.is_tied])
+
+
+def _gathering(
+    weights: Sequence[Weight], stored: Callable[[Weight], int], accumulating: bool
+) -> _Moment:
+    """The most in a backward pass that stores each gradient in so many bytes."""
+    most, held = 0, _first_parts(weights) + accumulating * sum(map(stored, weights))
+    for weight in _in_order(weights):
+        held -= _first_parts([weight])
+        most = max(most, held + _arriving(weight))
+        if not accumulating:
+            held += stored(weight)
+            is_copied = stored(weight) != weight.gradient_bytes
+            most = max(most, held + is_copied * weight.gradient_bytes)
+    return _Moment(most)
+
+
+def _keep(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
+    yield _gathering(weights, lambda weight: weight.gradient_bytes, accumulating)
+    yield _Moment(_whole(weights), weights)
+
+
+def _release(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
+    if accumulating:
+        yield from _keep(weights, accumulating)
+        return
+    waiting = _first_parts(weights)
+    for bucket in _buckets(_in_order(weights), weights):
+        held = 0
+        for weight in bucket:
+            waiting -= _first_parts([weight])
+            yield _Moment(waiting + held + _arriving(weight))
+            held += weight.gradient_bytes
+        yield _Moment(waiting + held, bucket)
+
+
+def _compressed(weight: Weight) -> int:
+    if not is_compressed(weight.param, weight.config):
+        return weight.gradient_bytes
+    return sum_bytes(weight.numel * (1 + weight.param.is_complex()))
+
+
+def _decoded(weight: Weight) -> int:
+    return weight.numel * decoded_dtype(weight.gradient_dtype).itemsize
+
+
+def _compress(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
+    yield _gathering(weights, _compressed, accumulating)
+    held = sum(map(_compressed, weights))
+    yield _Moment(held, [it for it in weights if not is_compressed(it.param, it.config)])
+    for bucket in _buckets([it for it in weights if is_compressed(it.param, it.config)], weights):
+        yield _Moment(held + sum(map(_decoded, bucket)), bucket)
+
+
+_MODES = {"keep": _keep, "release": _release, "compress": _compress}
+"""Each yields its moments in order. With `accumulating`, the first is that of backward."""
+
+
+def _moments(mode: str, weights: Sequence[Weight], accumulating: bool) -> list[_Moment]:
+    moments = list(_MODES[mode](weights, accumulating))
+    are_views = {id(p): it.gradient_as_bucket_view for it in ddp_modules() for p in it.parameters()}
+    if not (in_ddp := [weight for weight in weights if id(weight.param) in are_views]):
+        return moments
+    if mode != "keep" or all(are_views[id(weight.param)] for weight in in_ddp):
+        # In the pass that DDP averages, its buckets become the gradients.
+        gathering = moments[0] if accumulating else _gathering(weights, lambda _: 0, False)
+        copies = (_decoded(it) + (not accumulating) * _compressed(it) for it in in_ddp)
+        on_the_way = max(copies) if mode == "compress" else 0
+        moments = [_Moment(gathering.gradients + on_the_way), _Moment(0, weights)]
+    return [_Moment(it.gradients + _whole(in_ddp), it.stepped) for it in moments]
+
+
+def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bool) -> Peak:
+    """The peak of forward, backward and step, without activations."""
+    scratch = Scratch(mode.engine.backends)
+    trainable = [weight for weight in weights if weight.param.requires_grad]
+    moments = _moments(mode.name, trainable, accumulating)
+    kept = max(scratch.kept(moment.stepped) for moment in moments)
+    held, later = [], 0
+    for gradients, stepped in reversed(moments):
+        extra = max(scratch.of_update(stepped), of_allocation(stepped) - later)
+        held.append((gradients, kept + extra))
+        later += sum(weight.state_bytes - weight.paged_bytes for weight in stepped)
+    own = sum(nbytes(weight.param) for weight in weights)
+    paged = sum(weight.paged_bytes for weight in weights)
+    return Peak(
+        weights=own,
+        gradients=max(gradients for gradients, _ in held),
+        scratch=max(extra for _, extra in held),
+        paged=paged,
+        total=own + sum(weight.state_bytes for weight in weights) - paged + max(map(sum, held)),
+        notes=tuple(scratch.notes),
+    )

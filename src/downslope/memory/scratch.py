@@ -1,0 +1,221 @@
+"""The temporaries of a step: workspaces, staged copies, and what the back ends take."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from downslope.algorithms.base import Shape, factor_shape
+from downslope.backends import torch_backend
+from downslope.backends.selection import Backends
+from downslope.config.groups import GroupConfig
+from downslope.distributed.collectives import shard_group
+from downslope.distributed.matrices import next_owner
+from downslope.distributed.sharding import Sharding, local
+from downslope.engine.plan import scratch_elements, scratch_limit
+from downslope.memory.weights import Weight, nbytes
+from downslope.state.codecs.half import Stochastic
+from downslope.state.layout import Layout
+from downslope.state.seed import checksum_bytes
+from downslope.state.tensors import is_dense
+
+_PAGE_VALUES = 5
+"""About how many values of a page the torch back end holds at a time, beside one for each slot."""
+_ENCODING_VALUES = 5
+"""The same, while it encodes one slot."""
+_LBFGS_VECTORS, _LINE_SEARCH_VECTORS = 5, 3
+"""Flat copies that torch's LBFGS makes beside its history."""
+
+
+class _Stack(NamedTuple):
+    """Parameters of one group, dtype and shape, which torch code gets as one stack."""
+
+    config: GroupConfig
+    layout: Layout
+    device: torch.device
+    sharding: Sharding | None
+    length: int
+
+    def bytes_of(self, *shapes: Shape) -> int:
+        """Of tensors of these shapes, in the dtype that the maths is done in."""
+        return sum(map(math.prod, shapes)) * self.layout.format.compute.itemsize
+
+    def buffers(self, layout: Layout) -> int:
+        """The scratch buffers of one parameter."""
+        return len(self.config.algorithm.scratch) * self.bytes_of(layout.shape)
+
+    def arrays(self, layout: Layout) -> int:
+        """The `Array` slots of one parameter."""
+        return sum(layout.tensors[key].nbytes for key in layout.arrays)
+
+    @property
+    def factors(self) -> int:
+        """The row and column sums of one parameter."""
+        shape = self.layout.whole_shape
+        if not self.config.algorithm.row_and_column_sums or len(shape) < 2:
+            return 0
+        return self.bytes_of(factor_shape(shape, "row"), factor_shape(shape, "column"))
+
+    @property
+    def in_one_batch(self) -> int:
+        """How many of them are stepped at a time, unless they are sharded."""
+        size = scratch_elements(self.config.algorithm, self.layout)
+        return min(self.length, max(1, scratch_limit(self.device) // max(1, size)))
+
+
+def _stacks(weights: Sequence[Weight]) -> Iterator[_Stack]:
+    alike: dict[Any, list[Weight]] = {}
+    for weight in weights:
+        param = weight.param
+        key = id(weight.config), param.shape, param.dtype, weight.device, Sharding.of(param)
+        alike.setdefault(key, []).append(weight)
+    for first, *rest in alike.values():
+        if first.layout and first.config.algorithm.works_on_matrices:
+            sharding = Sharding.of(first.param)
+            sharding = sharding if sharding and sharding.cuts else None
+            yield _Stack(first.config, first.layout, first.device, sharding, 1 + len(rest))
+
+
+class Scratch:
+    """Predicts for one optimizer."""
+
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._rehearsed: dict[Any, int] = {}
+        self.notes: dict[str, None] = {}
+        """What could not be predicted, in order."""
+
+    def of_update(self, weights: Sequence[Weight]) -> int:
+        """The most bytes that updating these parameters together takes."""
+        stepped = [weight for weight in weights if weight.layout]
+        if any(weight.config.algorithm.wraps for weight in stepped):
+            return sum(map(_lbfgs_vectors, stepped))
+        stacks = list(_stacks(stepped))
+        whole = [stack for stack in stacks if not stack.sharding]
+        held, passing = self._sharded([stack for stack in stacks if stack.sharding])
+        held += max((it.in_one_batch * it.buffers(it.layout) for it in whole), default=0)
+        held += sum(it.length * it.factors for it in whole) + sum(map(_copies, stepped))
+        for stack in whole:
+            copies = stack.in_one_batch > 1 or _streams(stack.layout, stack.device)
+            passing = max(passing, self._temporaries(stack, stack.in_one_batch, copies))
+        return held + max(passing, self._pages(stepped))
+
+    def kept(self, weights: Sequence[Weight]) -> int:
+        """The CPU kernels' room for column sums, which stays allocated between steps."""
+        from downslope.backends.cpu.scheduling import accumulator_bytes
+
+        launches = Counter[Any]()
+        for stack in _stacks(weights):
+            if stack.factors and self._backends.name(stack.device) == "cpu":
+                launches[stack.layout.format] += stack.length * accumulator_bytes(
+                    stack.layout.shape
+                )
+        return max(launches.values(), default=0)
+
+    def _sharded(self, stacks: Sequence[_Stack]) -> tuple[int, int]:
+        """What is held through the step, and the most beside it. All stacks run at once."""
+        held = exchanged = passing = 0
+        loads: dict[Any, list[float]] = {}
+        for stack in sorted(stacks, key=lambda it: -math.prod(it.layout.whole_shape)):
+            part, whole = stack.layout, stack.layout.of_whole
+            assert stack.sharding
+            assert whole
+            ranks = shard_group(stack.sharding)
+            # Whole factors and sums, and a row of float64 sums from each rank.
+            held += 3 * stack.length * stack.factors
+            exchanged += (2 + 4 * len(ranks.ranks)) * stack.length * stack.factors
+            if stack.config.algorithm.scratch:
+                team = stack.sharding.team, stack.config.algorithm
+                load = loads.setdefault(team, [0.0] * len(ranks.ranks))
+                owned = [next_owner(load, whole.shape) for _ in range(stack.length)].count(ranks.me)
+                wholes = owned * (stack.buffers(whole) + stack.arrays(whole))
+                held += stack.length * stack.buffers(part) + wholes
+                exchanged += stack.length * (stack.buffers(part) + stack.arrays(part)) + wholes
+                passing = max(
+                    passing, self._temporaries(stack._replace(layout=whole), owned, False)
+                )
+        return held, max(exchanged, passing)
+
+    def _temporaries(self, stack: _Stack, count: int, copies: bool) -> int:
+        config, layout = stack.config, stack.layout
+        if not (count and config.algorithm.scratch):
+            return 0
+        from downslope.memory.rehearsal import temporaries  # Fake tensors are slow to import.
+
+        options = repr(vars(config.options) | {"lr": None, "weight_decay": None})
+        key = config.algorithm, options, layout.shape, layout.format, stack.device, count, copies
+        if key not in self._rehearsed:
+            try:
+                self._rehearsed[key] = temporaries(
+                    config, layout, count, stack.device, copies=copies
+                )
+            except Exception as error:  # An outside algorithm's code may need real values.
+                name, cause = config.algorithm.name, type(error).__name__
+                note = (
+                    f"{name}'s temporaries are left out: it does not run on fake tensors ({cause})."
+                )
+                self._rehearsed[key], self.notes[note] = 0, None
+        return self._rehearsed[key]
+
+    def _pages(self, weights: Sequence[Weight]) -> int:
+        """The pages that the torch back end works on, or the paged state in transit to a GPU."""
+        alike, paged = Counter[Any](), Counter[torch.device]()
+        for weight in weights:
+            alike[weight.device, weight.numel] += weight.numel
+            paged[weight.device] += weight.paged_bytes
+        most = 0
+        for weight in weights:
+            layout, device = weight.layout, weight.device
+            assert layout
+            if self._backends.name(device) == "torch":
+                values = _PAGE_VALUES + len(layout.format.slots)
+                most = max(most, values * _page_bytes(layout, alike[device, weight.numel], device))
+            elif _streams(layout, device):
+                from downslope.backends.triton.offload import ELEMENTS_IN_TRANSIT
+
+                in_transit = ELEMENTS_IN_TRANSIT * weight.paged_bytes // max(1, weight.numel)
+                most = max(most, min(paged[device], in_transit))
+        return most
+
+
+def _streams(layout: Layout, device: torch.device) -> bool:
+    return layout.page_folder is not None and device.type != "cpu"
+
+
+def _page_bytes(layout: Layout, elements: int, device: torch.device) -> int:
+    page = torch_backend.PAGE if device.type == "cpu" else torch_backend.DEVICE_PAGE
+    return min(page, elements) * layout.format.compute.itemsize
+
+
+def _lbfgs_vectors(weight: Weight) -> int:
+    searches = vars(weight.config.options)["line_search_fn"] is not None
+    return (_LBFGS_VECTORS + searches * _LINE_SEARCH_VECTORS) * nbytes(weight.param)
+
+
+def _copies(weight: Weight) -> int:
+    """Of a weight and its gradient: staged where kernels cannot walk them, and sampled."""
+    assert weight.layout
+    own, both = local(weight.param), nbytes(weight.param) + weight.gradient_bytes
+    is_staged = not (own.is_contiguous() if weight.layout.ordered else is_dense(own))
+    master = sum(nbytes(weight.state[key]) for key in weight.layout.format.weight.keys("p")[1:])
+    samples = sum((both + master) // every for every in set(weight.layout.sampled.values()))
+    return both * is_staged + samples
+
+
+def of_allocation(weights: Sequence[Weight]) -> int:
+    """How far the first step goes above the whole state, while it makes each entry in turn."""
+    most = later = 0
+    for weight in reversed(weights):
+        if (layout := weight.layout) is None:
+            continue
+        for _, slot, codec in layout.format.slots:
+            if slot.initial:  # It starts as floats, which are then encoded.
+                floats = weight.numel * layout.format.compute.itemsize
+                pages = _ENCODING_VALUES * _page_bytes(layout, weight.numel, weight.device)
+                most = max(most, floats + pages * codec.blocked - later)
+        later += weight.state_bytes - weight.paged_bytes
+        if isinstance(layout.format.weight, Stochastic):
+            most = max(most, checksum_bytes(weight.numel) - later)
+    return most

@@ -1,0 +1,50 @@
+"""Counts the bytes that torch really allocates on the CPU, to check predictions against."""
+
+import gc
+from contextlib import nullcontext
+from itertools import accumulate
+
+import pytest
+import torch
+from torch import nn
+
+import downslope as ds
+
+
+def peak_of(function):
+    """What `function` returns, and the most bytes that its tensors have taken at one time."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    gc.collect()
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        result = function()
+    events = (it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]")
+    sizes = (it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))
+    return result, max(accumulate(sizes))
+
+
+def language_model(dtype=torch.bfloat16, width=128, blocks=4):
+    sides = blocks * [(width, 3 * width), (3 * width, width)]
+    return nn.Sequential(
+        nn.Embedding(8 * width, width, dtype=dtype),
+        *(nn.Linear(*it, dtype=dtype) for it in sides),
+        nn.Linear(width, 8 * width, bias=False, dtype=dtype),
+    )
+
+
+def assert_peak_is_predicted(make, recipe, micro_batches=1):
+    def train():
+        model = make()
+        optimizer = ds.build(model, recipe)
+        memory = optimizer.memory(accumulating=micro_batches > 1)
+        for _ in range(3):
+            for _ in range(micro_batches - 1):
+                with optimizer.accumulating(), getattr(model, "no_sync", nullcontext)():
+                    optimizer.backward(model(torch.tensor([1])).square().mean())
+            optimizer.backward(model(torch.tensor([1])).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return memory
+
+    memory, peak = peak_of(train)
+    assert not memory.notes
+    assert memory.peak_bytes == pytest.approx(peak, rel=0.05), (memory.peak_bytes, peak)
