@@ -15,7 +15,6 @@ from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     ModelCheckpoint,
 )
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 
 import downslope as ds
@@ -24,6 +23,7 @@ from downslope.integrations.lightning import configure
 from downslope.integrations.transformers import Trainer
 
 from support.helpers import assert_equal
+from support.hosts import Recorder
 from support.trainers import (
     ACCUMULATION,
     BATCH,
@@ -137,19 +137,6 @@ class TestTrainer(Promises):
         words = capsys.readouterr().out.split("held-out loss: ")[1].split()
         assert float(words[0].strip(",")) < float(words[2])
         assert (tmp_path / "run" / "adapter_model.safetensors").exists()
-
-
-class Recorder(Logger):
-    name = version = "recorder"
-
-    def __init__(self):
-        self.entries = []
-
-    def log_metrics(self, metrics, step=None):
-        self.entries.append(metrics)
-
-    def log_hyperparams(self, params):
-        pass
 
 
 class Module(Net, lightning.LightningModule):

@@ -24,6 +24,8 @@ class Engine(ABC):
     """Steps an optimizer's groups and state. It holds nothing that a checkpoint needs."""
 
     entries: ClassVar[Entries] = Entries()
+    reports_norm = False
+    """Whether to measure the gradient norm for a trainer's log, though no clipping needs it."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.backends = recipe, Backends(recipe.settings.backend)

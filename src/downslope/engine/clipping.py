@@ -59,6 +59,7 @@ class Clipper:
         loss_scale: float,
         *,
         skips: bool = False,
+        measures: bool = False,
     ) -> None:
         self._clip = clip = recipe.clip
         self._backends, self._unscale = backends, 1 / loss_scale
@@ -68,7 +69,7 @@ class Clipper:
         self.nonfinite = recipe.settings.nonfinite or ("skip" if self.clips_norm else "propagate")
         if skips:
             self.nonfinite = "skip"
-        self.measures = self.clips_norm or self.nonfinite != "propagate"
+        self.measures = measures or self.clips_norm or self.nonfinite != "propagate"
         self.needs_all = clip.global_norm is not None or self.nonfinite != "propagate"
         """Whether every gradient must be measured before the first update."""
         self.reads_gradients = self.measures or clip.value is not None

@@ -96,7 +96,9 @@ class KernelEngine(Engine):
         next_rates = self.scheduler.before_step(groups)
         configs = self.configs(groups)
         guards = self.guards(groups, configs, state)
-        clipper = Clipper(self.recipe, configs, self.backends, loss_scale, skips=skips)
+        clipper = Clipper(
+            self.recipe, configs, self.backends, loss_scale, skips=skips, measures=self.reports_norm
+        )
         return Step(self, guards, self._compiler, groups, configs, state, next_rates, clipper)
 
     def step(

@@ -60,6 +60,9 @@ class GradientMode:
                 if not own.isdisjoint(other.places):
                     other.give_way(self)
 
+    def detach(self) -> None:
+        """Leave the gradients alone, until this optimizer is used again."""
+
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass."""
         loss.backward()
@@ -133,11 +136,15 @@ class HookedMode(GradientMode, ABC):
                 self.places[id(param)] = at, position
         HOOKED.add(self)
 
-    def give_way(self, successor: GradientMode) -> None:
-        """Remove the hooks, until this optimizer is used again."""
+    def detach(self) -> None:
         _remove(self._handles)
-        self._listing, self._successor = None, weakref.ref(successor)
+        self._listing = None
         HOOKED.discard(self)
+
+    def give_way(self, successor: GradientMode) -> None:
+        """Detach, since another optimizer has taken parameters over."""
+        self.detach()
+        self._successor = weakref.ref(successor)
 
     @contextmanager
     def others_paused(self) -> Iterator[None]:

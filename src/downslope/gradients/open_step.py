@@ -12,12 +12,19 @@ from downslope.distributed.sharding import local, local_gradient
 from downslope.engine.engine import KernelEngine
 from downslope.errors import StepError
 from downslope.gradients.buckets import GradientBucket
-from downslope.gradients.stand_in import Contents, contents_of, has_whole_gradient, put_stand_in
+from downslope.gradients.stand_in import (
+    IN_A_TRAINER,
+    Contents,
+    contents_of,
+    has_whole_gradient,
+    put_stand_in,
+)
 from downslope.interrupts import Uninterrupted
 
 SECOND_PASS = (
     "with gradients: release, a second backward pass before step() would update the weights "
-    "twice; put optimizer.accumulating() around all but the last, or use gradients: compress"
+    "twice; put optimizer.accumulating() around all but the last, or use gradients: compress. "
+    f"{IN_A_TRAINER}"
 )
 _FAILED = (
     "a backward pass failed halfway, after gradients: release had updated some weights; load a "
@@ -59,7 +66,8 @@ class _Released(Contents):
         if self._progress.is_finite is None:
             raise StepError(
                 "gradients: release has updated the weights with scaled gradients; call "
-                "optimizer.backward(scaler.scale(loss)), with any other factor inside scale()"
+                "optimizer.backward(scaler.scale(loss)), with any other factor inside scale(). "
+                f"{IN_A_TRAINER}"
             )
         if not self._progress.is_finite:
             found_inf.fill_(1)

@@ -22,7 +22,13 @@ from downslope.gradients.autograd import (
 )
 from downslope.gradients.base import HookedMode
 from downslope.gradients.open_step import SECOND_PASS, OpenStep
-from downslope.gradients.stand_in import InDDP, contents_of, has_whole_gradient, put_stand_in
+from downslope.gradients.stand_in import (
+    IN_A_TRAINER,
+    InDDP,
+    contents_of,
+    has_whole_gradient,
+    put_stand_in,
+)
 from downslope.gradients.surroundings import Scalers, instances_of
 
 
@@ -125,7 +131,7 @@ class Release(HookedMode):
                 raise StepError(
                     "with gradients: release, a global norm or the skipping of steps needs every "
                     "gradient before the first update; call optimizer.backward(loss) in place of "
-                    "loss.backward(), or use gradients: compress"
+                    f"loss.backward(), or use gradients: compress. {IN_A_TRAINER}"
                 )
         except BaseException:
             param.grad = None

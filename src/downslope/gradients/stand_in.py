@@ -16,6 +16,8 @@ from downslope.errors import StepError
 from downslope.gradients.autograd import in_backward
 
 aten = torch.ops.aten
+IN_A_TRAINER = "With Trainer, Lightning or Accelerate, build through downslope.integrations"
+"""The remedy where the loop is not the user's own."""
 
 
 class Contents(ABC):
@@ -29,7 +31,7 @@ class Contents(ABC):
         return StepError(
             f"gradients: {self.mode} has freed this gradient, so {operation} cannot use it. To "
             "clip, give clip in the recipe in place of clip_grad_norm_, and find the norm in "
-            f"last_step.grad_norm. {self.remedy}; or use gradients: keep"
+            f"last_step.grad_norm. {self.remedy}; or use gradients: keep. {IN_A_TRAINER}"
         )
 
     def read(self) -> Tensor:

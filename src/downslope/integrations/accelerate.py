@@ -11,6 +11,7 @@ from torch import nn
 
 from downslope.config.recipe import RecipeSource
 from downslope.errors import ConfigError, StepError
+from downslope.integrations.backward import routed_backward, takes_gradients
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.lengths import steps_in
@@ -48,7 +49,29 @@ def prepare(
     prepared, optimizer = accelerator.prepare(model, ours)
     if has_modes(ours):
         _Follower(model, ours)
+    if takes_gradients(ours):
+        route_backward(accelerator)
     return prepared, optimizer, loader
+
+
+def route_backward(accelerator: Accelerator, *, accumulates: bool = False) -> None:
+    """Make `accelerator.backward` serve the gradient modes of the optimizers that it has prepared.
+
+    `accumulates` is for a loop that counts micro-batches itself.
+    """
+    original = accelerator.backward
+    if isinstance(original, partial) and original.func is _backward:
+        original = original.args[0]
+    accelerator.backward = partial(_backward, original, accelerator, accumulates)
+
+
+def _backward(
+    original: Any, accelerator: Accelerator, accumulates: bool, /, *args: Any, **kwargs: Any
+) -> None:
+    accumulates |= accelerator.gradient_accumulation_steps > 1 or not accelerator.sync_gradients
+    optimizers = [it.optimizer for it in accelerator._optimizers]
+    with routed_backward(optimizers, accumulates=accumulates):
+        original(*args, **kwargs)
 
 
 class _Follower:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 
 from downslope.config.parameters import Params
 from downslope.config.recipe import Recipe, RecipeSource
+from downslope.engine.outcome import Outcome
 from downslope.errors import ConfigError, StepError
+from downslope.integrations.backward import leave_gradients_alone, routed_backward
 from downslope.integrations.shared import before_state_dict, fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 
@@ -25,8 +27,8 @@ def configure(
 ) -> Optimizer:
     """What `configure_optimizers` returns: an optimizer for the module, or for `params`.
 
-    It takes the lengths from the trainer, and adds a callback for logs, plateaus and schedule-free
-    evaluation weights.
+    It takes the lengths from the trainer, and adds a callback for logs, plateaus, gradient modes
+    and schedule-free evaluation weights.
     """
     trainer = module.trainer
     if trainer.gradient_clip_val:
@@ -39,6 +41,10 @@ def configure(
         )
         raise ConfigError.at("params", message)
     recipe = Recipe.load(recipe)
+    if (mode := recipe.settings.gradients) != "keep" and isinstance(
+        trainer.strategy, DeepSpeedStrategy
+    ):
+        raise ConfigError.at("gradients", f"{mode} cannot serve DeepSpeed; use DDP or FSDP2")
     varies = any(issubclass(kind, GradientAccumulationScheduler) for kind in kinds)
     if module.automatic_optimization and not varies:  # Otherwise Lightning cannot know the lengths.
         recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
@@ -73,6 +79,7 @@ class _Companion(Callback):
 
     def __init__(self) -> None:
         self._in_batch, self._step_before, self._undo = False, 0, ExitStack()
+        self._outcomes_before: list[Outcome] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Companion, ()
@@ -82,7 +89,9 @@ class _Companion(Callback):
             if optimizer.state:  # The rate finder saves before any step, and then steps without us.
                 optimizer.eval()
 
-    on_validation_start = _rest
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._rest(trainer)
+        leave_gradients_alone(_ours(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for handle in before_state_dict(pl_module, lambda: self._rest(trainer)):
@@ -99,9 +108,25 @@ class _Companion(Callback):
         if type(strategy).load_optimizer_state_dict is Strategy.load_optimizer_state_dict:
             strategy.load_optimizer_state_dict = load
             self._undo.callback(delattr, strategy, "load_optimizer_state_dict")
+        self._route_backward(trainer)
+
+    def _route_backward(self, trainer: Trainer) -> None:
+        """Automatic and manual optimization both come through the precision plugin."""
+        plugin: Any = trainer.precision_plugin
+        original = plugin.backward
+
+        def backward(*args: Any, **kwargs: Any) -> None:
+            accumulates = trainer.accumulate_grad_batches > 1
+            with routed_backward(trainer.optimizers, accumulates=accumulates):
+                original(*args, **kwargs)
+
+        plugin.backward = backward
+        self._undo.callback(setattr, plugin, "backward", original)
+        self._undo.callback(lambda: leave_gradients_alone(_ours(trainer)))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._in_batch, self._step_before = True, trainer.global_step
+        self._outcomes_before = [optimizer._engine.outcome for optimizer in _ours(trainer)]
         for optimizer in _ours(trainer):
             optimizer.train()
 
@@ -111,7 +136,9 @@ class _Companion(Callback):
         if not every or trainer.global_step // every == self._step_before // every:
             return
         for at, optimizer in enumerate(_ours(trainer)):
-            logs = {f"{key}_{at}" if at else key: x for key, x in step_logs(optimizer).items()}
+            stepped = all(optimizer._engine.outcome is not it for it in self._outcomes_before)
+            logs = step_logs(optimizer, stepped=stepped)
+            logs = {f"{key}_{at}" if at else key: x for key, x in logs.items()}
             for logger in trainer.loggers:
                 logger.log_metrics(logs, trainer.global_step - 1)
 

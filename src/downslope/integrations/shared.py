@@ -37,9 +37,12 @@ def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = Fa
     return min(names, default=None)
 
 
-def step_logs(optimizer: Optimizer) -> dict[str, float]:
-    """The first group's rate in the last step, and the gradient norm if it was measured."""
-    rates, norm = optimizer.last_rates, optimizer.last_step.grad_norm
+def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
+    """The first group's rate in the last step, and the gradient norm if it was measured.
+
+    A GradScaler skips a step by not calling it, so that `last_step` tells of an earlier one.
+    """
+    rates, norm = optimizer.last_rates, optimizer.last_step.grad_norm if stepped else None
     logs = {"learning_rate": rates[0] if rates else None, "grad_norm": norm}
     return {key: value for key, value in logs.items() if value is not None}
 

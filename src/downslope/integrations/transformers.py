@@ -3,19 +3,23 @@
 import copy
 import warnings
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import transformers
 from transformers import TrainerCallback, TrainingArguments
 
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
+from downslope.integrations.accelerate import route_backward
+from downslope.integrations.backward import leave_gradients_alone, takes_gradients
 from downslope.integrations.shared import fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler
 from downslope.validation import Problems
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "equip"]
+
+AnyTrainer = TypeVar("AnyTrainer", bound=transformers.Trainer)
 
 _IN_THE_RECIPE = {
     "optim": "optimizer.type",
@@ -52,7 +56,16 @@ def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
         problems.add(("optimizer", "type"), "needs a closure, which Trainer has not; use another")
     if _metric(args, recipe) and args.eval_strategy == "no":
         problems.add(("args", "eval_strategy"), "is 'no', but the recipe's plateau needs one")
+    if args.auto_find_batch_size and recipe.settings.gradients == "release":
+        problem = "would go on from a backward pass that has updated some of the weights"
+        problems.add(("args", "auto_find_batch_size"), f"{problem}; use gradients: compress")
     problems.check()
+
+
+def _check_new(trainer: transformers.Trainer, recipe: Recipe) -> None:
+    if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
+        raise ConfigError.at("optimizers", "come from the recipe; leave them out")
+    _check_arguments(trainer, recipe)
 
 
 class _LastRates(PassiveScheduler):
@@ -83,7 +96,7 @@ class _Companion(TrainerCallback):
 class Trainer(transformers.Trainer):
     """Takes Trainer's arguments, and a `recipe` that decides optimizer, schedule and clipping.
 
-    For another trainer, put this one first: `class Mine(Trainer, Seq2SeqTrainer)`.
+    For another trainer, see `equip`, or put this one first: `class Mine(Trainer, Seq2SeqTrainer)`.
     """
 
     args: TrainingArguments
@@ -91,13 +104,26 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, recipe: RecipeSource, **kwargs: Any) -> None:
         self.recipe = Recipe.load(recipe)
         super().__init__(*args, **kwargs)
-        if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
-            raise ConfigError.at("optimizers", "come from the recipe; leave them out")
-        _check_arguments(self, self.recipe)
+        _check_new(self, self.recipe)
+        self._follow_recipe()
+
+    def _follow_recipe(self) -> None:
         self.args = copy.copy(self.args)
         self.add_callback(_Companion)
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Afterwards, a backward pass through the model updates nothing."""
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            leave_gradients_alone(filter(None, [self._own]))
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """A backward pass in an evaluation updates nothing."""
+        leave_gradients_alone(filter(None, [self._own]))
+        return super().evaluate(*args, **kwargs)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """Notes the run's lengths, for the schedule."""
@@ -110,8 +136,12 @@ class Trainer(transformers.Trainer):
         """A new one for each `train()`, whose lengths may differ."""
         _check_arguments(self, self.recipe)  # A search sets them late.
         self.args.max_grad_norm = 0.0
-        recipe = fitted(self.recipe, *self._lengths, self.args.gradient_accumulation_steps)
+        accumulation = self.args.gradient_accumulation_steps
+        recipe = fitted(self.recipe, *self._lengths, accumulation)
         self.optimizer = self._own = build(self.model if model is None else model, recipe)
+        if takes_gradients(self._own):
+            self._own._engine.reports_norm = True
+            route_backward(self.accelerator, accumulates=accumulation > 1)
         return self._own
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> _LastRates:
@@ -127,12 +157,15 @@ class Trainer(transformers.Trainer):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """Trainer would read and rewrite every gradient, for a norm that the step finds anyway."""
-        return None if self.recipe.clip.global_norm else super()._get_grad_norm(model, grad_norm)
+        if self.recipe.clip.global_norm or (self._own and takes_gradients(self._own)):
+            return None
+        return super()._get_grad_norm(model, grad_norm)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Adds the norm that the step measured."""
         if self._own is not None and "loss" in logs:
-            logs.update(step_logs(self._own) | logs)
+            stepped = not self.accelerator.optimizer_step_was_skipped
+            logs.update(step_logs(self._own, stepped=stepped) | logs)
         super().log(logs, start_time)
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
@@ -154,3 +187,21 @@ class Trainer(transformers.Trainer):
         if self._own is not None:
             self._own.eval()
         super().save_model(*args, **kwargs)
+
+
+def equip(trainer: AnyTrainer, recipe: RecipeSource) -> AnyTrainer:
+    """Make a trainer that exists already, such as TRL's, follow a recipe. Returns the same one.
+
+    It becomes an instance of our `Trainer` too, and keeps all else that its own class does.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise ConfigError.at("trainer", f"got {trainer!r}; pass a transformers.Trainer instance")
+    if isinstance(trainer, Trainer):
+        raise ConfigError.at("trainer", "follows a recipe already; give it only one")
+    loaded, theirs = Recipe.load(recipe), type(trainer)
+    _check_new(trainer, loaded)
+    trainer.__class__ = type(theirs.__name__, (Trainer, theirs), {"__module__": __name__})
+    ours = cast(Trainer, trainer)
+    ours.recipe = loaded
+    ours._follow_recipe()
+    return trainer
