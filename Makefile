@@ -39,6 +39,7 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.gradients
 
 bench-rivals: .venv/bench.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks.speed --rivals
