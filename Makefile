@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: demo test test-full test-versions gpu bench bench-rivals bench-storage bench-presets docs site
+.PHONY: demo test test-full test-versions gpu bench bench-rivals bench-peak bench-storage bench-presets docs site
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
@@ -43,6 +43,9 @@ bench: .venv/dev.installed
 
 bench-rivals: .venv/bench.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks.speed --rivals
+
+bench-peak: .venv/dev.installed
+	$(BIN)/python -m benchmarks.peak
 
 bench-storage: .venv/dev.installed
 	$(BIN)/python -m benchmarks.drift

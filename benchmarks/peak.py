@@ -111,7 +111,6 @@ ROWS = {
     "adamw_8bit, release": _row("adamw_8bit", "release"),
     "adamw_4bit, compress, global norm, 4 micro-batches": _row("adamw_4bit", "compress", 4, **NORM),
     "adamw_4bit, release, global norm": _row("adamw_4bit", "release", **NORM),
-    "muon_4bit, release": _row("muon_4bit", "release"),
     "adafactor, release": _row("adafactor", "release"),
 }
 

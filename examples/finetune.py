@@ -47,6 +47,13 @@ def with_torch(model, steps):
     return step
 
 
+RUNS = [
+    (f"{PRESET}, bfloat16", with_downslope, torch.bfloat16),
+    ("torch's AdamW, bfloat16", with_torch, torch.bfloat16),  # It rounds small updates away.
+    ("torch's AdamW, float32", with_torch, torch.float32),
+]
+
+
 class Result(NamedTuple):
     first_loss: float
     loss: float
@@ -74,13 +81,13 @@ def held_out_loss(model, rows):
     return sum(loss_of(model, row).item() for row in rows) / len(rows)
 
 
-def run(trainer, args):
+def run(trainer, dtype, args):
     torch.manual_seed(0)
     training, held_out = data(AutoTokenizer.from_pretrained(args.model))
     order = torch.randint(len(training), (args.steps,)).tolist()
     before = peak_bytes(args.device)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
-    if args.device == "cpu" and not has_fast_bfloat16(model.device):
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
+    if dtype == torch.bfloat16 and args.device == "cpu" and not has_fast_bfloat16(model.device):
         multiply_in_float32(model)
     first_loss = held_out_loss(model, held_out)
     step = trainer(model.train(), args.steps)
@@ -94,18 +101,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     default = "HuggingFaceTB/SmolLM2-135M-Instruct"
     parser.add_argument("--model", default=default, help="a hub's name or a folder")
-    parser.add_argument("--steps", type=int, default=60, help="of 64 tokens each")
+    parser.add_argument("--steps", type=int, default=40, help="of 64 tokens each")
     parser.add_argument("--device", default="cpu", help="such as cuda")
     args = parser.parse_args()
 
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that glibc gives freed tensors back.
-    for name, trainer in ((PRESET, with_downslope), ("torch's AdamW", with_torch)):
+    for name, trainer, dtype in RUNS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            result = process.submit(run, trainer, args).result()
+            result = process.submit(run, trainer, dtype, args).result()
+        own = result.peak_bytes - result.before_model
         print(
-            f"{name}: peak memory {result.peak_bytes / 1e6:.0f} MB "
-            f"({(result.peak_bytes - result.before_model) / 1e6:.0f} since the model was loaded), "
-            f"held-out loss {result.loss:.3f}, from {result.first_loss:.3f}"
+            f"{name}: peak memory {result.peak_bytes / 1e6:.0f} MB ({own / 1e6:.0f} without "
+            f"the libraries), held-out loss {result.loss:.3f}, from {result.first_loss:.3f}"
         )
 
 

@@ -69,6 +69,13 @@ def test_the_peak_of_each_gradient_mode(mode, make, micro_batches):
     assert_peak_is_predicted(make, recipe, micro_batches)
 
 
+def test_a_recipe_that_accumulates_is_predicted_so():
+    model, recipe = language_model(), {"type": "adamw", "gradients": "release"}
+    stated = ds.build(model, recipe | {"accumulation_steps": 2}).memory().peak_bytes
+    optimizer = ds.build(model, recipe)
+    assert stated == optimizer.memory(accumulating=True).peak_bytes > optimizer.memory().peak_bytes
+
+
 @FULL
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])

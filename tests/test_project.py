@@ -4,9 +4,11 @@ import re
 import runpy
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import downslope as ds
 from downslope.schedules import registry
@@ -39,6 +41,37 @@ def test_the_demo_learns(monkeypatch, capsys):
     after, before = re.search(r"loss: (\S+) .* from (\S+)", output).groups()
     assert "back end: cpu (fused kernels)" in output
     assert float(after) < float(before) - 1.5
+
+
+def test_the_fine_tuning_example_learns_as_torch_does(tmp_path, monkeypatch, capsys):
+    import transformers
+
+    from examples import finetune
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 384}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(finetune, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    monkeypatch.setattr(sys, "argv", ["finetune", "--model", str(tmp_path), "--steps", "20"])
+    finetune.main()
+    found = re.findall(r"peak memory \d+ MB.* loss (\S+), from (\S+)", capsys.readouterr().out)
+    ours, _, in_float32 = (float(before) - float(after) for after, before in found)
+    assert in_float32 > 0.03
+    assert ours == pytest.approx(in_float32, rel=0.1)
+
+
+def test_the_example_multiplies_as_a_linear_layer_does(monkeypatch):
+    from examples import cpu_matmul
+
+    monkeypatch.setattr(cpu_matmul, "ROWS", 3)
+    layer, x, results = torch.nn.Linear(5, 7), torch.randn(2, 4, 5, requires_grad=True), []
+    for _ in range(2):
+        y = layer(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+        cpu_matmul.multiply_in_float32(layer)
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("name", ds.__all__)

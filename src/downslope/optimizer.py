@@ -198,9 +198,11 @@ class Optimizer(torch.optim.Optimizer):
         """Bytes of state by slot, and `total_bytes`. Before the first step, it is a prediction.
 
         It also predicts the weights, gradients, scratch and peak of a training step: on `device`,
-        or by default where the parameters are. `accumulating` is for several micro-batches.
+        or by default where the parameters are. It is for several micro-batches if `accumulating`
+        or the recipe's `accumulation_steps` says so.
         """
         place = None if device is None else torch.device(device)
+        accumulating = accumulating or self.recipe.accumulation_steps > 1
         groups, is_tied = self.param_groups, self._router.is_tied
         return memory(self._gradients, groups, self.state, is_tied, place, accumulating)
 
