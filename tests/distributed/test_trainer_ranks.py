@@ -5,7 +5,6 @@ import warnings
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState

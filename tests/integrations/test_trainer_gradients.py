@@ -1,10 +1,13 @@
 """`gradients: release` and `compress` in Trainer, Lightning and Accelerate."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import downslope as ds
 from downslope.integrations.accelerate import prepare
@@ -102,7 +105,10 @@ class Overflowing(torch.amp.GradScaler):
 @ALLOW_HOLDING
 @hosts
 @modes
-@pytest.mark.parametrize(("recipe", "accumulation"), [(ADAMW, 1), (CLIPPED, 1), (CLIPPED, 2)])
+@pytest.mark.parametrize(
+    ("recipe", "accumulation"),
+    [(ADAMW, 1), (CLIPPED, 2), pytest.param(CLIPPED, 1, marks=pytest.mark.full)],
+)
 def test_loss_scaling_and_a_skipped_step(host, mode, recipe, accumulation, tmp_path):
     options, scaler = {"accumulation": accumulation}, Overflowing()
     found = host(recipe | {"gradients": mode}, tmp_path, scaler=scaler, **options)
@@ -116,7 +122,7 @@ def test_loss_scaling_and_a_skipped_step(host, mode, recipe, accumulation, tmp_p
 
 @hosts
 @modes
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_activation_checkpointing(host, mode, reentrant, tmp_path):
     found = host(CLIPPED | {"gradients": mode}, tmp_path, reentrant=reentrant)
     assert_equal(found.weights, expected_of(CLIPPED, mode, reentrant=reentrant).weights)
@@ -137,7 +143,7 @@ def test_a_schedule_free_run_evaluates_and_resumes(host, mode, tmp_path):
 def test_a_backward_pass_after_training_updates_nothing(host, tmp_path, monkeypatch):
     alive, build = [], ds.Optimizer._register
     monkeypatch.setattr(ds.Optimizer, "_register", lambda it: (alive.append(it), build(it)))
-    run = host(ADAMW | RELEASE, tmp_path)
+    run = host(ADAMW | RELEASE | {"schedule": "constant"}, tmp_path)
     before = clones(run.weights)
     run.model(**next(iter(loader())))["loss"].backward()
     assert_equal(run.weights, before)
@@ -277,6 +283,12 @@ class TestLightning:
             for mode in (RELEASE, {})
         ]
         assert_equal(*runs)
+
+    def test_deepspeed_is_refused(self):
+        module = mock.Mock(trainer=mock.Mock(gradient_clip_val=None, callbacks=[]))
+        module.trainer.strategy = mock.Mock(DeepSpeedStrategy)
+        with pytest.raises(ds.ConfigError, match="release cannot serve DeepSpeed"):
+            configure(module, ADAMW | RELEASE)
 
     def test_a_backward_pass_in_validation_updates_nothing(self):
         class Probing(Module):
