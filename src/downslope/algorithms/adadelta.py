@@ -57,7 +57,8 @@ class Adadelta(Algorithm[AdadeltaOptions]):
         return "coupled"
 
     def slots(self, options: AdadeltaOptions, shape: Shape) -> Slots:
-        return {"square_avg": Slot("positive"), "acc_delta": Slot("positive")}
+        # Each step feeds on the ratio of the two, so the noise of 4 bits would grow without bound.
+        return dict.fromkeys(["square_avg", "acc_delta"], Slot("positive", min_bits=8))
 
     def stages(self, options: AdadeltaOptions, step: Step) -> list[Pass]:
         return [Update(update)]

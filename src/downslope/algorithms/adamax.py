@@ -52,7 +52,8 @@ class Adamax(Algorithm[AdamaxOptions]):
         return "coupled"
 
     def slots(self, options: AdamaxOptions, shape: Shape) -> Slots:
-        return {"exp_avg": Slot(), "exp_inf": Slot("positive")}
+        # At 4 bits, a small maximum would magnify the rounding noise from large neighbours.
+        return {"exp_avg": Slot(min_bits=8), "exp_inf": Slot("positive")}
 
     def stages(self, options: AdamaxOptions, step: Step) -> list[Pass]:
         return [Update(update, **bias_corrections(options.betas, step.t))]

@@ -168,7 +168,8 @@ class Prodigy(Algorithm[ProdigyOptions]):
 
     def slots(self, options: ProdigyOptions, shape: Shape) -> Slots:
         slots: Slots = {"exp_avg": Slot(second_moment="exp_avg_sq")} if options.betas[0] else {}
-        sampled = {"s": Slot(every=options.slice_p), "p0": Slot("weights", every=options.slice_p)}
+        every = options.slice_p  # The estimate divides by the size of s, which noise would inflate.
+        sampled = {"s": Slot(every=every, min_bits=8), "p0": Slot("weights", every=every)}
         return slots | {"exp_avg_sq": Slot("positive")} | sampled
 
     def init_group_state(self, options: ProdigyOptions) -> dict[str, Any]:

@@ -68,10 +68,11 @@ class RMSprop(Algorithm[RMSpropOptions]):
         return "coupled"
 
     def slots(self, options: RMSpropOptions, shape: Shape) -> Slots:
-        slots: Slots = {"square_avg": Slot("positive")}
+        bits = 8 if options.centered else 4  # The variance may be a small difference of the two.
+        slots: Slots = {"square_avg": Slot("positive", min_bits=bits)}
         if options.momentum:
             slots["momentum_buffer"] = Slot()
-        return slots | {"grad_avg": Slot()} if options.centered else slots
+        return slots | {"grad_avg": Slot(min_bits=bits)} if options.centered else slots
 
     def stages(self, options: RMSpropOptions, step: Step) -> list[Pass]:
         return [Update(update, buffered=options.momentum > 0)]

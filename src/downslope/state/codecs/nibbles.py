@@ -11,14 +11,16 @@ from typing import ClassVar
 import torch
 
 from downslope.ir.graph import BLOCK, Graph, Level, Value
-from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, sqrt, where
+from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, where
 from downslope.state.codecs.base import Buffer, Codec, Noise
 from downslope.state.codecs.quantized import _BINADE, _INFINITY, _MAGNITUDE, _TOO_LARGE
 
 _Read = Callable[[str, str, Level], Value]
 """`Graph.load` or `Graph.stored`."""
 _WIDEST_SPAN = 26 * _BINADE
-_ONE = 0x3F800000
+_HALF_OF_ONE = 0x3F800000 >> 1
+_ROOT_OF_INFINITY = (127 + 100) * _BINADE
+"""2**100, so that a first moment whose square overflows does not set its block's unit."""
 
 
 @dataclass(frozen=True)
@@ -63,18 +65,25 @@ class PositiveNibbles(Nibbles):
     names = "levels", "low", "stride", "peak"
 
     def load(self, graph: Graph, key: str) -> Value:
-        return self.decode(graph.load, key)
-
-    def decode(self, read: _Read, key: str) -> Value:
-        code, low, stride, peak = self._read(read, key)
+        code, low, stride, peak = self._read(graph.load, key)
         bits = where(equal(code, 15), peak, code * stride + (low - stride))
         return where(equal(code, 0), 0, bits).view("f32")
+
+    def rough_root(self, read: _Read, key: str) -> Value:
+        """The root of the value to within 7%, by halving its pattern. It is finite and above zero.
+
+        Zero counts as one level below the lowest.
+        """
+        code, low, stride, peak = self._read(read, key)
+        top = where(peak < _INFINITY, (peak >> 1) + _HALF_OF_ONE, _ROOT_OF_INFINITY)
+        others = code * (stride >> 1) + ((low >> 1) - (stride >> 1) + _HALF_OF_ONE)
+        return where(equal(code, 15), top, others).view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
         bits = value.to("f32").view("i32") & _MAGNITUDE
         if value.dtype == "f64":
             bits = maximum(bits, (value > 0).to("i32"))
-        bits = where(bits < _TOO_LARGE, bits, _INFINITY)
+        bits = minimum(bits, _TOO_LARGE)
         peak = block_max(bits)
         least = (block_min(bits + _MAGNITUDE) ^ 0x80000000) + 1
         high = block_max(where(equal(bits, peak), 0, bits))
@@ -87,30 +96,29 @@ class PositiveNibbles(Nibbles):
         share = (65535.5 - noise().to("f32")) * 2.0**-16
         goes_up = (above - below) * share < raised.view("f32") - below
         code = where(equal(bits, peak), 15, level + goes_up.to("i32") + 1)
+        peak = where(peak < _TOO_LARGE, peak, _INFINITY)
         self._write(graph, key, where(equal(bits, 0), 0, code), low, stride, peak)
 
 
 class SignedNibbles(Nibbles):
-    """A code less 8 is the value in sevenths of the block's largest size.
+    """A code, in two's complement, is the value in sevenths of the block's largest size.
 
-    A value that is not finite is stored as the largest.
+    A value that is not finite is stored as zero.
     """
 
     names = "steps", "unit"
 
     def load(self, graph: Graph, key: str) -> Value:
         code, unit = self._read(graph.load, key)
-        return (code - 8).to("f32") * unit.view("f32")
+        return ((code ^ 8) - 8).to("f32") * unit.view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
-        signed = value.to("f32").view("i32")
-        bits = signed & _MAGNITUDE
-        headroom = 2**31 - _TOO_LARGE
-        high = maximum(block_max(bits + headroom), headroom) - headroom
-        unit = high.view("f32") * (1 / 7)
-        fine = minimum(bits, high).view("f32") * (65536 / maximum(unit, 2.0**-110))
-        size = minimum((fine.to("i32") + noise()) >> 16, 7)
-        self._write(graph, key, where(signed < 0, 0 - size, size) + 8, unit.view("i32"))
+        x = value.to("f32")
+        x = where((x.view("i32") & _MAGNITUDE) < _TOO_LARGE, x, 0.0)
+        unit = block_max(x.view("i32") & _MAGNITUDE).view("f32") * (1 / 7)
+        # In 65536ths, the largest value is off by less than one, so no code can pass 7.
+        fine = x * (65536 / maximum(unit, 2.0**-110))
+        self._write(graph, key, (fine.to("i32") + noise()) >> 16, unit.view("i32"))
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class RatioNibbles(SignedNibbles):
     """The same codes, for a first moment's ratio to the root of the stored second moment.
 
     That ratio is of one size for all weights, however their gradients differ, and it is what moves
-    them. Where the second moment is zero, the first is stored as it is.
+    them. A rough root will do, since the same one divides and multiplies.
     """
 
     second_moment: str = ""
@@ -131,12 +139,10 @@ class RatioNibbles(SignedNibbles):
     def reads(self, key: str) -> tuple[Buffer, ...]:
         return *self.buffers(key), *PositiveNibbles().buffers(self.second_moment)
 
-    def _root(self, read: _Read) -> Value:
-        square = PositiveNibbles().decode(read, self.second_moment).view("i32")
-        return sqrt(where(equal(square, 0), _ONE, minimum(square, _TOO_LARGE)).view("f32"))
-
     def load(self, graph: Graph, key: str) -> Value:
-        return super().load(graph, key) * self._root(graph.load)
+        root = PositiveNibbles().rough_root(graph.load, self.second_moment)
+        return super().load(graph, key) * root
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
-        super().store(graph, key, value.to("f32") / self._root(graph.stored), noise)
+        root = PositiveNibbles().rough_root(graph.stored, self.second_moment)
+        super().store(graph, key, value.to("f32") / root, noise)
