@@ -47,7 +47,7 @@ bench-rivals: .venv/bench.installed
 bench-peak: .venv/dev.installed
 	$(BIN)/python -m benchmarks.peak
 
-bench-storage: .venv/dev.installed
+bench-storage: .venv/bench.installed
 	$(BIN)/python -m benchmarks.drift
 	$(BIN)/python -m benchmarks.paging
 	$(BIN)/python -m benchmarks.quality

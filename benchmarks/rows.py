@@ -14,6 +14,7 @@ import schedulefree
 import torch
 from transformers.optimization import Adafactor
 
+import downslope as ds
 from benchmarks.timing import ClippedAdamW, fused_adamw
 from benchmarks.workloads import WORKLOADS
 
@@ -102,6 +103,15 @@ ROWS = [
         ["gPM"],
         {"m": 1},
     ),
+    Row(
+        "adamw_4bit",
+        {"type": "adamw_4bit"},
+        "our adamw_8bit",
+        [partial(ds.AdamW, state_bits=8)],
+        targets(0.7, 0.7),
+        ["gPM"],
+        {"m": 1},  # Both moments together.
+    ),
     Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], targets(2.5, 4), ["gPM"]),
     Row(
         "prodigy",
@@ -156,9 +166,9 @@ ROWS = [
 _BY_NAME = {row.name: row for row in ROWS}
 
 
-def rival(row, peer_name, make, workloads=("gpt", "lora")):
-    """A row again, beside another peer, which we only aim to match."""
-    changes = {"peer_name": peer_name, "peers": [make], "targets": dict.fromkeys(workloads, 1)}
+def rival(row, peer_name, make, workloads=("gpt", "lora"), target=1):
+    """A row again, beside another peer, which by default we only aim to match."""
+    changes = {"peer_name": peer_name, "peers": [make], "targets": dict.fromkeys(workloads, target)}
     return replace(_BY_NAME[row], **changes, compiles=True)
 
 
@@ -168,6 +178,7 @@ RIVALS = [
     rival("adamw", "HeavyBall", peer("heavyball", "AdamW")),
     rival("adamw_bf16", "torchao", peer("torchao.optim", "_AdamW", bf16_stochastic_round=True)),
     rival("adamw_8bit", "torchao", peer("torchao.optim", "AdamW8bit")),
+    rival("adamw_4bit", "torchao", peer("torchao.optim", "AdamW4bit"), ["gpt"], 20),
     rival("muon", "HeavyBall", peer("heavyball", "Muon"), ["gpt"]),
 ]
 """These need the `bench` extra and a C++ compiler."""

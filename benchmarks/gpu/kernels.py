@@ -16,6 +16,7 @@ COMPARISONS = {
     "adamw": ({"type": "adamw"}, torch.float32, 1e-4),
     "adamw_bf16": ({"type": "adamw", "state_bits": 16}, torch.bfloat16, 0.03),
     "adamw_8bit": ({"type": "adamw_8bit"} | _CLIPPED, torch.float32, 0.03),
+    "adamw_4bit": ({"type": "adamw_4bit"} | _CLIPPED, torch.bfloat16, 0.03),
     "muon": ({"type": "muon"}, torch.float32, 0.03),
     "prodigy": ({"type": "prodigy", "d0": 1e-3} | _CLIPPED, torch.float32, 1e-4),
 }

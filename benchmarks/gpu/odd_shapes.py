@@ -15,12 +15,13 @@ RECIPES = COMPARISONS | {
     "muon": ({"type": "muon", "precision": "full"}, torch.float32, 0.03),  # As on any CPU.
     "paged_8bit_kahan": (_PAGED, torch.bfloat16, 0.03),
 }
-SHAPES = [(3, 35), (), (0, 4), (17,), (1,), (4097,), (33, 257), (5, 513), (7, 3, 5), (70_001,)]
+SHAPES = [(3, 35), (), (0, 4), (3, 38), (17,), (1,), (4097,), (33, 257), (5, 513), (7, 3, 5)]
+SHAPES += (70_001,), (33, 258), (5, 514)  # 4-bit codes need rows of even length.
 
 
 def main(device, *names):
     """The reference runs on the CPU, where the sanitizer does not slow it down."""
-    shapes = SHAPES[:3] if device == "cpu" else SHAPES
+    shapes = SHAPES[:4] if device == "cpu" else SHAPES
     for name in names:
         recipe, dtype, tolerance = RECIPES[name]
         params = make_params(shapes, dtype, device)

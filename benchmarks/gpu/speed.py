@@ -34,6 +34,7 @@ ROWS = {
     "adamw_bf16": Row({"type": "adamw", "state_bits": 16}, torch.bfloat16, 14),
     "adamw_8bit": Row({"type": "adamw_8bit"}, torch.float32, 16),
     "adamw_8bit_bf16": Row({"type": "adamw_8bit"}, torch.bfloat16, 10),
+    "adamw_4bit_bf16": Row({"type": "adamw_4bit"}, torch.bfloat16, 8),
 }
 
 
@@ -53,13 +54,14 @@ PEERS = {
     },
     "torchao": {
         "adamw_8bit": partial(_peer, "torchao.optim.AdamW8bit"),
+        "adamw_4bit_bf16": partial(_peer, "torchao.optim.AdamW4bit", bf16_stochastic_round=True),
         "adamw_bf16": partial(_peer, "torchao.optim._AdamW", bf16_stochastic_round=True),
     },
 }
 """By package, what each row is timed beside."""
 
 CAPS = 64, 80, 96, 128, 255
-SWEPT_ROWS = "adamw", "adamw_bf16", "adamw_8bit", "adamw_8bit_bf16"
+SWEPT_ROWS = "adamw", "adamw_bf16", "adamw_8bit", "adamw_8bit_bf16", "adamw_4bit_bf16"
 
 _LAYER = [*4 * [(2048, 2048)], *2 * [(5632, 2048)], (2048, 5632), (2048,), (2048,)]
 _BYTES_PER_WEIGHT = 24

@@ -24,7 +24,7 @@ from benchmarks.gpu.kernels import COMPARISONS, backends, distance, flattened
 from benchmarks.gpu.runner import Skip
 
 PARALLEL = True
-RECIPES = "adamw_8bit", "muon", "prodigy"
+RECIPES = "adamw_8bit", "adamw_4bit", "muon", "prodigy"
 """Names in step 1's table."""
 
 
@@ -119,7 +119,8 @@ def train_and_resume(setup, way, name):
     """It gives a plain run's weights, and the same bits again after `save` and `load`."""
     recipe, dtype, tolerance = COMPARISONS[name]
     if way.endswith("compress"):
-        tolerance = COMPARISONS["adamw_8bit"][2]  # Its gradients have 8 bits.
+        # Its gradients have 8 bits, and so may flip the rounding of a coarse 4-bit code.
+        tolerance = 0.1 if name == "adamw_4bit" else COMPARISONS["adamw_8bit"][2]
     first, second = (range(1), range(1, 2)) if setup.dry else (range(4), range(4, 8))
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)

@@ -39,6 +39,7 @@ def test_a_cover_compiles_to_lean_code():
     targets = ["sm_80", "sm_90", "gfx942"]
     cases = [f"{case}@{targets[at // 3 % 3]}" for at, case in enumerate(COVER[:10])]
     cases += "default-adamw-8-bfloat16-stochastic@sm_90", "adafactor-32-float32@sm_90"
+    cases += ["default-adamw-4-bfloat16-stochastic@sm_90"]
     rows = compiled("default-adamw-32-float32", *cases)
     assert_lean(rows)
     assert any(row.get("float64") for row in rows), "the float64 case shows that it is noticed"

@@ -29,7 +29,7 @@ from support.helpers import (
     params_of,
     train,
 )
-from support.matrix import ALL, COVER, Case
+from support.matrix import ALL, COVER, Case, DefaultCase
 
 pytest.importorskip("triton")
 from downslope.backends.triton import functions
@@ -42,7 +42,8 @@ CPU = torch.device("cpu")
 @interpreted
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.full] * (case not in COVER)) for case in ALL],
+    [pytest.param(case, marks=[pytest.mark.full] * (case not in COVER)) for case in ALL]
+    + [DefaultCase("adamw", 4, torch.bfloat16, "stochastic")],  # Without amsgrad, it keeps ratios.
     ids=str,
 )
 def test_it_gives_what_the_cpu_kernel_gives(case):
@@ -159,7 +160,7 @@ def test_a_new_extent_takes_one_upload_and_a_launch_at_most_one(monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("bits", [32, 8, 4])
 def test_streamed_state_equals_resident_state(bits, monkeypatch, tmp_path):
     """State in files stands in for state in host memory, and must not be touched in place."""
     from downslope.state.paging import is_in_a_file

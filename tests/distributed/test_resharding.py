@@ -9,6 +9,8 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import downslope as ds
 from downslope.distributed.sharding import whole
@@ -101,3 +103,28 @@ def sampled_slots_move_between_shards_and_one_process(folder):
 
 def test_sampled_slots_move_between_shards_and_one_process(ranks, tmp_path):
     ranks.run(sampled_slots_move_between_shards_and_one_process, tmp_path)
+
+
+def _first_by_columns(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    return parallelize_module(model, mesh, {"0": RowwiseParallel()})
+
+
+def four_bit_state_moves_between_shards_and_one_process(folder, shard):
+    """Column shards decode it, and keep bfloat16."""
+    recipe = {"type": "adamw_4bit", "min_quantized_size": 0}
+    models = [fsdp(make_model(inputs=38)), shard(make_model(inputs=38))]
+    source, target = (ds.build(model, recipe) for model in models)
+    feed(source, models[0], range(5))
+    assert "4-bit" in [row.storage for row in source.explain().rows]
+    ds.save(source, folder / "four.pt")
+    ds.load(target, folder / "four.pt")
+    for old, new in zip(*(model.parameters() for model in models), strict=True):
+        for slot in ("exp_avg", "exp_avg_sq"):
+            values = whole(target.read_slot(new, slot)), whole(source.read_slot(old, slot))
+            torch.testing.assert_close(*values, rtol=2**-8 * (shard is _first_by_columns), atol=0)
+
+
+@pytest.mark.parametrize("shard", [unsharded, fsdp, _first_by_columns])
+def test_four_bit_state_moves_between_shards_and_one_process(three_ranks, shard, tmp_path):
+    three_ranks.run(four_bit_state_moves_between_shards_and_one_process, tmp_path, shard)

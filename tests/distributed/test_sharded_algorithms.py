@@ -51,7 +51,7 @@ def test_narrow_storage_matches_one_process(three_ranks, name):
     recipe |= {"d0": 1e-3} if name == "prodigy" else {}
     three_ranks.run(compare, recipe, fsdp, torch.float32, 0.01, steps=4)
     at, roundings = KERNEL_TYPES.index(name), ["stochastic", "kahan", "master", "nearest"]
-    half = recipe | {"state_bits": (32, 16, 8)[at % 3], "rounding": roundings[at % 4]}
+    half = recipe | {"state_bits": (32, 16, 8, 4, 4)[at % 5], "rounding": roundings[at % 4]}
     dtype = (torch.bfloat16, torch.float16)[at // 4 % 2]
     three_ranks.run(compare, half, fsdp, dtype, 0.01, steps=4)
 
@@ -60,8 +60,9 @@ ROWS_OR_ZERO = pytest.mark.parametrize(("shard", "make"), [(fsdp, ds.build), (un
 
 
 @ROWS_OR_ZERO
-def test_paged_8_bit_adamw_on_bfloat16_gives_the_same_bits(three_ranks, shard, make, tmp_path):
-    recipe = {"type": "adamw", **NARROW, "paged": True, "page_dir": tmp_path}
+@pytest.mark.parametrize("bits", [8, 4])
+def test_paged_adamw_on_bfloat16_gives_the_same_bits(three_ranks, shard, make, bits, tmp_path):
+    recipe = {"type": "adamw", **NARROW, "state_bits": bits, "paged": True, "page_dir": tmp_path}
     three_ranks.run(compare, recipe, shard, torch.bfloat16, 0, make)
 
 

@@ -117,7 +117,7 @@ def test_a_copy_has_state_of_its_own(tmp_path):
         train(twin, params_of(twin), 2)
 
 
-@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("bits", [32, 8, 4])
 def test_host_state_passes_through_the_device_in_bounded_pages(bits, tmp_path, monkeypatch):
     """The CPU stands in for a GPU: state is not in files, and every page is a copy."""
     expected = ds.build(make_params(SHAPES), RECIPE | {"state_bits": bits, "backend": "torch"})

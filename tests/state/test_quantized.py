@@ -286,7 +286,7 @@ def test_storage_is_inherited_across_types_and_conflicts_are_refused():
     ]
     for recipe in (
         {"type": "adam_8bit", "state_bits": 16},
-        {"type": "adam", "state_bits": 4},
+        {"type": "adam", "state_bits": 2},
         "lbfgs_8bit",
     ):
         with pytest.raises(ds.ConfigError, match="state_bits"):

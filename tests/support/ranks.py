@@ -115,11 +115,14 @@ class Ranks:
             raise
 
 
-def make_model(dtype=torch.float32):
-    """Uneven shards for 2 and 3 ranks, and in the last layer fewer rows than ranks."""
+def make_model(dtype=torch.float32, inputs=35):
+    """Uneven shards for 2 and 3 ranks, and in the last layer fewer rows than ranks.
+
+    The first matrix can keep 4-bit state if `inputs` is even.
+    """
     torch.manual_seed(0)
     return nn.Sequential(
-        nn.Linear(35, 35), nn.Tanh(), nn.Linear(35, 35), nn.Tanh(), nn.Linear(35, 1)
+        nn.Linear(inputs, 35), nn.Tanh(), nn.Linear(35, 35), nn.Tanh(), nn.Linear(35, 1)
     ).to(dtype)
 
 

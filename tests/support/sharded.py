@@ -44,7 +44,8 @@ def by_columns(model):
 
 def compare(recipe, shard, dtype=torch.float64, tolerance=1e-9, make=ds.build, steps=12):
     """The distance from the one-process weights, as a share of the way that they moved."""
-    plain, model = make_model(dtype), shard(make_model(dtype))
+    inputs = 38 if recipe.get("state_bits") == 4 else 35
+    plain, model = make_model(dtype, inputs), shard(make_model(dtype, inputs))
     start, one, many = weights(plain), ds.build(plain, recipe), make(model, recipe)
     expected, found = feed(one, plain, range(steps)), feed(many, model, range(steps))
     assert (found - expected).norm() <= tolerance * (expected - start).norm(), (
