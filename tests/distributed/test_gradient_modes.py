@@ -14,8 +14,8 @@ import downslope as ds
 from downslope.distributed.collectives import objects_from
 from downslope.distributed.sharding import local
 
-from support.helpers import assert_equal
-from support.loops import Model, batch
+from support.helpers import assert_equal, params_of
+from support.loops import Model, batch, build, one_step
 from support.ranks import ON_ONE_WORKER, weights
 
 pytestmark = ON_ONE_WORKER
@@ -64,6 +64,36 @@ def test_ddp(two_ranks, option):
 
 def test_zero(two_ranks):
     two_ranks.run(with_ddp, {}, ds.zero)
+
+
+def unused_in_the_last_pass():
+    moves = {}
+    for mode in ("keep", "release", "compress"):
+        inner = Model()
+        model, start = DistributedDataParallel(inner, find_unused_parameters=True), weights(inner)
+        optimizer = ds.build(model, SGD | {"gradients": mode})
+        model(batch(dist.get_rank())).backward()
+        inner.first = inner.unused
+        model(batch(2 + dist.get_rank())).backward()
+        optimizer.step()
+        moves[mode] = torch.cat([it.detach().flatten() for it in params_of(optimizer)]) - start
+    assert_like_keep(moves)
+
+
+def test_a_weight_that_no_rank_uses_in_the_last_micro_batch(two_ranks):
+    two_ranks.run(unused_in_the_last_pass)
+
+
+def wrapped_late():
+    inner, optimizer = build("compress")
+    one_step(inner, optimizer, 0)
+    model = DistributedDataParallel(inner, find_unused_parameters=True)
+    with pytest.raises(ds.StepError, match="wrap it earlier"):
+        model(batch(0)).backward()
+
+
+def test_ddp_that_comes_after_the_first_step(two_ranks):
+    two_ranks.run(wrapped_late)
 
 
 def ddp_holds_one_copy(mode):

@@ -20,6 +20,9 @@ OUTSIDE = {
     "noise": lambda model: model.first.weight.grad.add_(torch.ones(256, 256)),
     "row": lambda model: model.first.weight.grad[0].zero_(),
     "log": lambda model: model.first.weight.grad.norm(),
+    "assign": lambda model: setattr(model.first.weight.grad, "data", torch.ones(256, 256)),
+    "numpy": lambda model: model.first.weight.grad.cpu().numpy(),
+    "list": lambda model: model.first.weight.grad.tolist(),
     "torch": lambda model: torch.optim.SGD([model.first.weight], lr=1.0).step(),
 }
 
@@ -103,6 +106,34 @@ def test_prodigy_does_not_write_to_a_weight_that_has_moved():
     model.first.weight.data = model.first.weight.data.clone()
     with pytest.raises(ds.StepError, match="was moved"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(("through_data", "steps"), [(True, 0), (False, 1)])
+def test_a_weight_that_is_restored_after_backward_would_lose_its_update(through_data, steps):
+    model, optimizer = build("release")
+    for number in range(steps):
+        one_step(model, optimizer, number)
+    weight = model.first.weight.data if through_data else model.first.weight.detach()
+    before = weight.clone()
+    model(batch(5)).backward()
+    weight.copy_(before)
+    with pytest.raises(ds.StepError, match="edited between backward and step"):
+        optimizer.step()
+
+
+def test_a_retained_graph_changes_nothing():
+    model, optimizer = build("release")
+    with pytest.raises(ds.StepError, match="add the losses up"):
+        model(batch(5)).backward(retain_graph=True)
+    one_step(model, optimizer, 0)
+    assert_same_optimizer(optimizer, trained("keep", steps=1))
+
+
+def test_a_detached_use_that_begins_later_is_explained():
+    model, optimizer = build("release")
+    one_step(model, optimizer, 0)
+    with pytest.raises(RuntimeError, match="use a clone"):
+        optimizer.backward(model.first(model.embed(batch(1)) @ model.first.weight.detach()).sum())
 
 
 @pytest.mark.parametrize("reentrant", [None, True])

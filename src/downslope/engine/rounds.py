@@ -22,11 +22,6 @@ class Rounds:
         self._waiting: list[tuple[Run, GlobalReduce]] = []
         self._finished: list[Job] = []
 
-    @property
-    def is_waiting(self) -> bool:
-        """Whether any job waits for `finish`."""
-        return bool(self._waiting)
-
     def drop_used_gradients(self) -> None:
         """Let the waiting jobs free the gradients that they will not read again."""
         for (job, _), stage in self._waiting:

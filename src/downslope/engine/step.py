@@ -65,11 +65,6 @@ class Step:
         """Whether a step in parts must `measure` them all first."""
         return self._clipper.needs_all
 
-    @property
-    def is_waiting(self) -> bool:
-        """Whether `end` has weights left to move."""
-        return self._rounds.is_waiting
-
     def skips(self) -> bool:
         """Whether the step will change nothing, once all gradients have been measured."""
         return self._clipper.skips(self._ranks)

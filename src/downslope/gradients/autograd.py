@@ -1,6 +1,7 @@
 """What the gradient modes need to know of a backward pass and its graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from torch import Tensor
 def in_backward() -> bool:
     """Whether autograd is running this code."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def retains_graph() -> bool:
+    """Whether the running pass was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(function: Callable[[], None]) -> None:
@@ -37,6 +43,12 @@ def allow_second_backward() -> None:
     torch._functorch.config.donated_buffer = False
 
 
+def random_state_kept(params: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """A block for a first pass, so that hooks which draw noise draw the same in the second."""
+    devices = list({it.device for it in params if not it.is_cpu})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")
+
+
 def _nodes(loss: Tensor) -> Iterator[Any]:
     seen, waiting = {None}, [loss.grad_fn]
     while waiting:
@@ -54,3 +66,34 @@ def leaves(loss: Tensor) -> list[Tensor]:
 def has_reentrant_checkpoints(loss: Tensor) -> bool:
     """Whether the graph has torch's reentrant checkpoint, or one that is named like it."""
     return any("Checkpoint" in node.name() for node in _nodes(loss))
+
+
+def read_as_constants(params: Iterable[Tensor], loss: Tensor) -> set[int]:
+    """The `id` of each trainable parameter that a node has saved detached, or while it was frozen.
+
+    Autograd may run such a node after the parameter's gradient is complete.
+    """
+    read = set[int]()
+    for node in _nodes(loss):
+        if constants := {_storage(it) for it in _saved(node) if it.grad_fn is None}:
+            waiting = (getattr(it, "variable", None) for it, _ in node.next_functions)
+            read |= constants - set(map(_storage, waiting))
+    read.discard(0)
+    return {id(it) for it in params if it.requires_grad and _storage(it) in read}
+
+
+def _storage(value: Any) -> int:
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _saved(node: Any) -> Iterator[Tensor]:
+    """Not unpacked, which would recompute a checkpoint."""
+    for name in (it for it in dir(node) if it.startswith("_raw_saved_")):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # They have been freed, as backward will say.
+            continue
+        for one in saved if isinstance(saved, tuple) else [saved]:
+            if isinstance(data := getattr(one, "data", None), Tensor):
+                yield data

@@ -65,6 +65,7 @@ class GradientMode:
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass."""
+        self.attach()
         loss.backward()
 
     @contextmanager
@@ -78,6 +79,7 @@ class GradientMode:
 
     def before_zero_grad(self, set_to_none: bool) -> None:
         """The gradients are about to be cleared."""
+        self.attach()
 
     def restart(self) -> None:
         """The state has been replaced."""
@@ -131,7 +133,7 @@ class HookedMode(GradientMode, ABC):
         for at, position, param in members(self.groups):
             if torch.nn.parameter.is_lazy(param):
                 self._listing = None
-            elif param.is_leaf:
+            elif param.is_leaf and (param.is_floating_point() or param.is_complex()):
                 self._handles.append(_register(param, hook))
                 self.places[id(param)] = at, position
         HOOKED.add(self)
@@ -207,13 +209,6 @@ class HookedMode(GradientMode, ABC):
     @abstractmethod
     def _on_gradient(self, param: Tensor) -> None:
         """Deal with the ordinary gradient that has just come to `param.grad`."""
-
-    def backward(self, loss: Tensor) -> None:
-        self.attach()
-        super().backward(loss)
-
-    def before_zero_grad(self, set_to_none: bool) -> None:
-        self.attach()
 
     def step(self, closure: Closure | None, amp: Sequence[Any]) -> Any:
         loss = None

@@ -1,5 +1,6 @@
 """`gradients: compress`: each gradient is added to an 8-bit sum as it arrives."""
 
+import copy
 import math
 import zlib
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ class CompressedSum(Contents):
         self._shape, self._device, self._backends = first.shape, first.device, backends
         self._dtype = decoded_dtype(first.dtype)
         row = 1, first.numel() * (1 + first.is_complex())
-        self._extent, self._seed, self._count, self._factor = Extent([row]), seed, 0, 1.0
+        self._extent, self.seed, self._count, self._factor = Extent([row]), seed, 0, 1.0
         self._buffers = {
             it.key: torch.empty(it.shape(row), dtype=it.dtype, device=first.device)
             for it in CODEC.buffers("sum")
@@ -73,7 +74,7 @@ class CompressedSum(Contents):
     def _launch(self, grad: Tensor, *, adds: bool) -> None:
         program = sum_program(grad.dtype, self._count > 0, adds)
         columns = {key: Column.of([x]) for key, x in (self._buffers | {"g": grad}).items()}
-        arguments = {"factor": self._factor, SEED: self._seed, TICK: self._count, FIRST: 0}
+        arguments = {"factor": self._factor, SEED: self.seed, TICK: self._count, FIRST: 0}
         self._backends.kernel(program, self._device)(self._extent, columns, arguments)
 
     def add_(self, other: Tensor) -> None:
@@ -91,6 +92,12 @@ class CompressedSum(Contents):
             return grad.zero_()
         self._launch(as_real(grad), adds=False)
         return grad
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Contents:
+        moved = copy.copy(self)
+        moved._device, moved._dtype = device, decoded_dtype(dtype)
+        moved._buffers = {key: x.to(device, copy=True) for key, x in self._buffers.items()}
+        return moved
 
     def zero_(self) -> None:
         self._count = 0
@@ -113,7 +120,7 @@ class Compress(HookedMode):
         return "They are summed in 8 bits, except for small and sparse ones."
 
     def _on_gradient(self, param: Tensor) -> None:
-        at, position = self.places[id(param)]
+        at, _ = self.places[id(param)]
         config = self.engine.configs_at_hand(self.groups)[min(at, len(self.groups) - 1)]
         assert param.grad is not None
         if param.grad.layout is not torch.strided:
@@ -121,13 +128,24 @@ class Compress(HookedMode):
         if not is_compressed(param, config):
             return
         grad = local_gradient(param, param.grad)
-        # The noise is the same on every replica, and after a resume.
-        count = int(self.state.get(param, {}).get("step", 0))
-        seed = zlib.crc32(repr(("gradient", at, position, count)).encode()) % 2**31
-        contents: Contents = CompressedSum(grad, self.engine.backends, seed)
+        contents: Contents = CompressedSum(grad, self.engine.backends, self._seed(param))
         if id(param) in self.in_ddp():
             contents = InDDP(self.name, contents)
         put_stand_in(param, grad, contents)
+
+    def _seed(self, param: Tensor) -> int:
+        """The noise is the same on every replica, and after a resume."""
+        count = int(self.state.get(param, {}).get("step", 0))
+        return zlib.crc32(repr(("gradient", *self.places[id(param)], count)).encode()) % 2**31
+
+    def _renew_seeds(self) -> None:
+        """A sum outlives its step where `zero_grad` has `set_to_none=False`."""
+        for param in self.params():
+            if isinstance(it := contents_of(param), CompressedSum) and id(param) in self.places:
+                it.seed = self._seed(param)
+
+    def restart(self) -> None:
+        self._renew_seeds()
 
     def _buckets(self, params: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """The ordinary gradients, which alone may be refused, and then the sums, decoded."""
@@ -154,3 +172,4 @@ class Compress(HookedMode):
                 step.apply(*bucket)
                 del bucket
             step.end()
+            self._renew_seeds()

@@ -20,6 +20,7 @@ from downslope.gradients.stand_in import (
     put_stand_in,
 )
 from downslope.interrupts import Uninterrupted
+from downslope.state.tensors import as_real
 
 SECOND_PASS = (
     "with gradients: release, a second backward pass before step() would update the weights "
@@ -37,6 +38,13 @@ _IN_PARTS = (
     "use_reentrant=False, call optimizer.backward(loss) from the first step on, or use "
     "gradients: compress"
 )
+
+
+def _checksum(weight: Tensor) -> int:
+    """The sum of its bits, which wraps around and so needs no wider copy."""
+    real = as_real(weight.detach())
+    dtype = {2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize]
+    return int(real.view(dtype).sum(dtype=dtype))
 
 
 class _Progress:
@@ -95,7 +103,7 @@ class OpenStep:
         """The parameters of the measuring pass, with the sizes of their gradients to compare."""
         self._compares = False
         self._slack = 0.0
-        self._fingerprints = b""
+        self._as_updated: list[object] = []
 
     def _settings(self) -> list[object]:
         pairs = zip(self._groups, self._engine.configs(self._groups), strict=True)
@@ -117,7 +125,7 @@ class OpenStep:
         return self._engine.partially_updated
 
     def start_pass(self, *, measuring: bool = False, compares: bool = False) -> None:
-        """With `compares`, the gradients of the two passes must be alike."""
+        """With `compares`, the two passes must be alike, and the weights get a checksum."""
         self._progress.is_in_pass, self._progress.is_measuring = True, measuring
         self._compares = compares
         if measuring:
@@ -172,15 +180,18 @@ class OpenStep:
             if self._is_scaled:
                 self._progress.is_finite = not self._step.skips()
             self._engine.awaits_step = self.has_written
-            self._fingerprints = self._waiting_weights()
+            self._as_updated = self._weights()
         self._progress.is_in_pass = self._progress.is_measuring = False
 
-    def _waiting_weights(self) -> bytes:
-        """Prodigy moves its weights in `end`, through the addresses that backward found."""
-        if not self._step.is_waiting:
-            return b""
-        weights = [local(param) for param, _ in self._released.values()]
-        return self._engine.inspector.read([weights])[..., :VALUE].tobytes()
+    def _weights(self) -> list[object]:
+        """Changes if an updated weight is moved or edited. Only a checksum sees through `.data`."""
+        if not (self.has_written and self._released):
+            return []
+        params = [param for param, _ in self._released.values()]
+        weights = list(map(local, params))
+        places = self._engine.inspector.read([weights])[..., :VALUE].tobytes()
+        checksums = list(map(_checksum, weights)) if self._compares else []
+        return [places, [param._version for param in params], checksums]
 
     def repeated(self) -> set[int]:
         """The `id` of each parameter whose gradient came in several parts."""
@@ -230,8 +241,11 @@ class OpenStep:
                 "the rate or another option changed between backward and step(), too late for "
                 "gradients: release; set it before backward, or use gradients: compress"
             )
-        if self._waiting_weights() != self._fingerprints:
-            raise StepError("a weight was moved between backward and step(); move it after step()")
+        if self._weights() != self._as_updated:
+            raise StepError(
+                "a weight was moved or edited between backward and step(), after gradients: "
+                "release had updated it; do that after step(), or use gradients: compress"
+            )
         late = next(filter(has_whole_gradient, self._params), None)
         if late is not None and self.needs_all_gradients:
             raise StepError(

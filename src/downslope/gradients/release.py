@@ -19,6 +19,9 @@ from downslope.gradients.autograd import (
     allow_second_backward,
     has_reentrant_checkpoints,
     leaves,
+    random_state_kept,
+    read_as_constants,
+    retains_graph,
 )
 from downslope.gradients.base import HookedMode
 from downslope.gradients.open_step import SECOND_PASS, OpenStep
@@ -29,7 +32,8 @@ from downslope.gradients.stand_in import (
     has_whole_gradient,
     put_stand_in,
 )
-from downslope.gradients.surroundings import Scalers, instances_of
+from downslope.gradients.surroundings import Scalers, instances_of, retaining_tensors
+from downslope.interrupts import Uninterrupted
 
 
 class Release(HookedMode):
@@ -48,7 +52,11 @@ class Release(HookedMode):
         self._accumulating = 0
         self._late: set[int] = set()
         """Parameters whose gradients are taken only at the end of a pass, by their `id`."""
+        self._stepped: set[int] = set()
+        """The `id` of each parameter that was trainable in a step that backward opened."""
         self._is_first = True
+        """Whether this step has other trainable parameters. It then takes a closer look."""
+        self._retains_grads = False
         self._zeroes_unused = False
         self._scalers = Scalers()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] | None = None
@@ -93,8 +101,12 @@ class Release(HookedMode):
             self._open.clear_gradients()
             self._open = None
 
+    def _trainable(self) -> set[int]:
+        return {id(it) for it in self.params() if it.requires_grad}
+
     def _begin(self, loss_scale: float | None = None) -> OpenStep:
         params = [it for it in self.params() if id(it) not in self.engine.others]
+        self._is_first = not self._trainable() <= self._stepped
         if self._is_first:  # An update would reach the other parameter while autograd needs it.
             addresses = Counter(local(it).data_ptr() for it in params if not is_dtensor(it))
             self._late |= {id(it) for it in params if addresses[local(it).data_ptr()] > 1}
@@ -133,10 +145,16 @@ class Release(HookedMode):
                     "gradient before the first update; call optimizer.backward(loss) in place of "
                     f"loss.backward(), or use gradients: compress. {IN_A_TRAINER}"
                 )
+            if retains_graph():
+                raise StepError(
+                    "with gradients: release, the graph that retain_graph=True keeps would hold "
+                    "updated weights; leave it out, add the losses up for one backward pass, or "
+                    "put this pass inside optimizer.accumulating()"
+                )
         except BaseException:
             param.grad = None
             raise
-        step.start_pass()
+        step.start_pass(compares=self._is_first)
         after_backward(partial(self._end_plain_backward, step))
         return step
 
@@ -152,21 +170,37 @@ class Release(HookedMode):
         if self._open is not None:
             self._open.require_whole_pass()
             raise StepError(SECOND_PASS)
+        if self._holds and not any(it.grad is not None or is_dtensor(it) for it in self.params()):
+            self._holds = False  # The model's `zero_grad` has cleared them.
         if self._must_hold():
             super().backward(loss)
             return
         loss_scale = self._scalers.scale_of(loss)
         self._open = self._begin(loss_scale)
         try:
+            if self._is_first:
+                self._late |= read_as_constants(self.params(), loss)
             if self._open.needs_all_gradients or self._may_repeat_gradients(loss):
                 with self.others_paused():
                     self._run_twice(loss, loss_scale)
             else:
                 self._run(loss)
-        except BaseException:
-            if self._open is not None and not self._open.has_written:
-                self._close()
+        except BaseException as error:
+            self._after_failure(error)
             raise
+
+    def _after_failure(self, error: BaseException) -> None:
+        if self._open is None:
+            return
+        if not self._open.has_written:
+            self._close()
+        elif not self._open.is_in_pass:  # Ctrl-C has waited, and its handler may want to save.
+            self._step((None, None))
+        elif "modified by an inplace operation" in str(error):
+            error.add_note(
+                "gradients: release has updated a weight that backward still needed, as happens "
+                "to one that is also used detached; use a clone there, or gradients: compress"
+            )
 
     def _may_repeat_gradients(self, loss: Tensor) -> bool:
         """Whether to find out, before the first update, which gradients come in several parts."""
@@ -177,8 +211,9 @@ class Release(HookedMode):
     def _run(self, loss: Tensor, *, measuring: bool = False) -> None:
         assert self._open is not None
         self._open.start_pass(measuring=measuring, compares=self._is_first)
-        loss.backward(retain_graph=measuring)
-        self._open.end_pass()
+        with random_state_kept(self.params()) if measuring else Uninterrupted():
+            loss.backward(retain_graph=measuring)
+            self._open.end_pass()
 
     def _run_twice(self, loss: Tensor, loss_scale: float | None) -> None:
         assert self._open is not None
@@ -199,9 +234,11 @@ class Release(HookedMode):
     @contextmanager
     def _others_protected(self, loss: Tensor) -> Iterator[None]:
         """Tensors that are not ours keep the gradients of the first pass, rather than their sum."""
-        if self._optimizers is None:
+        if self._optimizers is None or self._is_first:
             self._optimizers = weakref.WeakSet(instances_of(torch.optim.Optimizer))
-        tensors = leaves(loss)
+        tensors = retaining_tensors() if self._is_first or self._retains_grads else []
+        self._retains_grads |= bool(tensors)
+        tensors += leaves(loss)
         for optimizer in self._optimizers:
             for group in vars(optimizer).get("param_groups", ()):
                 tensors += group["params"]
@@ -241,7 +278,9 @@ class Release(HookedMode):
         unused = [it for it in unused if self.state.get(it, {}).get("step")]
         if self._open is not None:
             self._open.check_before_end(self.label)
-            step, self._open, self._is_first = self._open, None, False
+            step, self._open = self._open, None
+            if self._is_first:
+                self._stepped |= self._trainable()
             try:
                 step.end(unused)
             finally:

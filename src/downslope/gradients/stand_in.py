@@ -4,9 +4,10 @@ With None there, `clip_grad_norm_` and its kin would do nothing, and say nothing
 no memory. It serves what autograd, `zero_grad`, GradScaler and DDP ask of it, and refuses the rest.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -38,6 +39,10 @@ class Contents(ABC):
         """The gradient as an ordinary tensor."""
         raise self.refusal("another optimizer")
 
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Contents":
+        """A copy, for a model that is being moved or cast."""
+        raise self.refusal("a copy")
+
     @abstractmethod
     def add_(self, other: Tensor) -> None:
         """Take the gradient of a further backward pass."""
@@ -61,6 +66,7 @@ class InDDP(Contents):
     def __init__(self, mode: str, held: Tensor | Contents) -> None:
         self.mode = mode
         self._held: Tensor | Contents | None = held
+        self._is_averaged = False
 
     @property
     def held(self) -> Tensor | Contents:
@@ -72,17 +78,25 @@ class InDDP(Contents):
     def read(self) -> Tensor:
         return self.held if isinstance(self.held, Tensor) else self.held.read()
 
+    def to(self, device: torch.device, dtype: torch.dtype) -> Contents:
+        moved = copy.copy(self)
+        moved._held = self.held.to(device, dtype)
+        return moved
+
     def hand_over(self) -> Tensor:
-        """The gradient, for DDP's bucket."""
-        values, self._held = self.read(), None
+        """The gradient, for DDP's bucket. Nothing comes back if no rank has added to its own."""
+        values = self.read()
+        if not self._is_averaged:
+            self._held = None
         return values
 
     def take_back(self, average: Tensor) -> None:
         """The reverse of `hand_over`."""
-        self._held = average
+        self._held, self._is_averaged = average, True
 
     def add_(self, other: Tensor) -> None:
         self.held.add_(other)
+        self._is_averaged = False
 
     def zero_(self) -> None:
         self.held.zero_()
@@ -109,15 +123,37 @@ class StandIn(Tensor):
     contents: Contents
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, like: Tensor, contents: Contents) -> "StandIn":
+    def __new__(
+        cls, like: Tensor, contents: Contents, device: torch.device | None = None
+    ) -> "StandIn":
         made: StandIn = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=like.device
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device or like.device
         )
         made.contents = contents
         return made
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {tuple(self.shape)}, under gradients: {self.contents.mode}>"
+
+    @property
+    def data(self) -> Tensor:
+        """Assignment does not reach `__torch_dispatch__`, and would leave the contents in use."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, StandIn):
+            raise self.contents.refusal("an assignment to .data")
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.contents = value.contents
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        """Refused."""
+        raise self.contents.refusal("numpy")
+
+    def tolist(self) -> NoReturn:
+        """Refused."""
+        raise self.contents.refusal("tolist")
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -126,6 +162,16 @@ class StandIn(Tensor):
         kwargs, first = kwargs or {}, args[0]
         if func is aten.detach.default:
             return StandIn(first, first.contents)
+        if func is aten._to_copy.default:
+            like = torch.empty_strided(
+                first.shape, first.stride(), dtype=first.dtype, device="meta"
+            )
+            like, device = (
+                func(like, **kwargs | {"device": None}),
+                kwargs.get("device", first.device),
+            )
+            if like.is_complex() == first.is_complex():
+                return StandIn(like, first.contents.to(device, like.dtype), device)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return _unscale([*map(_opened, first)], *args[1:])
         if func in (aten.zero_.default, aten._foreach_zero_.default):
@@ -144,6 +190,11 @@ class StandIn(Tensor):
             if isinstance(contents, InDDP) and func in (aten.copy_.default, aten.mul.out):
                 given = [contents.hand_over() if type(it) is StandIn else it for it in args]
                 return func(*given, **kwargs)
+            if func is aten.mul.out:
+                raise StepError(
+                    f"with gradients: {contents.mode}, DDP must wrap the model before the first "
+                    "backward pass; wrap it earlier, or build a new optimizer afterwards"
+                )
         raise ours[0].refusal(func)
 
 

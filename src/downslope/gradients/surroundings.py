@@ -24,6 +24,11 @@ def instances_of(kind: type[T]) -> list[T]:
     return [it for it in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(it), kind)]
 
 
+def retaining_tensors() -> list[Tensor]:
+    """All that are alive and were told to `retain_grad`. This too reads the whole heap."""
+    return [it for it in gc.get_referrers(Tensor) if type(it) is Tensor and it.retains_grad]
+
+
 def ddp_modules() -> list[DistributedDataParallel]:
     """All that are alive."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -47,7 +52,7 @@ class Scalers:
         if loss.grad_fn is None or loss.grad_fn.name() != "MulBackward0":
             return None
         factor = loss.grad_fn._saved_other  # type: ignore[attr-defined]
-        if factor.dim() or factor.requires_grad or factor.dtype != torch.float32:
+        if factor is None or factor.dim() or factor.requires_grad or factor.dtype != torch.float32:
             return None
         if self._known is None or (self._known and not self._has_scale(factor)):
             self._known = [it for it in instances_of(GradScaler) if it.is_enabled()]
