@@ -9,10 +9,6 @@ from benchmarks.workloads import print_header, print_row
 
 SHAPE, STEPS = (64, 256), 3000
 STREAMS = ["plain", "spread", "outlier", "shift", "tiny", "rare"]
-OTHERS = {
-    "sgd with momentum": {"type": "sgd", "momentum": 0.9},
-    **{name: {"type": name} for name in ("rmsprop", "adagrad", "adamax", "lion")},
-}
 
 
 def gradients(stream, seed):
@@ -31,16 +27,16 @@ def gradients(stream, seed):
         yield grad * (torch.rand(SHAPE, generator=generator) >= 0.98) if stream == "rare" else grad
 
 
-def drifts(stream, makers, seed=0, exact=torch.optim.Adam):
-    """Each optimizer's distance from the `exact` one, as a share of the distance moved."""
+def drifts(stream, makers, seed=0):
+    """Each optimizer's distance from torch's float32 Adam, as a share of the distance moved."""
     weights = [torch.zeros(SHAPE, requires_grad=True) for _ in range(1 + len(makers))]
-    optimizers = [make([w]) for make, w in zip([exact, *makers], weights, strict=True)]
+    optimizers = [make([w]) for make, w in zip([torch.optim.Adam, *makers], weights, strict=True)]
     for grad in gradients(stream, seed):
         for weight, optimizer in zip(weights, optimizers, strict=True):
             weight.grad = grad.clone()
             optimizer.step()
-    goal, *others = (weight.detach() for weight in weights)
-    return [((other - goal).norm() / goal.norm()).item() for other in others]
+    exact, *others = (weight.detach() for weight in weights)
+    return [((other - exact).norm() / exact.norm()).item() for other in others]
 
 
 def distance_moved(make, dtype):
@@ -74,12 +70,6 @@ def main():
     print_header("stream", *makers)
     for stream in STREAMS:
         print_row(stream, *(f"{x:.3f}" for x in drifts(stream, makers.values())))
-
-    print()
-    print_header("4-bit, from its own float32", *STREAMS)
-    for name, recipe in OTHERS.items():
-        wide, narrow = (partial(ds.build, recipe=recipe | {"state_bits": b}) for b in (32, 4))
-        print_row(name, *(f"{drifts(it, [narrow], exact=wide)[0]:.2f}" for it in STREAMS))
 
     print()
     print_header("bfloat16 weights", "share of float32's distance")

@@ -40,7 +40,7 @@ def main():
     print(hardware(), end="\n\n")
     print_header("type, on gpt", "state, MB", "bytes per weight", "anonymous, MB", "step, ms")
     adamws = [f"{paged}adamw{bits}" for bits in ("", "_8bit", "_4bit") for paged in ("", "paged_")]
-    for name in (*adamws, "lion_8bit", "lion_4bit"):
+    for name in (*adamws, "lion_8bit"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print_row(name, *process.submit(measure, name).result())
 

@@ -25,6 +25,7 @@ from support.helpers import (
 
 FOUR = {"state_bits": 4, "min_quantized_size": 0}
 SLOTS = "exp_avg", "exp_avg_sq"
+SGD = {"type": "sgd", "momentum": 0.9}
 
 
 def floats(patterns):
@@ -77,17 +78,17 @@ def test_each_step_is_adams_on_the_stored_moments_and_rounds_to_a_neighbour(back
         (mean, _), (square, _) = found
 
 
-def written(name, slot, numbers):
+def written(recipe, slot, numbers):
     values = torch.tensor(numbers * 32).view(1, -1)[:, :256]
     param = torch.zeros_like(values, requires_grad=True)
-    optimizer = ds.build([param], {"type": name, **FOUR})
+    optimizer = ds.build([param], recipe | FOUR)
     optimizer.write_slot(param, slot, values)
     return values, optimizer.read_slot(param, slot), optimizer.state[param]
 
 
 @given(st.lists(st.floats(0, 2.0**120, width=32) | st.just(math.inf), min_size=1, max_size=20))
 def test_a_second_moment_keeps_zero_and_its_peak_and_its_size(numbers):
-    values, back, _ = written("rmsprop", "square_avg", numbers)
+    values, back, _ = written({"type": "rmsprop"}, "square_avg", numbers)
     assert torch.equal(back > 0, values > 0)
     assert (back[values == values.max()] == values.max()).all()
     second = values.where(values < values.max(), 0).max()
@@ -97,20 +98,22 @@ def test_a_second_moment_keeps_zero_and_its_peak_and_its_size(numbers):
 
 @given(st.lists(st.floats(-(2.0**120), 2.0**120, width=32), min_size=1, max_size=20))
 def test_a_signed_value_takes_the_nearest_seventh_of_the_largest(numbers):
-    values, back, state = written("lion", "exp_avg", numbers)
-    np.testing.assert_allclose(back, signed(state, "exp_avg_steps", "exp_avg_unit")[0], rtol=1e-6)
+    values, back, state = written(SGD, "momentum_buffer", numbers)
+    expected, _ = signed(state, "momentum_buffer_steps", "momentum_buffer_unit")
+    np.testing.assert_allclose(back, expected, rtol=1e-6)
     assert (back[values == 0] == 0).all()
     assert (back - values).abs().max() <= 1.001 * values.abs().max() / 14 + 1e-32
 
 
 @pytest.mark.parametrize(
-    ("name", "slot"), [("adam", SLOTS[0]), ("adam", SLOTS[1]), ("lion", SLOTS[0])]
+    ("recipe", "slot"),
+    [*(({"type": "adam", "betas": (0, 0)}, slot) for slot in SLOTS), (SGD, "momentum_buffer")],
 )
-def test_rounding_has_the_right_mean(name, slot):
+def test_rounding_has_the_right_mean(recipe, slot):
     param = torch.zeros(8000, 64, requires_grad=True)
     row = torch.linspace(0.3, 3, 64) * torch.tensor([1, -1]).repeat(32)
     param.grad = row.expand_as(param).contiguous()
-    optimizer = ds.build([param], {"type": name, "betas": (0, 0), **FOUR})
+    optimizer = ds.build([param], recipe | FOUR)
     optimizer.step()
     values, exact = optimizer.read_slot(param, slot).double(), row ** (1 + (slot == SLOTS[1]))
     assert values.std(0).median() > 0
@@ -144,6 +147,8 @@ def test_adamw_takes_at_most_1_1_bytes_per_weight(columns):
         ({"type": "adamw"}, (5000,), "bfloat16"),
         ({"type": "adamw", "amsgrad": True}, (64, 64), "8-bit + bfloat16"),
         ({"type": "adadelta"}, (64, 64), "8-bit"),
+        ({"type": "lion"}, (64, 64), "8-bit"),
+        ({"type": "muon"}, (64, 64), "8-bit"),
         ({"type": "adamax"}, (64, 64), "8-bit + 4-bit"),
         ({"type": "prodigy"}, (64, 64), "4-bit + 8-bit + float32"),
         ({"type": "rmsprop", "centered": True}, (64, 64), "8-bit"),
@@ -169,10 +174,10 @@ def test_a_wild_gradient_does_not_spoil_its_block(bad, backend):
     torch.testing.assert_close(wild, calm, rtol=0, atol=3e-3)
 
 
-@pytest.mark.parametrize("name", ["adam", "lion"])
-def test_a_weight_whose_gradient_is_always_zero_does_not_move(name):
+@pytest.mark.parametrize("recipe", [{"type": "adam"}, SGD])
+def test_a_weight_whose_gradient_is_always_zero_does_not_move(recipe):
     params = make_params([(5, 300)])
-    optimizer, start = ds.build(params, {"type": name, **FOUR}), clones(params)
+    optimizer, start = ds.build(params, recipe | FOUR), clones(params)
     for step in range(50):
         give_gradients(params, step)
         params[0].grad[:, ::3] = 0

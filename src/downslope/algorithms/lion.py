@@ -48,7 +48,8 @@ class Lion(Algorithm[LionOptions]):
     replaces = "lion_pytorch.Lion"
 
     def slots(self, options: LionOptions, shape: Shape) -> Slots:
-        return {"exp_avg": Slot()}
+        # At 4 bits a slow average is half noise, and the sign makes full steps of that.
+        return {"exp_avg": Slot(min_bits=8)}
 
     def stages(self, options: LionOptions, step: Step) -> list[Pass]:
         return [Update(update)]

@@ -177,7 +177,8 @@ class Muon(Algorithm[MuonOptions]):
         return None
 
     def slots(self, options: MuonOptions, shape: Shape) -> Slots:
-        return {"momentum_buffer": Slot()}
+        # Orthogonalizing would raise the noise of 4 bits to the size of the signal.
+        return {"momentum_buffer": Slot(min_bits=8)}
 
     def stages(self, options: MuonOptions, step: Step) -> list[Stage]:
         if 0 in step.shape:
