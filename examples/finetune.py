@@ -109,10 +109,10 @@ def main():
     for name, trainer, dtype in RUNS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(run, trainer, dtype, args).result()
-        own = result.peak_bytes - result.before_model
+        peak, before = result.peak_bytes / 1e6, result.before_model / 1e6
         print(
-            f"{name}: peak memory {result.peak_bytes / 1e6:.0f} MB ({own / 1e6:.0f} without "
-            f"the libraries), held-out loss {result.loss:.3f}, from {result.first_loss:.3f}"
+            f"{name}: peak memory {peak:.0f} MB ({before:.0f} before the model was loaded), "
+            f"held-out loss {result.loss:.3f}, from {result.first_loss:.3f}"
         )
 
 
