@@ -66,13 +66,13 @@ def test_the_peak_of_shards(two_ranks, recipe):
     two_ranks.run(step_shards, recipe)
 
 
-def step_replicas(mode, views, micro_batches):
+def step_replicas(mode, views, micro_batches, build=ds.build):
     def make():
         return DistributedDataParallel(
             language_model(), gradient_as_bucket_view=views, init_sync=False
         )
 
-    assert_peak_is_predicted(make, {"type": "adamw_8bit", "gradients": mode}, micro_batches)
+    assert_peak_is_predicted(make, {"type": "adamw_8bit", "gradients": mode}, micro_batches, build)
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2])
@@ -80,3 +80,8 @@ def step_replicas(mode, views, micro_batches):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_peak_includes_the_buckets_of_ddp(two_ranks, mode, views, micro_batches):
     two_ranks.run(step_replicas, mode, views, micro_batches)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_peak_under_zero_has_this_ranks_state(two_ranks, mode):
+    two_ranks.run(step_replicas, mode, False, 1, ds.zero)

@@ -31,10 +31,10 @@ def language_model(dtype=torch.bfloat16, width=128, blocks=4):
     )
 
 
-def assert_peak_is_predicted(make, recipe, micro_batches=1):
+def assert_peak_is_predicted(make, recipe, micro_batches=1, build=ds.build):
     def train():
         model = make()
-        optimizer = ds.build(model, recipe)
+        optimizer = build(model, recipe)
         memory = optimizer.memory(accumulating=micro_batches > 1)
         for _ in range(3):
             for _ in range(micro_batches - 1):
