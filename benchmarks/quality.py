@@ -96,7 +96,9 @@ def final_loss(name, form, seed):
 def forms_of(name):
     if name == PRETRAINED:
         return ["float32", "4-bit state", "compress"]
-    return [form for form in FORMS if form != "compress" or name == "adamw"]
+    keeps_8_bits = name in ("lion", "muon")
+    left_out = {"compress": name != "adamw", "4-bit state": keeps_8_bits}
+    return [form for form in FORMS if not left_out.get(form)]
 
 
 def main():

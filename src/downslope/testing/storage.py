@@ -20,7 +20,7 @@ Stored = tuple[Recipe, torch.dtype]
 # A square matrix whose rows end in part of a vector, a long vector, and one too small to narrow.
 SHAPES = [(42, 42), (300,), (5,)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-FORMS = [*itertools.product([32, 16, 8], DTYPES), (4, torch.bfloat16)]
+FORMS = list(itertools.product([32, 16, 8, 4], DTYPES))
 ROUNDINGS = ["stochastic", "kahan", "master", "nearest"]
 
 
