@@ -16,6 +16,7 @@ from support.helpers import KERNEL_TYPES
 
 SOAP = {"type": "soap", "precondition_frequency": 2, "max_precond_dim": 200}
 FULL = pytest.mark.full
+pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ FULL = pytest.mark.full
         {"type": "muon", "precision": "full"},
         SOAP,
         {"type": "prodigy", "slice_p": 2},
+        {"type": "prodigy_8bit", "gradients": "release"},
         {"type": "adamw", "backend": "torch"},
         pytest.param({"type": "muon", "precision": "bfloat16"}, marks=FULL),
         pytest.param({"type": "adagrad_8bit", "initial_accumulator_value": 0.1}, marks=FULL),

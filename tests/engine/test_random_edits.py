@@ -40,6 +40,7 @@ GROUP = st.tuples(
     one_of(DTYPES),
     one_of([32, 16, 8, 4]),
 )
+pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
 CLIPS = [{}, {"global_norm": 3.0}, {"tensor_norm": 2.0, "value": 0.5}, {"percentile": 50}]
 MODES = one_of([("keep", "keep"), ("release", "keep"), ("compress", "compress")])
 OPTIONS = {

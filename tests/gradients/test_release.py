@@ -35,6 +35,7 @@ def assert_same_run(ours, theirs):
     assert (ours.last_step, ours.last_rates) == (theirs.last_step, theirs.last_rates)
 
 
+@pytest.mark.filterwarnings("ignore:.*saves no memory for")
 @pytest.mark.parametrize("name", ONE_PASS)
 def test_a_plain_backward_gives_the_result_of_keep(name):
     assert_same_run(*(trained(mode, ONE_PASS[name], plain=True) for mode in ("release", "keep")))
@@ -88,6 +89,16 @@ def test_explain_says_what_becomes_of_the_gradients(mode, recipe, words):
     note = ds.AdamW(Model(), gradients=mode, **recipe).explain().splitlines()[-1]
     assert note.startswith(f"gradients: {mode}.")
     assert words in note
+
+
+@pytest.mark.parametrize("mode", ["release", "compress"])
+@pytest.mark.parametrize("options", [{"state_bits": 8}, {"betas": (0, 0.99)}], ids=str)
+def test_an_algorithm_that_holds_its_gradients_says_so(mode, options):
+    recipe = {"type": "prodigy", "d0": 1e-3, **options}
+    with pytest.warns(UserWarning, match="saves no memory for prodigy"):
+        optimizer = trained(mode, recipe)
+    assert "saves no memory for prodigy" in optimizer.explain()
+    assert_same_run(optimizer, trained("keep", recipe))
 
 
 def test_a_closure():

@@ -239,6 +239,13 @@ class Algorithm(Generic[O]):
         """The rate of step `t`, for logs, given the group's state in that step."""
         return float(getattr(o, "lr"))  # noqa: B009
 
+    def holds_gradients(self, options: O) -> str | None:
+        """If a pass after a `GlobalReduce` reads the gradients, what to change so that none does.
+
+        Neither `release` nor `compress` can free such gradients.
+        """
+        return None
+
     def sparse(self, o: O) -> Literal["entries", "rows", "dense"] | None:
         """How sparse gradients are taken, if at all.
 

@@ -1,7 +1,7 @@
 """Prodigy: Adam that estimates its own rate.
 
-The first pass updates the moments and gathers the sums that the estimate `d` is made of. The second
-takes the step, and with momentum it needs no gradient, which can then have been freed.
+The first pass gathers the sums that the estimate `d` is made of, and the second takes the step.
+Where the first can also update the moments, the second needs no gradient, which can then be freed.
 A group's `lr` multiplies `d`. Groups that share an estimate weight the sums by their own `lr`.
 """
 
@@ -100,6 +100,11 @@ def measure_and_moments(state: State, hp: Hyperparameters) -> None:
 def update(state: State, hp: Hyperparameters) -> Scaled:
     mean = state.exp_avg if hp.has_momentum else state.g * hp.new_d
     return Scaled(mean / (sqrt(state.exp_avg_sq) + hp.new_d * hp.eps), hp.rate * hp.moves)
+
+
+def moments_and_update(state: State, hp: Hyperparameters) -> Scaled:
+    moments(state, hp)
+    return update(state, hp)
 
 
 def _beta3(options: ProdigyOptions) -> float:
@@ -207,16 +212,22 @@ class Prodigy(Algorithm[ProdigyOptions]):
             return []
         take = d / options.d0 * (d if options.safeguard_warmup else rate)
         sums = {"keep": _beta3(options), "take": take}
-        has_momentum = options.betas[0] > 0
-        first: list[Stage] = [Pass(measure_and_moments, d=d, has_momentum=has_momentum, **sums)]
+        sample = Sample(options.slice_p, Pass(measure, **sums))
+        reduce = GlobalReduce(estimate, gives=("new_d", "moves"))
+        if self.holds_gradients(options):
+            has_momentum = options.betas[0] > 0
+            last = Update(moments_and_update, d=d, rate=rate, has_momentum=has_momentum)
+            return [sample, reduce, last]
+        first: list[Stage] = [Pass(measure_and_moments, d=d, has_momentum=True, **sums)]
         if options.slice_p > 1:
-            sample = Sample(options.slice_p, Pass(measure, **sums))
-            first = [sample, Pass(moments, d=d, has_momentum=has_momentum)]
-        return [
-            *first,
-            GlobalReduce(estimate, gives=("new_d", "moves")),
-            Update(update, rate=rate, has_momentum=has_momentum),
-        ]
+            first = [sample, Pass(moments, d=d, has_momentum=True)]
+        return [*first, reduce, Update(update, rate=rate, has_momentum=True)]
+
+    def holds_gradients(self, options: ProdigyOptions) -> str | None:
+        if not options.betas[0]:
+            return "give a first beta above 0"
+        # These widths step by the moments as they are before rounding. 4 bits put memory first.
+        return "use state_bits 4 or 32" if options.state_bits in (8, 16) else None
 
 
 def _check_same_estimator(options: ProdigyOptions, first: ProdigyOptions) -> None:

@@ -1,6 +1,7 @@
 """The mode `keep`, and the hooks that the other modes are built on."""
 
 import threading
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -126,6 +127,8 @@ class HookedMode(GradientMode, ABC):
             if is_flat(param):
                 problem = f"cannot serve {label(self.groups, at, position)}, which is a flat shard"
                 raise ConfigError.at("gradients", f"{self.name} {problem}; use FSDP2, or keep")
+        for note in self._held():
+            warnings.warn(note, stacklevel=1)
         super().attach()
         _remove(self._handles)
         self.places, self._listing, self._successor, self._in_ddp = {}, listing, None, None
@@ -166,10 +169,21 @@ class HookedMode(GradientMode, ABC):
         return label(self.groups, *next(places))
 
     def notes(self) -> list[str]:
+        about = "DDP's buckets hold a whole copy of them, unlike FSDP2."
         # Not `in_ddp`, which would remember that DDP has yet to wrap the model.
         if ddp_parameters().isdisjoint(self.places):
-            return [f"gradients: {self.name}. {self._describe()}"]
-        return [f"gradients: {self.name}. DDP's buckets hold a whole copy of them, unlike FSDP2."]
+            about = self._describe()
+        return [f"gradients: {self.name}. {about}", *self._held()]
+
+    def _held(self) -> list[str]:
+        """A sentence for each algorithm that needs whole gradients at the end of the step."""
+        notes = (
+            f"gradients: {self.name} saves no memory for {it.algorithm.name}, which needs whole "
+            f"gradients until step(); {remedy}"
+            for it in self.engine.configs(self.groups)
+            if (remedy := it.algorithm.holds_gradients(it.options))
+        )
+        return list(dict.fromkeys(notes))
 
     @abstractmethod
     def _describe(self) -> str:

@@ -27,8 +27,9 @@ CODEC = GradientQuantizer()
 
 
 def is_compressed(param: Tensor, config: GroupConfig) -> bool:
-    """Whether the parameter is large enough for its gradient to be summed in 8 bits."""
-    return bool(param.numel() >= max(1, config.options.min_quantized_size))
+    """Whether the parameter is large, and its gradient can be decoded, used and freed in one go."""
+    is_large = param.numel() >= max(1, config.options.min_quantized_size)
+    return is_large and not config.algorithm.holds_gradients(config.options)
 
 
 def sum_bytes(count: int) -> int:

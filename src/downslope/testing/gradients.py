@@ -13,6 +13,8 @@ from downslope.testing.problem import assert_same_optimizer, params_of
 from downslope.testing.storage import StorageContract, Stored, gradients_at
 from downslope.testing.variants import Recipe, fullest
 
+_may_hold = pytest.mark.filterwarnings("ignore:.*saves no memory for")
+
 
 def _loss(optimizer: Optimizer, grads: Sequence[Tensor]) -> Tensor:
     """One that has just these gradients."""
@@ -37,26 +39,31 @@ class GradientContract(StorageContract):
                 optimizer.zero_grad()
         assert_same_optimizer(*runs)
 
+    @_may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_release_in_one_pass_equals_keep(self, name: str) -> None:
         self._assert_release_equals_keep(fullest(name) | {"backend": self.backend}, torch.float32)
 
+    @_may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_release_under_a_global_norm_equals_keep(self, stored: Stored) -> None:
         recipe, dtype = stored
         self._assert_release_equals_keep(recipe | {"clip": {"global_norm": 1.0}}, dtype)
 
+    @_may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_compress_steps_with_its_sum_as_keep_would(self, stored: Stored) -> None:
         recipe, dtype = stored
         ours, kept = (self._start(recipe | {"gradients": it}, dtype) for it in ("compress", "keep"))
+        block = ours.recipe.optimizer
+        holds = bool(block.algorithm.holds_gradients(block.options))
         for step in range(3):
             parts = [gradients_at(2 * step + part) for part in range(2)]
             for part in parts:
                 _loss(ours, part).backward()
             for param, twin, *terms in zip(params_of(ours), params_of(kept), *parts, strict=True):
                 contents = contents_of(param)
-                assert (contents is None) == (param.numel() < recipe["min_quantized_size"])
+                assert (contents is None) == (holds or param.numel() < recipe["min_quantized_size"])
                 twin.grad_dtype = None
                 twin.grad = total = contents.read() if contents else param.grad
                 exact = torch.stack(terms).double().sum(0)

@@ -17,7 +17,7 @@ ROUTINES = (
     ("indexed", "walk"),
     ("tiles", "walk"),
     ("tiles", "merge"),
-    *(("spreading", "spread", dtype) for dtype in DTYPES),
+    *(("spreading", "spread", dtype) for dtype in DTYPES if dtype != "u4"),
     *(("summing", "add", dtype) for dtype in ("f32", "f64")),
 )
 """Every routine that is not a program's body, as the arguments of `source`. The tests compile
