@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import linecache
 import os
 import signal
 import sys
@@ -123,7 +124,9 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
         optimizer, lines = copy.deepcopy(before), itertools.count()
 
         def trace(frame, event, _, moment=moment, lines=lines):
-            if event == "line" and next(lines) == moment:
+            # Python handles no signal between a block's end and its __exit__, which is such a line.
+            text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+            if event == "line" and not text.startswith("with ") and next(lines) == moment:
                 signal.raise_signal(signal.SIGINT)
             return trace
 
@@ -143,6 +146,7 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
         outcomes.add(done := optimizer.scheduler.last_epoch == 2)
         assert_same_optimizer(optimizer, after if done else before)
         assert torch.is_grad_enabled()
+        assert torch._C._is_torch_function_enabled()
     assert outcomes == {False, True}
 
 
