@@ -116,6 +116,11 @@ def ids_in(packed: bytes) -> list[int]:
     return memoryview(packed).cast("P").tolist()
 
 
+def group_names(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What reports and logs call each group: its `name`, or else its number."""
+    return [str(group.get("name") or f"group {at}") for at, group in enumerate(groups)]
+
+
 def label(groups: Sequence[Mapping[str, Any]], at: int, position: int) -> str:
     """What messages call a parameter: its name, or else its place."""
     names = groups[at].get("param_names", ())
