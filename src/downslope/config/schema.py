@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, WithJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.compat.names import TORCH_FLAGS
+from downslope.compat.names import TORCH_FLAGS, synonyms
 from downslope.config.blocks import spellings
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, Settings
@@ -79,17 +79,17 @@ def _object(model: type[Block], definitions: Schema) -> Schema:
     return schema
 
 
-def _names(names: Iterable[str], *, shorthands: bool = False) -> Schema:
-    """These names, for completion; and as a pattern, their other spellings."""
+def _names(names: Iterable[str], others: Iterable[str] = (), *, shorthands: bool = False) -> Schema:
+    """These names, for completion; and as a pattern, their other spellings and `others`."""
     names = list(names)
 
     def spelled(name: str) -> str:
         letters = re.sub("[_-]", "", name)
         return "[_-]?".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in letters)
 
-    pattern = f"({'|'.join(map(spelled, names))})"
+    pattern = f"({'|'.join(map(spelled, [*names, *others]))})"
     if shorthands:
-        pattern = f"({spelled('paged')}[_-]?)?{pattern}([_-]?[48][_-]?{spelled('bit')})?"
+        pattern = f"({spelled('paged')}[_-]?)?{pattern}([_-]?(4|8|32)[_-]?{spelled('bit')})?"
         names += [
             f"{a}{n}{b}"
             for n in names
@@ -135,7 +135,8 @@ def json_schema() -> Schema:
     optimizers, schedules, plain_schedules = [], [], []
     for name in sorted(ALGORITHMS):
         definitions[f"optimizer.{name}"] = _algorithm(name, definitions)
-        names = _names([name], shorthands=not ALGORITHMS[name].wraps)
+        others = [other for other, meant in synonyms().items() if meant == name]
+        names = _names([name], others, shorthands=not ALGORITHMS[name].wraps)
         optimizers.append(_when_typed(names, _ref(f"optimizer.{name}")))
     for name in schedule_types():
         schema = definitions[f"schedule.{name}"] = _object(find_schedule(name), definitions)
