@@ -1,13 +1,19 @@
-"""Says who updates each parameter, how, and why."""
+"""Says what each group does, and who updates each parameter, how, and why."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch.nn.parameter import is_lazy
 
-from downslope.config.groups import Group, label, members
+from downslope.config.groups import Group, group_names, label, members
 from downslope.engine.base import Engine
+from downslope.schedules.bound import BASE
 from downslope.tables import table
+from downslope.validation import as_data, plain
+
+_FROZEN = "frozen"
 
 
 class Row(NamedTuple):
@@ -23,20 +29,87 @@ class Row(NamedTuple):
     reason: str
 
 
+class GroupRow(NamedTuple):
+    """What one group does. Its frozen parameters are not counted."""
+
+    name: str
+    algorithm: str
+    rate: float | None
+    """The one that a schedule starts from, or None if the algorithm sets its own."""
+    decay: float | None
+    schedule: str
+    storage: str
+    """That of most of its weights."""
+    tensors: int
+    weights: int
+
+
 class Explanation(str):
-    """A printable table, whose `rows` are there for programs."""
+    """Printable tables of the groups and the parameters. Programs read `groups` and `rows`."""
 
     rows: tuple[Row, ...]
+    groups: tuple[GroupRow, ...]
+    summary: str
+    """The text without the table of parameters."""
 
     @classmethod
-    def of(cls, rows: Sequence[Row], notes: Sequence[str] = ()) -> Self:
-        """The table of these rows, with any notes below it."""
-        text = cls("\n\n".join([table([Row._fields, *rows]), *notes]))
-        text.rows = tuple(rows)
+    def of(
+        cls, rows: Sequence[Row], notes: Sequence[str] = (), groups: Sequence[GroupRow] = ()
+    ) -> Self:
+        """The tables of these groups and rows, with any notes below them."""
+        frozen = [row for row in rows if row.storage == _FROZEN]
+        lines = [table([("group", *GroupRow._fields[1:]), *map(_cells, groups)])]
+        if frozen:
+            tensors = f"{len(frozen):,} tensor{'s' * (len(frozen) > 1)}"
+            lines.append(f"Frozen: {tensors} with {_weights(frozen):,} weights.")
+        trained = table([Row._fields, *(row for row in rows if row.storage != _FROZEN)])
+        text = cls("\n\n".join(["\n".join(lines), trained, *notes]))
+        text.rows, text.groups = tuple(rows), tuple(groups)
+        text.summary = "\n\n".join(["\n".join(lines), *notes])
         return text
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _weights(rows: Sequence[Row]) -> int:
+    return sum(math.prod(row.shape) for row in rows)
+
+
+def _cells(group: GroupRow) -> GroupRow:
+    numbers: dict[str, Any] = {
+        "rate": "its own" if group.rate is None else f"{group.rate:.4g}",
+        "decay": "-" if group.decay is None else f"{group.decay:.4g}",
+        "weights": f"{group.weights:,}",
+    }
+    return group._replace(**numbers)
+
+
+def _in_words(data: Any) -> str:
+    """Part of a recipe on one line, as in `cosine (warmup (steps 100))`."""
+    if isinstance(data, list | tuple):
+        return f"[{', '.join(map(_in_words, data))}]"
+    if not isinstance(data, Mapping):
+        return f"{data:g}" if isinstance(data, float) else str(data)
+    options = ", ".join(f"{key} {_in_words(it)}" for key, it in data.items() if key != "type")
+    return " ".join(filter(None, [data.get("type"), options and f"({options})"]))
+
+
+def _group_row(engine: Engine, name: str, group: Group, rows: Sequence[Row]) -> GroupRow:
+    storages = Counter[str]()
+    for row in rows:
+        storages[row.storage] += math.prod(row.shape)
+    schedule = engine.scheduler.schedule_of(group)
+    return GroupRow(
+        name,
+        group["type"],
+        plain(group[BASE] if schedule else group.get("lr")),
+        plain(group.get("weight_decay")),
+        _in_words(as_data(schedule)) if schedule else "-",
+        max(storages, key=storages.__getitem__, default="-"),
+        len(rows),
+        _weights(rows),
+    )
 
 
 def explain(
@@ -45,17 +118,20 @@ def explain(
     routes: Mapping[int, tuple[str, str]],
     notes: Sequence[str] = (),
 ) -> Explanation:
-    """One row for each parameter. `routes` has its role and the reason for its group, by `id`."""
+    """`routes` has each parameter's role and the reason for its group, by `id`."""
     configs, rows = engine.configs(groups), []
+    trained: list[list[Row]] = [[] for _ in groups]
     for at, position, param in members(groups):
         name, algorithm = label(groups, at, position), configs[at].algorithm.name
         role, reason = routes.get(id(param), ("", "put into its group later"))
         if is_lazy(param):
             shape, storage, backend = tuple[int, ...](), "no shape yet", "-"
         else:
-            shape, storage, backend = tuple(param.shape), "frozen", "-"
+            shape, storage, backend = tuple(param.shape), _FROZEN, "-"
             if param.requires_grad:
                 backend = engine.backends.name(param.device)
                 storage, backend = engine.entries.describe(configs[at], param, name, backend)
         rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
-    return Explanation.of(rows, [*notes, *engine.notes()])
+        trained[at] += [rows[-1]] * (storage != _FROZEN)
+    each = zip(group_names(groups), groups, trained, strict=True)
+    return Explanation.of(rows, [*notes, *engine.notes()], [_group_row(engine, *it) for it in each])

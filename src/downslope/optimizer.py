@@ -189,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):
         scheduler.apply(self._engine.scheduler.observed(self.param_groups, as_metric(metric)))
 
     def explain(self) -> Explanation:
-        """A printable table of each parameter's algorithm, storage and back end, and why."""
+        """What each group does, and each parameter's algorithm, storage and back end, and why."""
         return explain(self._engine, self.param_groups, self._routes, self._gradients.notes())
 
     def memory(

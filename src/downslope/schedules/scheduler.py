@@ -46,6 +46,10 @@ class Scheduler:
             if _SCHEDULE_ID in group
         )
 
+    def schedule_of(self, group: Group) -> Schedule | None:
+        """The schedule that a group is on."""
+        return next((bound.schedule for _, bound in self._scheduled([group])), None)
+
     @staticmethod
     def _update(group: Group, bound: BoundSchedule, progress: Mapping[str, Any]) -> dict[str, Any]:
         return {**progress, **bound.changes(group, {**group, **progress})}
