@@ -51,6 +51,40 @@ def test_list_and_describe_every_type(run):
     assert "Did you mean 'prodigy'" in run("describe prodgy", 1)
 
 
+def test_describe_presets_keys_and_names_that_imply_options(run):
+    assert run("describe preset:pretrain") == run("describe pretrain")
+    assert "type: muon" in run("describe pretrain")
+    recipe = run("describe preset:finetune --json")["recipe"]
+    assert ds.Recipe.load(recipe) == ds.Recipe.load("preset:finetune")
+    assert "Did you mean 'preset:pretrain'" in run("describe preset:pretrian", 1)
+    assert "state_bits = 8, under this name" in run("describe adamw_8bit")
+    assert "global_norm\n    Scale all gradients" in run("describe clip")
+    for key in filter(str.isidentifier, ds.json_schema()["properties"]):
+        assert run(f"describe {key} --json")["description"] in " ".join(
+            run(f"describe {key}").split()
+        )
+
+
+NET = """
+from torch import nn
+
+def net():
+    return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9, bias=False))
+"""
+
+
+def test_check_with_a_model(run, tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    assert "matches no parameter" in run("check good.yaml --model net.py:net", 1)
+    (tmp_path / "good.yaml").write_text(RECIPE.replace("$x^$", "2.") + "backend: cpu\n")
+    groups = run("check good.yaml --model net.py:net --json")["groups"]
+    found = [(it["algorithm"], it["schedule"].split()[0], it["weights"]) for it in groups]
+    assert found == [("muon", "linear", 16), ("adamw", "linear", 40), ("sgd", "step", 36)]
+    assert "2.weight" not in run("check good.yaml --model net.py:net")
+    assert "2.weight" in run("check good.yaml --model net.py:net --parameters")
+    assert "need --model" in run("check good.yaml --parameters", 2)
+
+
 def test_check(run):
     assert "good.yaml is valid.\nNote: schedule: needs the length" in run("check good.yaml")
     assert run("check good.yaml --total-steps 5 --json") == {

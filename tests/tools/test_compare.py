@@ -29,12 +29,36 @@ def test_a_run_is_what_a_plain_loop_gives():
     recipe = SGD | {"accumulation_steps": 2, "schedule": "linear"}
     (_, run) = compare([recipe], task, sweep=[2, 1]).runs
     model, stream = copy.deepcopy(task.model), itertools.cycle(batches)
+    losses = []
     for step in range(12):
         model.zero_grad()
-        (sum(task.loss(model, next(stream)) for _ in range(2)) / 2).backward()
+        losses.append(sum(task.loss(model, next(stream)) for _ in range(2)) / 2)
+        losses[-1].backward()
         torch.optim.SGD(model.parameters(), 0.1 * (1 - step / 12)).step()
     expected = sum(task.loss(model, batch).item() for batch in task.held_out) / 2
     assert (run.steps, run.losses[-1]) == ([0, 4, 8, 12], pytest.approx(expected))
+    assert run.training_losses == pytest.approx(torch.stack(losses).view(3, 4).mean(1).tolist())
+    assert (run.rate, run.peak_rates) == ("x2", [pytest.approx(0.1)])
+
+
+def test_the_table_has_real_rates_and_peak_memory():
+    mixed = {"type": "muon", "lr": 0.02, "fallback": {"lr": 1e-3}}
+    found = compare({"mixed": mixed, "own": {"type": "prodigy", "d0": 0.01}}, sweep=[3])
+    header, *rows = found.rows()
+    cells = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    assert cells["mixed"]["peak rates"] == "0.06, 0.003"
+    assert 0.03 <= float(cells["own"]["peak rates"]) < 3
+    run, weights = found.runs[1], sum(it.nbytes for it in make_task().model.parameters())
+    assert run.peak_bytes >= run.state_bytes + 2 * weights
+    assert cells["own"]["training loss"] == f"{run.training_losses[-1]:.4f}"
+
+
+def test_fewer_held_out_batches():
+    task = make_task()
+    (run,) = compare([SGD], task, sweep=[1], eval_batches=1).runs
+    first = replace(task, held_out=list(task.held_out)[:1])
+    assert run.losses == compare([SGD], first, sweep=[1]).runs[0].losses
+    assert run.losses != compare([SGD], task, sweep=[1]).runs[0].losses
 
 
 def test_every_recipe_gets_the_same_start_batches_and_dropout(untouched):
@@ -104,7 +128,7 @@ def test_the_report_survives_divergence_is_self_contained_and_keeps_names_as_tex
         json.loads((tmp_path / "out.json").read_text()),
     )
     assert "diverged at step" in found.runs[0].failure in str(found)
-    assert (page.tags.count("svg"), page.tags.count("script")) == (5, 0)
+    assert (page.tags.count("svg"), page.tags.count("script")) == (7, 0)
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert name in page.text["strong"]
     assert name in page.text["text"]
@@ -179,6 +203,10 @@ def test_the_command(tmp_path, monkeypatch):
         "preset:no_tuning",
     }
     assert (tmp_path / "comparison.html").exists()
+    cheap = "--evaluations", "1", "--eval-batches", "1", "-o", "cheap.html", "--json"
+    (found,) = json.loads(run("adamw", "--task", "mine.py:make_task", *cheap).stdout)["runs"]
+    assert found["steps"] == [0, 3]
+    assert found["losses"][0] != json.loads(result.stdout)["runs"][0]["losses"][0]
     for bad in (["--task", "mine.py:other"], ["--task", "mine.py"], ["--sweep", "a"]):
         assert run("adamw", *bad).exit_code == 2
     assert "Did you mean 'preset:pretrain'" in run("preset:pretraining").stderr

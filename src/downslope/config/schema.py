@@ -49,6 +49,7 @@ class _Recipe(Settings):
     schedule: NestedSchedule | None = None
     """The rate over the run."""
     clip: Clip | None = None
+    """Gradient clipping."""
     schema_file: str = Field(default_factory=str, alias="$schema")
 
 

@@ -41,6 +41,10 @@ def _factors(text: str) -> list[float]:
 @click.option("--sweep", metavar="A,B,...", help="Factors on the rates.  [default: 1/3, 1 and 3]")
 @click.option("--seeds", type=_COUNT, default=1, show_default=True, help="Runs at each rate.")
 @click.option(
+    "--evaluations", type=_COUNT, default=6, show_default=True, help="In each run, after its start."
+)
+@click.option("--eval-batches", type=_COUNT, help="Use so many held-out batches.  [default: all]")
+@click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -55,6 +59,8 @@ def command(
     steps: int,
     sweep: str | None,
     seeds: int,
+    evaluations: int,
+    eval_batches: int | None,
     output: Path,
     as_json: bool,
 ) -> None:
@@ -70,6 +76,8 @@ def command(
             steps=steps,
             sweep=_factors(sweep) if sweep else SWEEP,
             seeds=seeds,
+            evaluations=evaluations,
+            eval_batches=eval_batches,
             output=output,
         )
     except ImportError as error:

@@ -5,40 +5,23 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from downslope.algorithms.registry import ALGORITHMS, optimizer_types
-from downslope.compat.names import find_type
 from downslope.config import files, presets
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
-from downslope.errors import ConfigError, choices
+from downslope.errors import ConfigError
 from downslope.schedules.lengths import Span
 from downslope.schedules.registry import find_schedule, schedule_types
 from downslope.tables import table
-from downslope.tools import reference
-from downslope.tools.cli import comparing, plots, sizing
+from downslope.tools.cli import checking, comparing, describing, plots, sizing
 from downslope.tools.cli.output import json_option, print_json
 from downslope.tools.cli.rates import rates, sample_steps
-
-
-def _source(name: str) -> Path:
-    return presets.path_of(name) if name.startswith(presets.PREFIX) else Path(name)
-
-
-_file = click.argument("file", type=click.Path(), callback=lambda _, __, name: _source(name))
-
-
-def _lengths(command: Callable[..., None]) -> Callable[..., None]:
-    count = click.IntRange(min=1)
-    command = click.option("--steps-per-epoch", type=count, help="Optimizer steps in an epoch.")(
-        command
-    )
-    return click.option("--total-steps", type=count, help="Optimizer steps in the run.")(command)
+from downslope.tools.cli.recipe_options import file_argument, length_options
 
 
 class _Commands(click.Group):
@@ -59,13 +42,13 @@ class _Commands(click.Group):
 def main() -> None:
     """Look up, check, convert, plot, size and compare optimizer recipes.
 
-    A FILE is a recipe in YAML, JSON or TOML, a whole Ludwig or ModelScope config, or a preset such
-    as preset:pretrain.
+    A FILE is a recipe in YAML, JSON or TOML, the config file of a trainer that we read, or a
+    preset such as preset:pretrain.
     """
 
 
-main.add_command(comparing.command)
-main.add_command(sizing.command)
+for _module in (checking, comparing, describing, sizing):
+    main.add_command(_module.command)
 
 
 def _summary(documented: type) -> str:
@@ -91,56 +74,7 @@ def list_types(as_json: bool) -> None:
 
 
 @main.command()
-@click.argument("name", metavar="TYPE")
-@json_option
-def describe(name: str, as_json: bool) -> None:
-    """Show what a type does, and its options."""
-    try:
-        kind, proper = "optimizer", find_type(name, ())[0]
-    except ConfigError:
-        try:
-            kind, proper = "schedule", find_schedule(name).name
-        except ConfigError:
-            hint = choices(name, optimizer_types() + schedule_types())
-            raise ConfigError.at((), f"unknown type {name!r}. {hint}") from None
-    schema = json_schema()["$defs"][f"{kind}.{proper}"]
-    del schema["properties"]["type"]
-    if as_json:
-        print_json({"type": proper, "kind": kind, **schema})
-        return
-    model = ALGORITHMS[proper].options if kind == "optimizer" else find_schedule(proper)
-    click.echo(f"{proper} ({kind})\n\n{schema['description']}\n")
-    for option, default, allowed, meaning in reference.options(model):
-        click.echo(f"{option} = {default}")
-        click.echo(click.wrap_text(f"{meaning} Allowed: {allowed}.", 90, "    ", "    "))
-
-
-@main.command()
-@_file
-@_lengths
-@json_option
-def check(file: Path, total_steps: int | None, steps_per_epoch: int | None, as_json: bool) -> None:
-    """Report every mistake in FILE, with its line.
-
-    Whether the rules under `groups` match anything is only known with the model.
-    """
-    recipe = Recipe.load(file).with_length(total_steps, steps_per_epoch)
-    # Lengths may still come from the training script, so the schedules are tried on dummy ones.
-    known = recipe.settings
-    rates(recipe.with_length(known.total_steps or 1000, known.steps_per_epoch or 100), [0, 1])
-    notes = list(recipe.notes)
-    try:
-        rates(recipe, [0])
-    except ConfigError as error:
-        notes.append(str(error))
-    if as_json:
-        print_json({"ok": True, "problems": [], "notes": notes})
-    else:
-        click.echo("\n".join([f"{file} is valid.", *(f"Note: {note}" for note in notes)]))
-
-
-@main.command()
-@_file
+@file_argument
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here.")
 @click.option("--to", type=click.Choice(files.FORMATS), help="By default the output's, or yaml.")
 @json_option
@@ -178,8 +112,8 @@ def schema() -> None:
 
 
 @main.command()
-@_file
-@_lengths
+@file_argument
+@length_options
 @click.option(
     "-o",
     "--output",

@@ -28,6 +28,7 @@ class _Settings(Block):
     sweep: Annotated[list[Positive], Field(min_length=1)]
     seeds: PositiveCount
     evaluations: PositiveCount
+    eval_batches: PositiveCount | None
 
 
 def _named(recipes: Any) -> dict[str, Recipe]:
@@ -111,14 +112,16 @@ def compare(
     sweep: Sequence[float] = SWEEP,
     seeds: int = 1,
     evaluations: int = 6,
+    eval_batches: int | None = None,
     output: str | os.PathLike[str] | None = "comparison.html",
     progress: bool = True,
 ) -> Comparison:
     """Train with each recipe at each rate, from the same start and on the same batches.
 
     `sweep` has the factors that all of a recipe's rates are multiplied by. Without a `task`, a
-    small transformer learns text. The report goes to `output`, and the numbers to a JSON file
-    beside it, after every run. Runs that this file already has are not made again.
+    small transformer learns text. A run has `evaluations` after its start, each on the first
+    `eval_batches` held-out batches, or on all. The report goes to `output`, and the numbers to a
+    JSON file beside it, after every run. Runs that this file already has are not made again.
     """
     needed = ["tqdm", *["matplotlib", "jinja2"] * (output is not None)]
     if missing := [name for name in needed if not find_spec(name)]:
@@ -128,7 +131,7 @@ def compare(
     from downslope.tools.compare.text_task import text_task
 
     given = {"steps": steps, "sweep": sweep, "seeds": seeds, "evaluations": evaluations}
-    settings, named = validate(_Settings, given), _named(recipes)
+    settings, named = validate(_Settings, given | {"eval_batches": eval_batches}), _named(recipes)
     if not named:
         raise ConfigError.at("recipes", "is empty; give at least one")
     if not isinstance(task, Task | None):
@@ -137,7 +140,7 @@ def compare(
     if page and (page.suffix != ".html" or not page.parent.is_dir()):
         raise ConfigError.at("output", f"got {page}; expected a .html file in a folder that exists")
     most = settings.steps * max(recipe.accumulation_steps for recipe in named.values())
-    task = tasks.repeatable(task or text_task(), most)
+    task = tasks.repeatable(task or text_task(), most, settings.eval_batches)
     config = _config(task, settings)
     earlier = records.read(page.with_suffix(".json"), config) if page else []
     factors = {name: _factors(task, name, recipe, settings) for name, recipe in named.items()}

@@ -58,8 +58,13 @@ class Entry:
         """The size of the optimizer's state."""
         return self.runs[0].state_bytes
 
+    @property
+    def peak_bytes(self) -> int:
+        """Of weights, gradients, state and scratch, without activations."""
+        return self.runs[0].peak_bytes
+
     def curve(self, key: str) -> list[float]:
-        """The mean `steps`, `seconds` or `losses` at each evaluation that all runs reached."""
+        """The mean of one of the runs' lists, such as `losses`, as far as all runs came."""
         return [mean(values) for values in zip(*(getattr(r, key) for r in self.runs), strict=False)]
 
 
@@ -108,13 +113,17 @@ class Comparison:
     def rows(self) -> list[list[Any]]:
         """The ranking as text, under a header."""
         header = ["recipe", "rate", "held-out loss", "seeds' spread", "seconds", "step, ms"]
-        rows = [[*header, "state, MB", "note"]]
+        rows = [[*header, "state, MB", "peak, MB", "training loss", "peak rates", "note"]]
         for best in self.ranking():
             results = f"{best.loss:.4f}", f"{best.spread:.4f}" if len(best.runs) > 1 else "-"
             seconds = f"{max(best.curve('seconds'), default=0):.1f}"
             costs = f"{best.step_ms:.2f}", f"{best.state_bytes / 1e6:.2f}"
             cells = ["-"] * 3 if best.failure else [*results, seconds]
-            rows.append([best.name, best.runs[0].rate, *cells, *costs, self.note(best)])
+            training = [] if best.failure else best.curve("training_losses")
+            # A run from an older JSON file lacks these.
+            peak = f"{best.peak_bytes / 1e6:.2f}" if best.peak_bytes else "-"
+            seen = peak, f"{training[-1]:.4f}" if training else "-", best.runs[0].real_rates
+            rows.append([best.name, best.runs[0].rate, *cells, *costs, *seen, self.note(best)])
         return rows
 
     def __str__(self) -> str:

@@ -46,6 +46,16 @@ class _Charts:
         axes.set(xlabel=label, ylabel="held-out loss", xlim=(0, None))
         axes.locator_params("x", integer=key == "steps")
 
+    def training(self, axes: Any) -> None:
+        for best in self._ranking:
+            losses = best.curve("training_losses")
+            steps = best.curve("steps")[1 : 1 + len(losses)]
+            axes.plot(steps, losses, marker=".", **self.looks[best.name])
+        whole = [best for best in self._ranking if not best.failure]
+        _fit(axes, [loss for best in whole for loss in best.curve("training_losses")], whole)
+        axes.set(xlabel="optimizer steps", ylabel="mean since the point before", xlim=(0, None))
+        axes.locator_params("x", integer=True)
+
     def sweep(self, axes: Any) -> None:
         for name, entries in self._sweeps.items():
             losses = [math.nan if entry.failure else entry.loss for entry in entries]
@@ -71,11 +81,14 @@ class _Charts:
     def all(self) -> dict[str, str]:
         times = [best.step_ms for best in self._ranking]
         sizes = [best.state_bytes / 1e6 for best in self._ranking]
+        peaks = [best.peak_bytes / 1e6 or math.nan for best in self._ranking]
         drawings: dict[str, Any] = {
             "Loss against steps": lambda axes: self.curves(axes, "steps", "optimizer steps"),
             "Loss against time": lambda axes: self.curves(axes, "seconds", "seconds of training"),
+            "Training loss": self.training,
             "Step time": lambda axes: self.bars(axes, times, "milliseconds in the optimizer"),
             "State memory": lambda axes: self.bars(axes, sizes, "megabytes"),
+            "Peak memory": lambda axes: self.bars(axes, peaks, "megabytes, without activations"),
             "The rate sweep": self.sweep,
         }
         return {title: _svg(title, draw) for title, draw in drawings.items()}

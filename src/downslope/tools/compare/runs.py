@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
@@ -41,11 +41,23 @@ class Run:
     """A checksum of the first two batches and the last."""
     failure: str | None = None
     """Why it stopped early."""
+    training_losses: list[float] = field(default_factory=list)
+    """The mean since the evaluation before. The evaluation at step 0 has none."""
+    peak_rates: list[float] = field(default_factory=list)
+    """The highest rate that each group took, with an algorithm's own warmup or estimate."""
+    peak_bytes: int = 0
+    """Of weights, gradients, state and scratch, as `memory()` predicts it."""
 
     @property
     def rate(self) -> str:
         """The factor, as tables show it."""
         return f"x{float(f'{self.factor:.3g}'):g}"
+
+    @property
+    def real_rates(self) -> str:
+        """The groups' different peak rates, as tables show them."""
+        rates = list(dict.fromkeys(f"{rate:.3g}" for rate in sorted(self.peak_rates, reverse=True)))
+        return f"{rates[0]} to {rates[-1]}" if len(rates) > 3 else ", ".join(rates) or "-"
 
 
 class TrainingLoop:
@@ -107,13 +119,14 @@ def train(task: Task, run: Run, steps: int, evaluations: int, tick: Callable[[],
     eval_steps = {round(steps * at / evaluations) for at in range(evaluations + 1)}
     with tasks.seeded(run.seed, task.data):
         loop = TrainingLoop(task, Recipe.load(run.recipe), steps)
-        batches = tasks.batches(task, run.seed)
+        batches, training = tasks.batches(task, run.seed), list[float]()
         for step in range(steps + 1):
             taken = loop.next_batches(batches) if step else []
             if step in (1, 2, steps):
                 run.batches = tasks.checksum(taken, run.batches)
             try:
                 loss = loop.step(taken) if step else 0.0
+                training += [loss] * bool(step)
                 if step in eval_steps and math.isfinite(loss):
                     loss = loop.held_out_loss()
                 if not math.isfinite(loss):
@@ -122,13 +135,18 @@ def train(task: Task, run: Run, steps: int, evaluations: int, tick: Callable[[],
                 what = "diverged" if isinstance(error, NonFiniteError) else "failed"
                 run.failure = f"{what} at step {step}: {error}"
                 break
+            rates = zip_longest(run.peak_rates, loop.optimizer.last_rates, fillvalue=0.0)
+            run.peak_rates = [max(it, new if math.isfinite(new) else 0.0) for it, new in rates]
             if step in eval_steps:
                 run.steps.append(step)
                 run.seconds.append(loop.seconds)
                 run.losses.append(loss)
                 if step:
                     loop.optimizer.observe(loss)
+                    run.training_losses.append(statistics.fmean(training))
+                    training.clear()
             if step:
                 tick()
     run.step_ms = 1e3 * statistics.median(loop.step_seconds or [0])
-    run.state_bytes = loop.optimizer.memory().total_bytes
+    memory = loop.optimizer.memory()
+    run.state_bytes, run.peak_bytes = memory.total_bytes, memory.peak_bytes

@@ -46,10 +46,13 @@ def _is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def repeatable(task: Task, steps: int) -> Task:
-    """The task, with what an iterator could give only once kept in a list."""
+def repeatable(task: Task, steps: int, eval_batches: int | None = None) -> Task:
+    """The task, with lists for what an iterator could give only once, and for `eval_batches`."""
     data = list(islice(task.data, steps)) if isinstance(task.data, Iterator) else task.data
-    held_out = list(task.held_out) if isinstance(task.held_out, Iterator) else task.held_out
+    held_out = task.held_out
+    if eval_batches or isinstance(held_out, Iterator):
+        with seeded(0, held_out):
+            held_out = list(islice(held_out, eval_batches))
     return replace(task, data=data, held_out=held_out)
 
 
