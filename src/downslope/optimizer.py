@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 
 from downslope.algorithms.registry import OPTIMIZERS
 from downslope.backends.selection import check_backend
+from downslope.checkpoint.options import OptionSource, Stated, note_moved, stated_for
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
@@ -63,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         self._router = Router(self.recipe, params if isinstance(params, nn.Module) else None)
         self._routes: dict[int, tuple[str, str]] = {}
         """Each parameter's role, and why it is in its group, by its `id`."""
+        self._stated: list[Stated] = []
         self._fused = False
         self._gradients = GradientMode(self, self._engine)
         super().__init__(as_groups(params), self.recipe.optimizer.values())
@@ -168,6 +170,7 @@ class Optimizer(torch.optim.Optimizer):
             if schedule is not None:
                 self._engine.scheduler.attach(group, schedule, schedule_path, self.param_groups)
             new.append(group)
+        self._stated = [*stated_for(self.param_groups, self._stated), *map(Stated.of, new)]
         self.param_groups += new
         self._routes |= {id(it.param): (it.role, it.reason) for way in routed for it in way.routes}
         self._fused |= main.fused or given.block.fused
@@ -273,24 +276,36 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.check_types(self.param_groups, self.state)
         if any(self.state.values()):  # Distributed checkpoints need every parameter's keys.
             self._engine.allocate(self.param_groups, self.state)
+
+        def complete(_: Any, packed: dict[str, Any]) -> None:
+            groups, engine = self.param_groups, self._engine
+            finish(packed, groups, engine, self.state, state_bits)
+            # A fresh optimizer's state dict tells a distributed checkpoint which keys to load.
+            if engine.rates or any(int(it.get("step", 0)) for it in self.state.values()):
+                note_moved(packed["param_groups"], groups, self._stated, engine.scheduler)
+
         # As the first hook, so that the user's own see the finished state dict.
-        with self.register_state_dict_post_hook(
-            lambda _, packed: finish(
-                packed, self.param_groups, self._engine, self.state, state_bits
-            ),
-            prepend=True,
-        ):
+        with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     @_disable_dynamo
     def load_state_dict(
-        self, state_dict: dict[str, Any], *, convert: bool = False, strict: bool = True
+        self,
+        state_dict: dict[str, Any],
+        *,
+        convert: bool = False,
+        strict: bool = True,
+        options: OptionSource | None = None,
     ) -> None:
         """Take a copy of a checkpoint of ours, or of the optimizer that this one replaces.
 
         One that does not fit raises CheckpointError, and changes nothing. That includes one of
         ours with other storage widths, unless `convert` is set. Without `strict`, parameters that
         do not match by name or shape start afresh, and a warning lists them.
+
+        The rate and the other options come from the checkpoint, with a warning if its run had
+        another recipe. `options="recipe"` keeps those that this optimizer was built with, and
+        `options="checkpoint"` takes the checkpoint's without a warning.
         """
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for before in self._optimizer_load_state_dict_pre_hooks.values():
@@ -298,12 +313,18 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = state_dict if changed is None else changed
         with torch.inference_mode(False), torch.no_grad():
             restored = restore(
-                self.param_groups, state_dict, self._engine, convert=convert, strict=strict
+                self.param_groups,
+                state_dict,
+                self._engine,
+                self._stated,
+                convert=convert,
+                strict=strict,
+                options=options,
             )
-            if restored.left_out:
-                names = ", ".join(restored.left_out)
-                warnings.warn(f"these parameters start afresh: {names}", stacklevel=2)
+            for message in restored.warnings:
+                warnings.warn(message, stacklevel=2)
             with Uninterrupted():
+                self._stated = restored.stated
                 _replace_groups(self.param_groups, restored.groups)
                 scheduler.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
@@ -326,7 +347,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
-        names = "recipe", "_engine", "_router", "_routes", "_fused"
+        names = "recipe", "_engine", "_router", "_routes", "_stated", "_fused"
         ids = [id(param) for group in self.param_groups for param in group["params"]]
         return (
             super().__getstate__() | {name: getattr(self, name) for name in names} | {"_ids": ids}

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 
 from downslope.atomic import replacing
+from downslope.checkpoint.options import OptionSource
 from downslope.distributed.collectives import objects_from
 from downslope.distributed.sharding import is_dtensor, whole
 from downslope.errors import CheckpointError
@@ -79,8 +80,12 @@ def load(
     *,
     convert: bool = False,
     strict: bool = True,
+    options: OptionSource | None = None,
 ) -> dict[str, Any]:
-    """Load what `save` wrote, or a bare state dict, at any world size. Returns the `extra`."""
+    """Load what `save` wrote, or a bare state dict, at any world size. Returns the `extra`.
+
+    The keywords are those of `Optimizer.load_state_dict`.
+    """
     with open(path, "rb") as file:
         try:
             # torch writes checksums, but does not read them.
@@ -96,5 +101,6 @@ def load(
     if not isinstance(extra := content.get("extra") or {}, Mapping):
         raise CheckpointError(f"{path} was not written by save; use load_state_dict on its content")
     loader: Any = optimizer.load_state_dict
-    loader(content["optimizer"], convert=convert, strict=strict)
+    chosen = {} if options is None else {"options": options}  # A subclass may not know the keyword.
+    loader(content["optimizer"], convert=convert, strict=strict, **chosen)
     return dict(extra)

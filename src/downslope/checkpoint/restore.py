@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from torch import Tensor
 
@@ -10,19 +10,30 @@ from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import type_names
 from downslope.checkpoint.flat import FLAT, as_floats
 from downslope.checkpoint.matching import parts_of, saved_ids
+from downslope.checkpoint.options import (
+    STARTED_WITH,
+    OptionSource,
+    Stated,
+    differences,
+    keep_built,
+    started_with,
+    stated_for,
+    warning_about,
+)
 from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.groups import Group, GroupConfig, Place, State, label
 from downslope.engine.base import Engine
-from downslope.errors import CheckpointError, ConfigError, StepError
-from downslope.schedules.scheduler import is_progress
+from downslope.errors import CheckpointError, ConfigError, StepError, choices
+from downslope.schedules.scheduler import has_schedule, is_progress
 from downslope.state.conform import StateError
 from downslope.state.paging import PagingError
 from downslope.validation import brief, is_number, plain
 
 FORMAT_VERSION = 1
-_OURS_TO_KEEP = ("params", "param_names", PENDING, SAVED_BITS, *TORCH_FLAGS, *WIDTHS, *PLACES)
+_NOTES = (PENDING, SAVED_BITS, STARTED_WITH)
+_OURS_TO_KEEP = ("params", "param_names", *_NOTES, *TORCH_FLAGS, *WIDTHS, *PLACES)
 
 
 class Restored(NamedTuple):
@@ -33,19 +44,31 @@ class Restored(NamedTuple):
     made_by: list[tuple[Tensor, str]]
     left_out: list[str]
     """The parameters that start afresh, because the checkpoint has nothing that fits them."""
+    stated: list[Stated]
+    warnings: list[str]
 
 
 def restore(
-    groups: Sequence[Group], checkpoint: Any, engine: Engine, *, convert: bool, strict: bool
+    groups: Sequence[Group],
+    checkpoint: Any,
+    engine: Engine,
+    stated: Sequence[Stated],
+    *,
+    convert: bool,
+    strict: bool,
+    options: OptionSource | None,
 ) -> Restored:
     """What loading `checkpoint` gives, or a CheckpointError. Nothing is changed."""
+    if options not in (None, *get_args(OptionSource)):
+        message = f"got {brief(options)}. {choices(options, get_args(OptionSource))}"
+        raise ConfigError.at("options", message)
     saved_groups, saved_state = parts_of(checkpoint)
     if len(saved_groups) != len(groups):
         raise CheckpointError(
             f"the optimizer has {len(groups)} parameter groups, but the checkpoint has "
             f"{len(saved_groups)}. Build the optimizer as it was built then"
         )
-    result, steps = Restored([], {}, [], []), 0
+    result, steps = Restored([], {}, [], [], stated_for(groups, stated), []), 0
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         ids = saved_ids(group, saved, f"group {at}", strict=strict)
         entries = [saved_state.get(key, {}) for key in ids]
@@ -81,7 +104,39 @@ def restore(
                     result.made_by.append((count, config.algorithm.name))
     for new, saved in zip(result.groups, saved_groups, strict=True):
         engine.scheduler.resume(new, saved, steps)
+    if result.left_out:
+        result.warnings.append(f"these parameters start afresh: {', '.join(result.left_out)}")
+    _choose_options(groups, saved_groups, result, engine, options)
     return result
+
+
+def _choose_options(
+    groups: Sequence[Group],
+    saved_groups: Sequence[Mapping[str, Any]],
+    result: Restored,
+    engine: Engine,
+    options: OptionSource | None,
+) -> None:
+    """The state was read by the checkpoint's options. Others act on it as an edit would."""
+    found, stuck = [], []
+    for at, (group, new, saved) in enumerate(zip(groups, result.groups, saved_groups, strict=True)):
+        stated, started = result.stated[at], started_with(new, saved)
+        if options == "recipe":
+            keep_built(group, new, stated, started)
+            engine.scheduler.refresh(new)
+        else:
+            found.append(differences(group, new, stated, started, engine.scheduler))
+            stuck += [new["lr"]] if has_schedule(saved) and not has_schedule(new) else []
+        result.stated[at] = stated._replace(
+            started=stated.built if options == "recipe" else started
+        )
+    if stuck:
+        result.warnings.append(
+            "the checkpoint was on a schedule and this optimizer has none, so the rate stays at "
+            f'{brief(stuck[0])}. Give it the schedule, or load with options="recipe"'
+        )
+    if options is None and (message := warning_about(groups, found)):
+        result.warnings.append(message)
 
 
 def _in_our_terms(

@@ -122,7 +122,7 @@ class Zero(ZeroRedundancyOptimizer):
             )
         return dict(self.optim.state_dict(), state=self._gathered)
 
-    def load_state_dict(self, state_dict: dict[str, Any], **options: bool) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """Load a whole checkpoint, of which each rank keeps its share."""
         self.optim.load_state_dict(state_dict, **options)
         self._gathered = self._gathered_on = None

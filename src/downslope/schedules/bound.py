@@ -10,7 +10,7 @@ from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import RunLength, Span
 
-BASE, STEP = "initial_lr", "schedule_step"
+BASE, STEP, SCALE = "initial_lr", "schedule_step", "lr_scale"
 
 
 class BoundSchedule:

@@ -1,7 +1,6 @@
 """Advances an optimizer's groups along their schedules. All progress is kept in the groups."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,11 @@ _SCHEDULE_ID, _SCHEDULED_LR = "schedule_id", "schedule_lr"
 def is_progress(key: object) -> bool:
     """Whether a group's key is one that schedules keep."""
     return isinstance(key, str) and key.startswith(("schedule_", "plateau_"))
+
+
+def has_schedule(group: Mapping[str, Any]) -> bool:
+    """Whether a schedule of ours sets the group's rate."""
+    return _SCHEDULE_ID in group
 
 
 def apply(updates: GroupUpdates) -> None:
@@ -53,6 +57,11 @@ class Scheduler:
     @staticmethod
     def _update(group: Group, bound: BoundSchedule, progress: Mapping[str, Any]) -> dict[str, Any]:
         return {**progress, **bound.changes(group, {**group, **progress})}
+
+    def cycles_momentum(self, group: Group) -> bool:
+        """Whether the rate's schedule, ours or one of torch's, sets the momentum too."""
+        cycles = (bound.point(it).momentum is not None for it, bound in self._scheduled([group]))
+        return "max_momentum" in group or any(cycles)
 
     def attach(self, group: Group, schedule: Schedule, path: Path, others: Sequence[Group]) -> None:
         """Put a new group on a schedule, as far along as the `others` are."""
@@ -108,12 +117,6 @@ class Scheduler:
         A checkpoint from without a schedule is taken to be `steps` along.
         """
         if _SCHEDULE_ID not in group:
-            if STEP in saved:
-                warnings.warn(
-                    "the checkpoint was on a schedule and this optimizer has none, so the rate "
-                    f"stays at {brief(group['lr'])}. Give it the schedule, or set lr.",
-                    stacklevel=2,
-                )
             return
         bound = self._schedules[group[_SCHEDULE_ID]]
         progress = bound.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
@@ -127,4 +130,10 @@ class Scheduler:
             elif not fits or not (0 <= value < math.inf or key == "plateau_best"):
                 message = f"the checkpoint has {brief(value)} for {key!r}. Use another checkpoint"
                 raise CheckpointError(message)
-        group.update(self._update(group, bound, progress))
+        group.update(progress)
+        self.refresh(group)
+
+    def refresh(self, group: Group) -> None:
+        """Give a restored copy of a group the values that its progress stands for."""
+        for _, bound in self._scheduled([group]):
+            group.update(self._update(group, bound, {}))

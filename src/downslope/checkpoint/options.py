@@ -1,0 +1,144 @@
+"""Whose options a resume takes: the checkpoint's, or those that the optimizer was built with."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from downslope.algorithms.options import PLACES, WIDTHS
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.groups import Group, group_names
+from downslope.schedules.bound import BASE, SCALE
+from downslope.schedules.scheduler import Scheduler, has_schedule
+from downslope.validation import brief, is_number, plain
+
+OptionSource = Literal["checkpoint", "recipe"]
+STARTED_WITH = "started_with"
+"""A saved group's options as its run began, for those that outside code has moved since. Other
+groups lack the key, as torch.distributed.checkpoint cannot load a checkpoint that lacks one."""
+_MOST_SHOWN = 6
+
+Values = dict[str, Any]
+
+
+class Stated(NamedTuple):
+    """A group's options, before any scheduler moved them."""
+
+    type: str
+    built: Values
+    """As this optimizer was given them."""
+    started: Values
+    """As its run began, which may have been before a resume."""
+
+    @classmethod
+    def of(cls, group: Group) -> "Stated":
+        """Those that a group holds now."""
+        values = _unscheduled(group)
+        return cls(group["type"], values, values)
+
+
+def _unscheduled(group: Mapping[str, Any]) -> Values:
+    """A schedule keeps the value that it works from as `initial_lr`, and so on."""
+    names = ALGORITHMS[group["type"]].options.offered()
+    return {SCALE: plain(group.get(SCALE, 1))} | {
+        name: plain(group.get(f"initial_{name}", group[name]))
+        for name in names
+        if name in group and name not in (*WIDTHS, *PLACES)
+    }
+
+
+def stated_for(groups: Sequence[Group], known: Sequence[Stated]) -> list[Stated]:
+    """One for each group. Where outside code has replaced the groups, what they hold counts."""
+    fits = len(known) <= len(groups) and all(
+        it.type == group["type"] for it, group in zip(known, groups, strict=False)
+    )
+    known = known if fits else []
+    return [*known, *map(Stated.of, groups[len(known) :])]
+
+
+def _comparable(values: Values, *, cycled: bool) -> Values:
+    """Without the momentum or first beta, if a scheduler sets that."""
+    if not cycled:
+        return values
+    rest = {"betas": ("cycled", *values["betas"][1:])} if "betas" in values else {}
+    return {name: value for name, value in values.items() if name != "momentum"} | rest
+
+
+def note_moved(
+    saved: Sequence[Group], groups: Sequence[Group], known: Sequence[Stated], scheduler: Scheduler
+) -> None:
+    """Tell a later resume which of the saved options were moved, and so are not the recipe's."""
+    for packed, group, stated in zip(saved, groups, stated_for(groups, known), strict=True):
+        cycled = scheduler.cycles_momentum(group)
+        now, then = (_comparable(it, cycled=cycled) for it in (_unscheduled(group), stated.started))
+        if moved := {key: stated.started[key] for key in then if then[key] != now.get(key)}:
+            packed[STARTED_WITH] = moved
+
+
+def started_with(new: Group, saved: Mapping[str, Any]) -> Values:
+    """The options with which the checkpoint's run began, given the group as it was restored."""
+    values, noted = _unscheduled(new), saved.get(STARTED_WITH)
+    if BASE not in saved and not has_schedule(new):  # Only this optimizer has a scheduler.
+        values["lr"] = plain(new["lr"])
+    for name, value in noted.items() if isinstance(noted, Mapping) else ():
+        if name in values and type(value := plain(value)) is not dict:
+            is_alike = not isinstance(values[name], tuple) or isinstance(value, tuple)
+            values[name] = value if is_alike else values[name]
+    return values
+
+
+def differences(
+    group: Group, new: Group, stated: Stated, started: Values, scheduler: Scheduler
+) -> list[str]:
+    """The options that the load would change, and that no scheduler or edit accounts for."""
+    cycled = scheduler.cycles_momentum(group) or scheduler.cycles_momentum(new)
+    restored = _unscheduled(new) | ({"lr": started["lr"]} if BASE in group else {})
+    built, live, theirs, began = (
+        _comparable(it, cycled=cycled)
+        for it in (stated.built, _unscheduled(group), restored, started)
+    )
+    if built.get("max_eval", 0) is None:  # LBFGS fills it in.
+        built = {name: built[name] for name in built if name != "max_eval"}
+    return [
+        f"{name} {brief(started[name])} in place of {brief(stated.built[name])}"
+        for name, value in built.items()
+        if plain(group.get(name, 1)) != plain(new.get(name, 1)) or live[name] != theirs[name]
+        if value not in (theirs[name], began[name])
+    ]
+
+
+def warning_about(groups: Sequence[Group], found: Sequence[list[str]]) -> str | None:
+    """What to say of each group's `differences`."""
+    names: dict[str, list[str]] = {}
+    for name, texts in zip(group_names(groups), found, strict=True):
+        for text in texts:
+            names.setdefault(text, []).append(name)
+    parts = [
+        text if len(where) == len(groups) else f"{text} ({', '.join(where[:_MOST_SHOWN])})"
+        for text, where in names.items()
+    ]
+    if len(parts) > _MOST_SHOWN:
+        parts[_MOST_SHOWN:] = [f"and {len(parts) - _MOST_SHOWN} more"]
+    if not parts:
+        return None
+    return (
+        f"the checkpoint's options replace the recipe's: {'; '.join(parts)}. Load with "
+        'options="recipe" to keep the recipe\'s, or with options="checkpoint" to confirm this'
+    )
+
+
+def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> None:
+    """Put the built options into a restored group. Its place in any schedule stays."""
+    reached, rate = plain(new["lr"]), stated.built["lr"]
+    follows_outside = BASE in group and not has_schedule(group)
+    scales = follows_outside and all(map(is_number, (reached, rate, started["lr"], new[BASE])))
+    first = new.get(BASE)
+    for name, value in stated.built.items():
+        # A tensor stays the user's own.
+        new[name] = group[name] if name in group and plain(group[name]) == value else value
+        if f"initial_{name}" in new:
+            new[f"initial_{name}"] = value
+    if scales and started["lr"]:  # Most of torch's schedulers go on from the last rate.
+        new |= {"lr": reached * (rate / started["lr"]), BASE: first * (rate / started["lr"])}
+    if new[SCALE] == 1 and SCALE not in group:
+        del new[SCALE]
+    if "name" in group:
+        new["name"] = group["name"]
