@@ -161,11 +161,15 @@ def test_a_hook_block_joins_the_options_or_replaces_them():
         (scheduled(warmup=WARMUP | {"last_epoch": -1}), "warmup.last_epoch: is not used"),
         (scheduled({"type": "ReduceLROnPlateau"}, by_epoch=False), "ModelScope never does"),
         (with_options(cumulative_iters=2)["train"] | {"train_iters_per_epoch": 7}, "as 4 steps"),
-        (file() | {"clip": {"value": 1}}, "clip: is ignored"),
     ],
 )
 def test_a_note(data, note):
     assert note in "\n".join(ds.Recipe.load(data).notes)
+
+
+def test_a_native_section_at_the_top_of_a_file_warns():
+    with pytest.warns(UserWarning, match="clip: is ignored"):
+        assert "clip: is ignored" in ds.Recipe.load(file() | {"clip": {"value": 1}}).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class RecipeBuilder:
         self.problems = Problems()
         self.notes: list[str] = []
         """The keys that are ignored, and where the run differs from the original tool's."""
+        self.warnings: list[str] = []
 
     def put(self, key: str, value: Any, origin: Path) -> None:
         """Set one of the recipe's top-level keys."""
@@ -39,6 +40,11 @@ class RecipeBuilder:
     def note(self, path: Path, message: str) -> None:
         """Tell the user something about a key of the source."""
         self.notes.append(str(Problem(path, message)))
+
+    def warn(self, path: Path, message: str) -> None:
+        """A note that is also a warning, as the run is not what the key asks for."""
+        self.note(path, message)
+        self.warnings.append(self.notes[-1])
 
     def mapping(self, value: Any, path: Path) -> dict[str, Any]:
         """A copy of a block. It is empty if the block is null, or is a mistake."""

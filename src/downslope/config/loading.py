@@ -2,13 +2,14 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from downslope.compat import dialects
-from downslope.compat.builder import at_source_key, longest_prefix
+from downslope.compat import dialects, training_arguments
+from downslope.compat.builder import RecipeBuilder, at_source_key, longest_prefix
 from downslope.config import presets
 from downslope.config.blocks import parse_block
 from downslope.config.limits import check_size, walk
@@ -61,12 +62,24 @@ def _from_data(data: Any, *, undecoded: bool = False) -> ParsedRecipe:
         if undecoded:
             _check_decoded(data)
         return parse_recipe(data)
+    return _from_dialect(imported, undecoded=undecoded)
+
+
+def load_training_arguments(arguments: Mapping[str, Any]) -> ParsedRecipe:
+    """The recipe for a mapping that is known to hold stock Trainer's arguments."""
+    return _from_dialect(training_arguments.convert(arguments))
+
+
+def _from_dialect(imported: RecipeBuilder, *, undecoded: bool = False) -> ParsedRecipe:
     own, native = imported.problems.found, Problems()
     if not own:
         with native.gather():
             if undecoded:  # Only what is used counts: the rest of the file is the other tool's.
                 _check_decoded(imported.recipe)
-            return replace(parse_recipe(imported.recipe), notes=tuple(imported.notes))
+            recipe = parse_recipe(imported.recipe)
+            for message in imported.warnings:
+                warnings.warn(message, stacklevel=1)
+            return replace(recipe, notes=(*imported.notes, *recipe.notes))
     else:  # The recipe is incomplete, but these two blocks can be checked alone.
         for key, parse in (("optimizer", parse_block), ("schedule", parse_schedule)):
             if key in imported.recipe:

@@ -22,13 +22,20 @@ class Recipe(ParsedRecipe):
 
     @classmethod
     def load(cls, source: RecipeSource) -> Recipe:
-        """Check a type name, a mapping or a file, which may be Ludwig's or ModelScope's.
+        """Check a type name, a mapping or a file, which may be in another tool's dialect.
 
         All mistakes are raised at once, as a ConfigError.
         """
         from downslope.config.loading import load  # The importers are slow to import up front.
 
         return source if isinstance(source, Recipe) else cls(**vars(load(source)))
+
+    @classmethod
+    def from_training_arguments(cls, arguments: Mapping[str, Any]) -> Recipe:
+        """The recipe that trains as stock Trainer does, for `vars(TrainingArguments(...))`."""
+        from downslope.config.loading import load_training_arguments
+
+        return cls(**vars(load_training_arguments(arguments)))
 
     @property
     def accumulation_steps(self) -> int:

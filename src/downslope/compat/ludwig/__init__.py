@@ -3,21 +3,46 @@
 from collections.abc import Mapping
 from typing import Any
 
+from downslope.compat import evidence
 from downslope.compat.builder import RecipeBuilder
 from downslope.compat.ludwig import clipping, optimizer, rate, scheduler, trainer
-from downslope.errors import Path
+from downslope.errors import Path, nearest
 
 TOOL = "Ludwig"
 _SECTIONS = ("trainer", "training")
 _LLM_TRAINERS = ("finetune", "dpo", "kto", "orpo", "grpo")
 _KEYS = (*trainer.KEYS, *scheduler.FLAT)
+_FEATURES = ("input_features", "output_features")
+_FILE_KEYS = (*_SECTIONS, *_FEATURES, "adapter", "combiner", "defaults", "hyperopt")
+_PARTICULAR = """
+    learning_rate_scheduler learning_rate_scaling steps_per_checkpoint checkpoints_per_epoch
+    regularization_lambda regularization_type should_shuffle validation_field bucketing_field
+    evaluate_training_set increase_batch_size_on_plateau layers_to_freeze_regex
+    learning_rate_warmup_epochs reduce_learning_rate_on_plateau
+""".split()  # noqa: SIM905
 
 
-def is_file(data: Mapping[str, Any]) -> bool:
-    """Whether this is a whole file, or the training section under its name."""
-    if "input_features" in data or "output_features" in data:
-        return True
-    return "train" not in data and any(key in data for key in _SECTIONS)
+def is_whole_file(data: Mapping[str, Any]) -> bool:
+    """Whether it has Ludwig's lists of features."""
+    return any(isinstance(data.get(key, 0), list | tuple | None) for key in _FEATURES)
+
+
+def section_name(data: Mapping[str, Any]) -> str | None:
+    """The key that would be the training section, if this is Ludwig's."""
+    return next(filter(data.__contains__, _SECTIONS), None)
+
+
+def foreign_key(data: Mapping[str, Any], name: str | None) -> Path | None:
+    """A key which shows that the section `name`, or else the mapping itself, is another tool's."""
+    section, path = (data, ()) if name is None else (data[name], (name,))
+    if name and (beside := evidence.stray_key(data, _FILE_KEYS)):
+        return beside
+    if not isinstance(section, Mapping):
+        return None
+    if any(key in section for key in _PARTICULAR):
+        return None
+    unknown = (key for key in section if key not in _KEYS)
+    return next(((*path, str(key)) for key in unknown if not nearest(key, _KEYS, 0.9)), None)
 
 
 def section_marker(data: Mapping[str, Any]) -> Path | None:
@@ -48,7 +73,10 @@ def read_section(
     file: Mapping[str, Any] | None = None,
 ) -> None:
     """Convert the training section at `path`."""
-    file, section = file or {}, builder.pick(section, _KEYS, path)
+    has_rate = "learning_rate" in section or any(evidence.rates(section.get("optimizer")))
+    strays = evidence.report_strays(section, _KEYS, path, builder, has_rate=has_rate)
+    section = builder.pick({k: section[k] for k in section if k not in strays}, _KEYS, path)
+    file = file or {}
     if file.get("model_type") == "llm" or section.get("type") in _LLM_TRAINERS:
         section.setdefault("batch_size", 1)
         if section.get("type") not in _LLM_TRAINERS:

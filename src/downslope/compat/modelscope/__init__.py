@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from downslope.algorithms.options import PositiveCount
+from downslope.compat import evidence
 from downslope.compat.builder import RecipeBuilder
 from downslope.compat.modelscope import optimizer, scheduler
 from downslope.errors import Path
@@ -18,11 +19,31 @@ class _Lengths(Block):
 
 
 _MARKERS = ("lr_scheduler", "lr_scheduler_hook", "optimizer_hook", *_Lengths.model_fields)
+_KEYS = ("optimizer", *_MARKERS)
+_PARTICULAR = ("lr_scheduler_hook", "optimizer_hook", "train_iters_per_epoch")
 
 
-def is_file(data: Mapping[str, Any]) -> bool:
-    """Whether this is a whole file, or the training section under its name."""
-    return "train" in data or ("task" in data and ("framework" in data or "pipeline" in data))
+def is_whole_file(data: Mapping[str, Any]) -> bool:
+    """Whether it has the keys that ModelScope's files open with."""
+    return "task" in data and ("framework" in data or "pipeline" in data)
+
+
+def section_name(data: Mapping[str, Any]) -> str | None:
+    """The key that would be the training section, if this is ModelScope's."""
+    return "train" if "train" in data else None
+
+
+def foreign_key(data: Mapping[str, Any], name: str | None) -> Path | None:
+    """A key which shows that the section `name`, or else the mapping itself, is another tool's."""
+    section, path = (data, ()) if name is None else (data[name], (name,))
+    if isinstance(section, Mapping):
+        blocks = (section.get("optimizer"), section.get("lr_scheduler"))
+        has_options = any(isinstance(block, Mapping) and "options" in block for block in blocks)
+        if has_options or any(key in section for key in _PARTICULAR):
+            return None
+        if stray := evidence.stray_key(section, _KEYS):
+            return (*path, *stray)
+    return evidence.stray_key(data, (name,)) if name else None
 
 
 def section_marker(data: Mapping[str, Any]) -> Path | None:
@@ -46,6 +67,8 @@ def read_file(data: Mapping[str, Any], builder: RecipeBuilder) -> None:
 
 def read_section(section: Mapping[str, Any], path: Path, builder: RecipeBuilder) -> None:
     """Convert the training section at `path`."""
+    has_rate = any(evidence.rates(section.get("optimizer")))
+    evidence.report_strays(section, _KEYS, path, builder, has_rate=has_rate)
     k = optimizer.read(section, path, builder)
     scheduler.read(section, k, path, builder)
     lengths = builder.read(_Lengths, section, path)

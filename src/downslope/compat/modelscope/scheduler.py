@@ -19,6 +19,11 @@ _HOOK = Hook(
 )
 _CLOSED_FORM = ("onecyclelr", "cycliclr", "lambdalr", "constant")
 """Schedules that never read the last rate, and so lose nothing in ModelScope's warmup."""
+_BY_NAME = (
+    "has the form {name, warmup_proportion}, which only the trainers of some ModelScope models "
+    "read, and we do not. In a native recipe, write a schedule such as {type: linear, warmup: "
+    "{share: 0.1}}, with warmup_proportion as the share"
+)
 
 
 class _Stepping(Block):
@@ -101,6 +106,9 @@ def read(section: Mapping[str, Any], k: int, train: Path, builder: RecipeBuilder
     if not block:
         if section.get("lr_scheduler_hook"):
             builder.note((*train, "lr_scheduler_hook"), "is not used, as there is no lr_scheduler")
+        return
+    if "type" not in block and ("name" in block or "warmup_proportion" in block):
+        builder.problems.add(path, _BY_NAME)
         return
     name = squeezed(str(block.get("type")))
     if name.endswith("warmup"):
