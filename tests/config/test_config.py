@@ -61,7 +61,7 @@ def test_a_class_refuses_an_unknown_argument():
         ds.AdamW(make_params(), weightdecay=0.1)
 
 
-@pytest.mark.parametrize("key", ["wieght_decay", "momentum", "clip", "lr"])
+@pytest.mark.parametrize("key", ["wieght_decay", "fallback", "clip", "lr"])
 def test_a_bad_group_is_not_added(key):
     optimizer = ds.AdamW(make_params())
     with unchanged(optimizer), pytest.raises(ds.ConfigError, match=rf"param_groups\[1\].{key}"):

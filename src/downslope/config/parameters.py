@@ -1,22 +1,26 @@
 """Reads the many forms in which users hand over parameters."""
 
+import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from downslope.algorithms.base import Algorithm
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
-from downslope.errors import ConfigError, Path, choices, nearest
+from downslope.errors import ConfigError, Path, Problem, choices, nearest
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import parse_schedule
 from downslope.schedules.scheduler import is_progress
 from downslope.validation import Problems, brief
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-_SCHEDULERS_KEYS = ("max_momentum", "base_momentum")
+_WRAPPERS_KEYS = ("rho", "alpha")
+"""Options of some algorithm that SAM, Lookahead and their kin put into any group."""
 
 
 class UserGroup(NamedTuple):
@@ -59,10 +63,11 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         names = list(group["param_names"])
 
     module = group["params"] if isinstance(group["params"], nn.Module) else None
-    known = {"type", "fallback", *TORCH_FLAGS}
-    for algorithm in ALGORITHMS.values():
-        known.update(algorithm.options.model_fields, spellings(algorithm))
-    own = ALGORITHMS[find_type(group.get("type", main.type), (*path, "type"))[0]].options.offered()
+    algorithm = ALGORITHMS[find_type(group.get("type", main.type), (*path, "type"))[0]]
+    known = {"type", *TORCH_FLAGS, *_option_keys(algorithm)}
+    if algorithm.fallback:  # Any algorithm may be the fallback, whose options these then are.
+        known |= {"fallback", *_every_option_key().difference(_WRAPPERS_KEYS)}
+    own = algorithm.options.offered()
     problems, stated, extras = Problems(), {}, {}
     schedule = None
     for key, value in group.items():
@@ -73,7 +78,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
             problems.add((*path, key), "holds for the whole optimizer; pass it there instead")
         elif key in known:
             stated[key] = value
-        elif key not in _SCHEDULERS_KEYS and nearest(key, own, cutoff=0.8):
+        elif key == "fallback" or _is_misspelled(key, own):
             hint = choices(key, own)
             problems.add((*path, key), f"unknown option (given {brief(value)}). {hint}")
         elif key not in ("params", "param_names") and not is_progress(key):
@@ -81,7 +86,27 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
+    if unused := [key for key in extras if key in _every_option_key() - {*_WRAPPERS_KEYS}]:
+        message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
+        remedy = "Leave it out, or give the group a type that has it"
+        warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
     return UserGroup(params, names, module, block, "type" in group, schedule, extras)
+
+
+def _option_keys(algorithm: Algorithm[Any]) -> set[str]:
+    return {*algorithm.options.model_fields, *spellings(algorithm)}
+
+
+def _every_option_key() -> set[str]:
+    return {key for algorithm in ALGORITHMS.values() for key in _option_keys(algorithm)}
+
+
+def _is_misspelled(key: object, options: list[str]) -> bool:
+    """An option with a word added, such as `weight_decay_scale`, is a key in its own right."""
+    guess = nearest(key, options, cutoff=0.8)
+    # Keras calls the decay itself `weight_decay_rate`.
+    longer = rf"[a-z]\w*_{guess}|{guess}_(?!rate$)[a-z]\w*"
+    return guess is not None and not re.fullmatch(longer, str(key))
 
 
 def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:
