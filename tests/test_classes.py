@@ -12,6 +12,7 @@ import pytest
 
 import downslope as ds
 from downslope.algorithms.options import Options
+from downslope.algorithms.registry import BUILT_IN
 from downslope.classes import CLASSES
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.parsing import SECTIONS
@@ -20,9 +21,10 @@ from downslope.tools.stub import stub
 from support.helpers import ROOT, make_params, output_of, start_python
 
 PACKAGE = Path(ds.__file__).parent
+OWN_CLASSES = [CLASSES[type(algorithm).__name__] for algorithm in BUILT_IN.values()]
 
 
-@pytest.mark.parametrize("kind", CLASSES.values(), ids=lambda kind: kind.type_name)
+@pytest.mark.parametrize("kind", OWN_CLASSES, ids=lambda kind: kind.type_name)
 def test_a_class_has_its_recipes_options_and_defaults(kind):
     params = make_params()
     optimizer = getattr(ds, kind.__name__)(params)
@@ -64,7 +66,8 @@ def test_a_subclass_may_have_its_own_constructor_and_bases():
 
 
 @pytest.mark.parametrize(
-    ("args", "kwargs"), [((), {}), (([], 0.1), {"lr": 0.1}), (([], 0.1, (0.9, 0.9), 0.0, 1), {})]
+    ("args", "kwargs"),
+    [((), {}), (([], 0.1), {"lr": 0.1}), (([], 0.1, (0.9, 0.9), 0.0, False, False, 1), {})],
 )
 def test_a_call_that_does_not_fit_names_the_class(args, kwargs):
     with pytest.raises(TypeError, match=r"^Lion\(\)"):

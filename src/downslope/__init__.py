@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from downslope.algorithms.registry import optimizer_types, register_optimizer
 from downslope.checkpoint.files import load, save
 from downslope.checkpoint.flat import join_state, shard_state
+from downslope.compat.aliases import hint as _hint
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
 from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
@@ -30,7 +31,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module 'downslope' has no attribute {name!r}")
+            hint = _hint(name, __all__)
+            raise AttributeError(f"module 'downslope' has no attribute {name!r}{hint}")
         return getattr(_import_module(f"downslope.{_ON_FIRST_USE[name]}"), name)
 
 
@@ -59,7 +61,7 @@ __all__ = [
     "zero",
 ]
 
-# Each built-in algorithm's class. Editors and type checkers read them from a generated stub.
+# The classes, such as AdamW. Editors and type checkers read them from a generated stub.
 if TYPE_CHECKING:
     from downslope import _classes
     from downslope._classes import *  # noqa: F403

@@ -17,19 +17,44 @@ __all__ = [
     'Adadelta',
     'Adafactor',
     'Adagrad',
+    'Adagrad32bit',
+    'Adagrad8bit',
     'Adam',
+    'Adam32bit',
+    'Adam4bit',
+    'Adam8bit',
     'AdamW',
+    'AdamW32bit',
+    'AdamW4bit',
+    'AdamW8bit',
+    'AdamWScheduleFree',
     'Adamax',
     'LAMB',
     'LARS',
+    'LARS32bit',
     'LBFGS',
     'Lion',
+    'Lion32bit',
+    'Lion8bit',
     'Muon',
     'NAdam',
+    'PagedAdam',
+    'PagedAdam32bit',
+    'PagedAdam8bit',
+    'PagedAdamW',
+    'PagedAdamW32bit',
+    'PagedAdamW8bit',
+    'PagedLion',
+    'PagedLion32bit',
+    'PagedLion8bit',
     'Prodigy',
     'RAdam',
     'RMSprop',
+    'RMSprop32bit',
+    'RMSprop8bit',
     'SGD',
+    'SGD32bit',
+    'SGD8bit',
     'SOAP',
     'ScheduleFreeAdamW',
 ]
@@ -194,6 +219,48 @@ class Adagrad(Named):
         **shared: Unpack[SharedWithoutForeach],
     ) -> None: ...
 
+class Adagrad32bit(Named):
+    """The type `adagrad_32bit`, with the arguments of `bitsandbytes.optim.Adagrad32bit`. It also takes
+    `Adagrad`'s keywords. `downslope describe adagrad` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        lr_decay: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Adagrad8bit(Named):
+    """The type `adagrad_8bit`, with the arguments of `bitsandbytes.optim.Adagrad8bit`. It also takes
+    `Adagrad`'s keywords. `downslope describe adagrad` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        lr_decay: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        optim_bits: int = 8,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class Adam(Named):
     """Divides a running mean of the gradient by its running root mean square.
     It replaces `torch.optim.Adam`.
@@ -224,6 +291,74 @@ class Adam(Named):
         **shared: Unpack[Shared],
     ) -> None: ...
 
+class Adam32bit(Named):
+    """The type `adam_32bit`, with the arguments of `bitsandbytes.optim.Adam32bit`. It also takes
+    `Adam`'s keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Adam4bit(Named):
+    """The type `adam_4bit`, with the arguments of `torchao.optim.Adam4bit`. It also takes `Adam`'s
+    keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        block_size: int = 256,
+        bf16_stochastic_round: bool | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Adam8bit(Named):
+    """The type `adam_8bit`, with the arguments of `bitsandbytes.optim.Adam8bit`. It also takes
+    `Adam`'s keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        block_wise: bool = True,
+        block_size: int = 256,
+        bf16_stochastic_round: bool | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class AdamW(Named):
     """Adam, with weight decay applied to the weights themselves.
     It replaces `torch.optim.AdamW`.
@@ -251,6 +386,91 @@ class AdamW(Named):
         weight_decay: float | Tensor = 0.01,
         amsgrad: bool = False,
         **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdamW32bit(Named):
+    """The type `adamw_32bit`, with the arguments of `bitsandbytes.optim.AdamW32bit`. It also takes
+    `AdamW`'s keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdamW4bit(Named):
+    """The type `adamw_4bit`, with the arguments of `torchao.optim.AdamW4bit`. It also takes `AdamW`'s
+    keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        *,
+        block_size: int = 256,
+        bf16_stochastic_round: bool | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdamW8bit(Named):
+    """The type `adamw_8bit`, with the arguments of `bitsandbytes.optim.AdamW8bit`. It also takes
+    `AdamW`'s keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
+        block_size: int = 256,
+        bf16_stochastic_round: bool | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdamWScheduleFree(Named):
+    """The type `schedule_free_adamw`, with the arguments of `schedulefree.AdamWScheduleFree`. It also
+    takes `ScheduleFreeAdamW`'s keywords. `downslope describe schedule_free_adamw` explains the
+    options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
     ) -> None: ...
 
 class Adamax(Named):
@@ -344,6 +564,29 @@ class LARS(Named):
         **shared: Unpack[Shared],
     ) -> None: ...
 
+class LARS32bit(Named):
+    """The type `lars_32bit`, with the arguments of `bitsandbytes.optim.LARS32bit`. It also takes
+    `LARS`'s keywords. `downslope describe lars` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float | None = 0.02,
+        *,
+        trust_coeff: float = 0.001,
+        eps: float = 1e-08,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class LBFGS(Named):
     """torch's quasi-Newton method, which calls a closure several times per step.
     It replaces `torch.optim.LBFGS`.
@@ -396,6 +639,46 @@ class Lion(Named):
         lr: float | Tensor = 0.0001,
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float | Tensor = 0.0,
+        use_triton: bool = False,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Lion32bit(Named):
+    """The type `lion_32bit`, with the arguments of `bitsandbytes.optim.Lion32bit`. It also takes
+    `Lion`'s keywords. `downslope describe lion` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class Lion8bit(Named):
+    """The type `lion_8bit`, with the arguments of `bitsandbytes.optim.Lion8bit`. It also takes
+    `Lion`'s keywords. `downslope describe lion` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
         **shared: Unpack[Shared],
     ) -> None: ...
 
@@ -469,6 +752,193 @@ class NAdam(Named):
         **shared: Unpack[Shared],
     ) -> None: ...
 
+class PagedAdam(Named):
+    """The type `paged_adam`, with the arguments of `bitsandbytes.optim.PagedAdam`. It also takes
+    `Adam`'s keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdam32bit(Named):
+    """The type `paged_adam_32bit`, with the arguments of `bitsandbytes.optim.PagedAdam32bit`. It also
+    takes `Adam`'s keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdam8bit(Named):
+    """The type `paged_adam_8bit`, with the arguments of `bitsandbytes.optim.PagedAdam8bit`. It also
+    takes `Adam`'s keywords. `downslope describe adam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdamW(Named):
+    """The type `paged_adamw`, with the arguments of `bitsandbytes.optim.PagedAdamW`. It also takes
+    `AdamW`'s keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdamW32bit(Named):
+    """The type `paged_adamw_32bit`, with the arguments of `bitsandbytes.optim.PagedAdamW32bit`. It
+    also takes `AdamW`'s keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdamW8bit(Named):
+    """The type `paged_adamw_8bit`, with the arguments of `bitsandbytes.optim.PagedAdamW8bit`. It also
+    takes `AdamW`'s keywords. `downslope describe adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedLion(Named):
+    """The type `paged_lion`, with the arguments of `bitsandbytes.optim.PagedLion`. It also takes
+    `Lion`'s keywords. `downslope describe lion` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedLion32bit(Named):
+    """The type `paged_lion_32bit`, with the arguments of `bitsandbytes.optim.PagedLion32bit`. It also
+    takes `Lion`'s keywords. `downslope describe lion` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedLion8bit(Named):
+    """The type `paged_lion_8bit`, with the arguments of `bitsandbytes.optim.PagedLion8bit`. It also
+    takes `Lion`'s keywords. `downslope describe lion` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class Prodigy(Named):
     """Adam that estimates its own rate `d` from how far the weights have come. Each group shows
     `d`, and the `effective_lr` of its last step.
@@ -503,8 +973,9 @@ class Prodigy(Named):
         d0: float = 1e-06,
         d_coef: float = 1.0,
         growth_rate: float = inf,
-        *,
+        fsdp_in_use: bool = False,
         slice_p: int = 1,
+        *,
         warmup_steps: int = 0,
         shared_estimate: bool = True,
         **shared: Unpack[Shared],
@@ -570,6 +1041,48 @@ class RMSprop(Named):
         **shared: Unpack[SharedWithoutCapturableForeachMaximizeDifferentiable],
     ) -> None: ...
 
+class RMSprop32bit(Named):
+    """The type `rmsprop_32bit`, with the arguments of `bitsandbytes.optim.RMSprop32bit`. It also takes
+    `RMSprop`'s keywords. `downslope describe rmsprop` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class RMSprop8bit(Named):
+    """The type `rmsprop_8bit`, with the arguments of `bitsandbytes.optim.RMSprop8bit`. It also takes
+    `RMSprop`'s keywords. `downslope describe rmsprop` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class SGD(Named):
     """Steps against the gradient, or against a running sum of gradients.
     It replaces `torch.optim.SGD`.
@@ -596,6 +1109,46 @@ class SGD(Named):
         dampening: float = 0.0,
         weight_decay: float | Tensor = 0.0,
         nesterov: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class SGD32bit(Named):
+    """The type `sgd_32bit`, with the arguments of `bitsandbytes.optim.SGD32bit`. It also takes `SGD`'s
+    keywords. `downslope describe sgd` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class SGD8bit(Named):
+    """The type `sgd_8bit`, with the arguments of `bitsandbytes.optim.SGD8bit`. It also takes `SGD`'s
+    keywords. `downslope describe sgd` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
         **shared: Unpack[Shared],
     ) -> None: ...
 
@@ -632,7 +1185,7 @@ class SOAP(Named):
         merge_dims: bool = False,
         precondition_1d: bool = False,
         normalize_grads: bool = False,
-        *,
+        data_format: str = 'channels_first',
         correct_bias: bool = True,
         **shared: Unpack[Shared],
     ) -> None: ...

@@ -1,10 +1,13 @@
-"""Builds each built-in algorithm's class, such as `AdamW`, from the algorithm's options."""
+"""Builds the classes, such as `AdamW` and `AdamW8bit`, from each algorithm's options."""
 
 import inspect
 import operator
 import os
+import sys
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, reduce
 from inspect import Parameter, Signature
 from types import UnionType
@@ -15,10 +18,12 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type, default_fallback
+from downslope.compat.aliases import ALIASES, Alias
+from downslope.compat.arguments import ARGUMENTS, translated
 from downslope.config.blocks import spellings
 from downslope.config.parameters import Params
 from downslope.config.settings import Settings
-from downslope.errors import ConfigError
+from downslope.errors import ConfigError, Path
 from downslope.optimizer import Optimizer
 from downslope.schedules.lengths import RunLength
 from downslope.validation import Block
@@ -27,6 +32,7 @@ _Block = str | Mapping[str, Any] | None
 _Arguments = dict[str, tuple[Any, Any]]
 """Each argument's type and default, by its name."""
 _TAKE_TENSORS = ("lr", "betas", "weight_decay")
+_KOHYA = "library.train_util"
 
 
 def _plain_type(kind: Any, number: Any) -> Any:
@@ -40,6 +46,7 @@ def _plain_type(kind: Any, number: Any) -> Any:
     return reduce(operator.or_, inner) if origin in (Union, UnionType) else origin[inner]
 
 
+@cache
 def _arguments_of(model: type[Block], without: type[Block] = Block) -> _Arguments:
     """The options that leave a choice."""
     return {
@@ -83,15 +90,26 @@ def _keywords(wraps: bool, positional: tuple[str, ...]) -> Any:
     return make(title, types, total=False)
 
 
-def _signature(algorithm: Algorithm[Any]) -> Signature:
-    own = _arguments_of(algorithm.options, without=Options)
+def _own_form(algorithm: Algorithm[Any]) -> Alias:
+    """The class that has the algorithm's own name."""
     if unknown := set(algorithm.keyword_only) - algorithm.options.model_fields.keys():
         raise TypeError(f"{algorithm.name} lists {min(unknown)!r} as keyword_only, but lacks it")
-    positional = {name: own[name] for name in own if name not in algorithm.keyword_only}
-    positional |= {name: _SHARED[name] for name in algorithm.positional_flags}
+    later = *algorithm.keyword_only, *algorithm.positional_flags
+    first = (name for name in _arguments_of(algorithm.options, Options) if name not in later)
+    replaces = vars(type(algorithm)).get("replaces", "")
+    positional = *first, *algorithm.positional_flags
+    return Alias(type(algorithm).__name__, replaces, algorithm.name, "{}", positional)
+
+
+def _signature(algorithm: Algorithm[Any], form: Alias) -> Signature:
+    own = _arguments_of(algorithm.options, Options)
+    known = {name: (it.annotation, it.default) for name, it in ARGUMENTS.items()} | _SHARED | own
+    known |= {name: (known[name][0], default) for name, default in form.defaults.items()}
+    positional = {name: known[name] for name in form.positional}
     keywords: _Arguments = {"fallback": (_Block, algorithm.fallback)} if algorithm.fallback else {}
-    keywords |= {name: own[name] for name in own if name not in positional}
-    shared = Unpack[_keywords(bool(algorithm.wraps), algorithm.positional_flags)]
+    keywords |= {name: known[name] for name in (*own, *form.keywords) if name not in positional}
+    flags = tuple(name for name in positional if name in _SHARED)
+    shared = Unpack[_keywords(bool(algorithm.wraps), flags)]
     either = Parameter.POSITIONAL_OR_KEYWORD
     parameters = [Parameter("self", either), Parameter("params", either, annotation=Params)]
     for kind, arguments in ((either, positional), (Parameter.KEYWORD_ONLY, keywords)):
@@ -118,8 +136,68 @@ def _recipe(type_name: str, own: dict[str, Any], shared: Mapping[str, Any]) -> d
     return {"type": type_name, **own, **shared}
 
 
-def _make_class(algorithm: Algorithm[Any]) -> type[Named]:
-    title, signature = type(algorithm).__name__, _signature(algorithm)
+@contextmanager
+def _reported_as(origins: Mapping[str, str]) -> Iterator[None]:
+    """Errors in these options name the arguments that they came from."""
+    paths: dict[Path, Path] = {("optimizer", it): ("optimizer", origins[it]) for it in origins}
+    try:
+        yield
+    except ConfigError as error:
+        if not paths:
+            raise
+        renamed = (it._replace(path=paths.get(it.path, it.path)) for it in error.problems)
+        raise ConfigError(renamed) from None
+
+
+def _warn_of_traps(optimizer: Optimizer, form: Alias, stated: Mapping[str, Any]) -> None:
+    """Where changing a class's name in a config file would change the run."""
+    groups = optimizer.param_groups
+    is_ambiguous = form.name == "Adam8bit" and "decoupled_weight_decay" not in stated
+    if is_ambiguous and any(group.get("weight_decay") for group in groups):
+        warnings.warn(
+            "Adam8bit decays the weights directly, as bitsandbytes' does. torchao's, and the type "
+            "adam_8bit, add the decay to the gradient. Give decoupled_weight_decay=True for the "
+            "first, or False for the second",
+            stacklevel=3,
+        )
+    # kohya's scripts call `eval` by the end of the class's name, and take no other sign of it.
+    is_missed = not type(optimizer).__name__.lower().endswith("schedulefree")
+    if is_missed and _KOHYA in sys.modules and any("train_mode" in group for group in groups):
+        warnings.warn(
+            f"kohya's scripts do not call eval() for {type(optimizer).__name__}, so they would "
+            "save and sample the training weights, not their average. "
+            "Give optimizer_type as downslope.AdamWScheduleFree",
+            stacklevel=3,
+        )
+
+
+def _about(algorithm: Algorithm[Any], form: Alias) -> str:
+    """A class's docstring."""
+    explained = f"`downslope describe {algorithm.name}` explains the options."
+    if (title := type(algorithm).__name__) != form.name:
+        return textwrap.fill(
+            f"The type `{form.storage.format(algorithm.name)}`, with the arguments of "
+            f"`{form.replaces}`. It also takes `{title}`'s keywords. {explained}",
+            96,
+        )
+    about = inspect.cleandoc(type(algorithm).__doc__ or "")
+    if form.replaces:
+        summary, gap, details = about.partition("\n\n")
+        about = f"{summary}\nIt replaces `{form.replaces}`.{gap}{details}"
+    shared = ", ".join(_SCHEDULING if algorithm.wraps else _SHARED)
+    return f"{about}\n\n" + textwrap.fill(
+        f"It also takes these keywords: {shared}. {explained}", 96
+    )
+
+
+def _make_class(form: Alias) -> type[Named]:
+    algorithm = BUILT_IN[form.algorithm]
+    title, signature = form.name, _signature(algorithm, form)
+    foreign = {
+        name: argument.default
+        for name, argument in signature.parameters.items()
+        if name in ARGUMENTS and name not in algorithm.options.model_fields
+    }
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -133,27 +211,22 @@ def _make_class(algorithm: Algorithm[Any]) -> type[Named]:
         _, params, shared = own.pop("self"), own.pop("params"), own.pop("shared")
         # A subclass may name another algorithm.
         name = built_in_type(algorithm.name) if self.type_name == algorithm.name else self.type_name
-        super(made, self).__init__(params, _recipe(name, own, shared))
+        given = {key: it for key, default in foreign.items() if (it := own.pop(key)) != default}
+        options, origins = translated(given, shared)
+        recipe = _recipe(name, own | options, shared) | {"type": form.storage.format(name)}
+        with _reported_as(origins):
+            super(made, self).__init__(params, recipe)
+        _warn_of_traps(self, form, kwargs)
 
     __init__.__qualname__ = f"{title}.__init__"
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     annotated = list(signature.parameters.values())[1:]
     __init__.__annotations__ = {it.name: it.annotation for it in annotated} | {"return": None}
-    about = inspect.cleandoc(type(algorithm).__doc__ or "")
-    if replaces := vars(type(algorithm)).get("replaces"):
-        summary, gap, details = about.partition("\n\n")
-        about = f"{summary}\nIt replaces `{replaces}`.{gap}{details}"
-    shared = ", ".join(_SCHEDULING if algorithm.wraps else _SHARED)
-    about += "\n\n" + textwrap.fill(
-        f"It also takes these keywords: {shared}. `downslope describe {algorithm.name}` explains "
-        "the options.",
-        96,
-    )
-    members = {"__init__": __init__, "__doc__": about, "__module__": __name__}
+    members = {"__init__": __init__, "__doc__": _about(algorithm, form), "__module__": __name__}
     made: Any = type(title, (Named,), members | {"type_name": algorithm.name})
     return made  # type: ignore[no-any-return]
 
 
-CLASSES = {kind.__name__: kind for kind in map(_make_class, BUILT_IN.values())}
-"""Each class by its name, which is that of its algorithm's class."""
+CLASSES = {form.name: _make_class(form) for form in (*map(_own_form, BUILT_IN.values()), *ALIASES)}
+"""Each class by its name: that of its algorithm's class, or of another library's."""
 globals().update(CLASSES)  # pickle looks for them here.

@@ -201,7 +201,7 @@ class Algorithm(Generic[O]):
     keyword_only: ClassVar[tuple[str, ...]] = ()
     """Options that cannot be given by position. The others come in the order of `options`."""
     positional_flags: ClassVar[tuple[str, ...]] = ()
-    """Shared options, such as `foreach`, that may follow those by position."""
+    """What follows those by position: `foreach`, say, or an argument of the replaced class."""
 
     @property
     def works_on_matrices(self) -> bool:

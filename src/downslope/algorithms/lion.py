@@ -46,6 +46,7 @@ class Lion(Algorithm[LionOptions]):
     options = LionOptions
     uses_step_count = False
     replaces = "lion_pytorch.Lion"
+    positional_flags = ("use_triton", "decoupled_weight_decay")
 
     def slots(self, options: LionOptions, shape: Shape) -> Slots:
         # At 4 bits a slow average is half noise, and the sign makes full steps of that.

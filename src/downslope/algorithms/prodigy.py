@@ -161,7 +161,8 @@ class Prodigy(Algorithm[ProdigyOptions]):
     joint = True
     aliases: ClassVar = {"initial_d": "d0"}
     replaces = "prodigyopt.Prodigy"
-    keyword_only = ("slice_p", "warmup_steps", "shared_estimate")
+    keyword_only = ("warmup_steps", "shared_estimate")
+    positional_flags = ("fsdp_in_use", "slice_p")
     contract_hints = ContractHints(
         needs={"safeguard_warmup": {"lr": 0.5}},
         values={"growth_rate": [1.05], "d0": [1e-3], "slice_p": [3], "shared_estimate": []},

@@ -156,7 +156,7 @@ class SOAP(Algorithm[SOAPOptions]):
     options = SOAPOptions
     elementwise = False
     scratch = ("work", "spare")
-    keyword_only = ("correct_bias",)
+    positional_flags = ("data_format", "correct_bias")
     contract_hints = ContractHints(
         needs={"merge_dims": {"max_precond_dim": 6}},
         values={"max_precond_dim": [5]},
