@@ -68,8 +68,9 @@ class SharedWithoutForeach(TypedDict, total=False):
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
     groups: Sequence[Mapping[str, Any]] | None
-    clip: Mapping[str, float | None] | None
+    clip: float | Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
     state_bits: Literal[4, 8, 16, 32]
@@ -90,8 +91,9 @@ class Shared(TypedDict, total=False):
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
     groups: Sequence[Mapping[str, Any]] | None
-    clip: Mapping[str, float | None] | None
+    clip: float | Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
     state_bits: Literal[4, 8, 16, 32]
@@ -120,8 +122,9 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
     groups: Sequence[Mapping[str, Any]] | None
-    clip: Mapping[str, float | None] | None
+    clip: float | Mapping[str, float | None] | None
     percentile_clipping: int
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
@@ -141,9 +144,9 @@ class Adadelta(Named):
     - Paper: Zeiler, arXiv 1212.5701.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adadelta` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adadelta` explains the options.
     """
 
     def __init__(
@@ -170,9 +173,9 @@ class Adafactor(Named):
     - Paper: Shazeer and Stern, arXiv 1804.04235.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adafactor` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adafactor` explains the options.
     """
 
     def __init__(
@@ -202,9 +205,9 @@ class Adagrad(Named):
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adagrad` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adagrad` explains the options.
     """
 
     def __init__(
@@ -273,9 +276,9 @@ class Adam(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adam` explains the options.
     """
 
     def __init__(
@@ -372,9 +375,9 @@ class AdamW(Named):
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adamw` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adamw` explains the options.
     """
 
     def __init__(
@@ -484,9 +487,9 @@ class Adamax(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe adamax` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe adamax` explains the options.
     """
 
     def __init__(
@@ -512,9 +515,9 @@ class LAMB(Named):
     - Paper: You and others, arXiv 1904.00962.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe lamb` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe lamb` explains the options.
     """
 
     def __init__(
@@ -544,9 +547,9 @@ class LARS(Named):
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe lars` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe lars` explains the options.
     """
 
     def __init__(
@@ -628,9 +631,9 @@ class Lion(Named):
     - Paper: Chen and others, arXiv 2302.06675.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe lion` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe lion` explains the options.
     """
 
     def __init__(
@@ -690,17 +693,18 @@ class Muon(Named):
       hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
       none.
     - Memory: One slot.
-    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. The
-      fallback has its own rate, and inherits only `maximize`, percentile clipping and storage.
+    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. In
+      that mode an `adamw` fallback inherits the rate and decay; otherwise it has its own. It
+      always inherits `maximize`, percentile clipping and storage.
     - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
       2024.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe muon` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe muon` explains the options.
     """
 
     def __init__(
@@ -735,9 +739,9 @@ class NAdam(Named):
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe nadam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe nadam` explains the options.
     """
 
     def __init__(
@@ -954,9 +958,9 @@ class Prodigy(Named):
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe prodigy` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe prodigy` explains the options.
     """
 
     def __init__(
@@ -992,9 +996,9 @@ class RAdam(Named):
     - Paper: Liu and others, arXiv 1908.03265.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe radam` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe radam` explains the options.
     """
 
     def __init__(
@@ -1020,9 +1024,9 @@ class RMSprop(Named):
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe rmsprop` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe rmsprop` explains the options.
     """
 
     def __init__(
@@ -1096,9 +1100,9 @@ class SGD(Named):
       learning, 2013.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe sgd` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe sgd` explains the options.
     """
 
     def __init__(
@@ -1167,9 +1171,9 @@ class SOAP(Named):
     - Paper: Vyas and others, arXiv 2409.11321.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe soap` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe soap` explains the options.
     """
 
     def __init__(
@@ -1204,9 +1208,9 @@ class ScheduleFreeAdamW(Named):
     - Paper: Defazio and others, arXiv 2405.15682.
 
     It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, groups, clip, maximize, percentile_clipping,
-    state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable,
-    differentiable. `downslope describe schedule_free_adamw` explains the options.
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe schedule_free_adamw` explains the options.
     """
 
     def __init__(

@@ -70,7 +70,7 @@ _SHARED: _Arguments = {
     **_SCHEDULING,
     **_arguments_of(Settings),
     "groups": (Sequence[Mapping[str, Any]] | None, None),
-    "clip": (Mapping[str, float | None] | None, None),
+    "clip": (float | Mapping[str, float | None] | None, None),
     **_arguments_of(Options),
     "page_dir": (str | os.PathLike[str] | None, None),
     **dict.fromkeys(("foreach", "fused"), (bool | None, None)),

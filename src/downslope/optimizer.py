@@ -14,12 +14,15 @@ from torch._compile import _disable_dynamo
 from downslope.algorithms.registry import OPTIMIZERS
 from downslope.backends.selection import check_backend
 from downslope.checkpoint.options import OptionSource, Stated, note_moved, stated_for
+from downslope.checkpoint.regrouping import REGROUPED, Regrouping, groups_for
 from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
-from downslope.config.parameters import Params, as_groups, read_group
+from downslope.config.groups import group_names
+from downslope.config.parameters import Params, UserGroup, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
+from downslope.config.routes import RoutedGroup
 from downslope.config.routing import Router
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
@@ -57,6 +60,8 @@ def _with_hooks(step: Method) -> Method:
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that follows a recipe. See `build`, and the named classes."""
 
+    _regroupings: tuple[Regrouping, ...] = ()
+
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
         is_lbfgs = self.recipe.optimizer.algorithm.wraps
@@ -69,6 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         self._gradients = GradientMode(self, self._engine)
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
+        self._router.warn()
         self._register()
 
     def _register(self) -> None:
@@ -160,16 +166,11 @@ class Optimizer(torch.optim.Optimizer):
         wrapped = [block.algorithm.wraps for block in (given.block, self.recipe.optimizer)]
         if any(wrapped) and (self.param_groups or not all(wrapped)):
             raise ConfigError.at(path, ALONE)
-        routed, new = self._router.route(given, path), list[dict[str, Any]]()
-        for block, routes, schedule, schedule_path in routed:
-            group = {"params": [route.param for route in routes], **block.values(), **given.extras}
-            group |= block.algorithm.init_group_state(block.options)
-            group |= {"type": block.type, "format_version": FORMAT_VERSION}
-            if given.names is not None:
-                group["param_names"] = [route.name for route in routes]
-            if schedule is not None:
-                self._engine.scheduler.attach(group, schedule, schedule_path, self.param_groups)
-            new.append(group)
+        routed = self._router.route(given, path)
+        new = self._new_groups(given, routed)
+        if before := self._router.route_as_before(given, path):
+            way = Regrouping.of(len(self.param_groups), new, self._new_groups(given, before))
+            self._regroupings += (way,) if way else ()
         self._stated = [*stated_for(self.param_groups, self._stated), *map(Stated.of, new)]
         self.param_groups += new
         self._routes |= {id(it.param): (it.role, it.reason) for way in routed for it in way.routes}
@@ -180,6 +181,22 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.is_mixture = "betas" not in self.defaults
         if self in OPTIMIZERS:  # It has been built.
             self._gradients.attach()
+            self._router.warn()
+
+    def _new_groups(self, given: UserGroup, routed: list[RoutedGroup]) -> list[dict[str, Any]]:
+        new: list[dict[str, Any]] = []
+        for way in routed:
+            group: dict[str, Any] = {"params": [route.param for route in way.routes]}
+            group |= way.options(given.extras, group_names(self.param_groups + new))
+            group |= way.block.algorithm.init_group_state(way.block.options)
+            group |= {"format_version": FORMAT_VERSION}
+            if given.names is not None:
+                group["param_names"] = [route.name for route in way.routes]
+            if way.schedule is not None:
+                attach = self._engine.scheduler.attach
+                attach(group, way.schedule, way.schedule_path, self.param_groups)
+            new.append(group)
+        return new
 
     @property
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
@@ -312,19 +329,24 @@ class Optimizer(torch.optim.Optimizer):
             changed = before(self, state_dict)
             state_dict = state_dict if changed is None else changed
         with torch.inference_mode(False), torch.no_grad():
+            groups = groups_for(state_dict, self.param_groups, self._regroupings)
+            regrouped = groups is not self.param_groups
             restored = restore(
-                self.param_groups,
+                groups,
                 state_dict,
                 self._engine,
-                self._stated,
+                [] if regrouped else self._stated,
                 convert=convert,
                 strict=strict,
                 options=options,
             )
-            for message in restored.warnings:
+            for message in [REGROUPED] * regrouped + restored.warnings:
                 warnings.warn(message, stacklevel=2)
             with Uninterrupted():
                 self._stated = restored.stated
+                if regrouped:
+                    self.param_groups[:] = groups
+                    self._routes = {k: (v[0], "its checkpoint") for k, v in self._routes.items()}
                 _replace_groups(self.param_groups, restored.groups)
                 scheduler.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
@@ -347,7 +369,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
-        names = "recipe", "_engine", "_router", "_routes", "_stated", "_fused"
+        names = "recipe", "_engine", "_router", "_routes", "_stated", "_fused", "_regroupings"
         ids = [id(param) for group in self.param_groups for param in group["params"]]
         return (
             super().__getstate__() | {name: getattr(self, name) for name in names} | {"_ids": ids}

@@ -40,7 +40,7 @@ def test_every_form_of_a_recipe(tmp_path):
         ({"type": "sgd", "clip": {"global": 1}}, ["clip.global", "'global_norm'?"]),
         ({"type": "sgd", "clip": {"value": 0}}, ["clip.value", "> 0"]),
         ({"type": "sgd", "clip": {"norm_type": 1}}, ["clip.norm_type", "global_norm"]),
-        ({"type": "sgd", "clip": 1.0}, ["clip", "mapping", "global_norm"]),
+        ({"type": "sgd", "clip": -1.0}, ["clip", "mapping", "global_norm"]),
         ({"type": "sgd", "nonfinite": "skp"}, ["nonfinite", "'skp'", "Did you mean 'skip'"]),
         ({"type": "sgd", "backend": "tritn"}, ["backend", "'triton'"]),
         ({"optimiser": "sgd"}, ["optimiser", "'optimizer'?", "optimizer.type: is missing"]),

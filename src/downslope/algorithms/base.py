@@ -220,6 +220,10 @@ class Algorithm(Generic[O]):
         """What this step does, in order. All of it is compiled before any of it runs."""
         raise NotImplementedError
 
+    def shared_with_fallback(self, options: O) -> tuple[str, ...]:
+        """The options that mean the same to the default `fallback`, which then inherits them."""
+        return ()
+
     def decay_mode(self, options: O) -> DecayMode:
         """How the option `weight_decay` acts: on an `Update`, or if `coupled` on the gradient."""
         return "decoupled"

@@ -146,8 +146,9 @@ class Muon(Algorithm[MuonOptions]):
       hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
       none.
     - Memory: One slot.
-    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. The
-      fallback has its own rate, and inherits only `maximize`, percentile clipping and storage.
+    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. In
+      that mode an `adamw` fallback inherits the rate and decay; otherwise it has its own. It
+      always inherits `maximize`, percentile clipping and storage.
     - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
@@ -175,6 +176,9 @@ class Muon(Algorithm[MuonOptions]):
             sides = f"{length} {options.split_along}"
             return f"its {sides} do not split {options.split} ways; change split"
         return None
+
+    def shared_with_fallback(self, options: MuonOptions) -> tuple[str, ...]:
+        return ("lr", "weight_decay") if options.adjust_lr_fn == "match_rms_adamw" else ()
 
     def slots(self, options: MuonOptions, shape: Shape) -> Slots:
         # Orthogonalizing would raise the noise of 4 bits to the size of the signal.

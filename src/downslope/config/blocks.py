@@ -11,7 +11,7 @@ from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
 from downslope.errors import ConfigError, Path, choices
-from downslope.validation import Problems, brief, is_null, validate
+from downslope.validation import Problems, brief, is_null, plain, validate
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     given = inherited | implied | stated
     default = default_fallback(algorithm)
     routing = {"fallback": given.pop("fallback", default)} if default else {}
+    adds = _adds_to_fallback(stated.get("fallback"), parent, name)
     spelling = {proper: alias for alias, proper in spellings(algorithm).items() if alias in aliased}
     with problems.gather():
         options = validate(algorithm.options, given, path, spelling)
@@ -95,11 +96,24 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     block = OptimizerBlock(name, clean, options, own, fused=fused)
     if not algorithm.fallback:
         return block
-    fallback = _fallback(routing["fallback"], (*path, "fallback"), block)
+    wanted = routing["fallback"]
+    if adds:
+        proper = spellings(ALGORITHMS[inherited["fallback"]["type"]])
+        added = [proper.get(key, key) for key in wanted]
+        wanted = {k: v for k, v in inherited["fallback"].items() if k not in added} | dict(wanted)
+    fallback = _fallback(wanted, (*path, "fallback"), block)
     written = None if fallback is None else dict(fallback.stated)
     if "fallback" in stated:
-        own["fallback"] = written
+        own["fallback"] = (
+            {k: written[k] for k in added if k in written} if adds and written else written
+        )
     return replace(block, given=clean | {"fallback": written}, fallback=fallback)
+
+
+def _adds_to_fallback(data: Any, parent: OptimizerBlock | None, name: str) -> bool:
+    """Whether a fallback overrides the options of the parent's, as it does without a type."""
+    has_one = parent is not None and parent.type == name and parent.fallback is not None
+    return has_one and isinstance(data, Mapping) and "type" not in data
 
 
 def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock | None:
@@ -113,7 +127,14 @@ def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock |
     algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
     if algorithm.fallback or algorithm.wraps:
         raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
-    block = parse_block({"maximize": parent.options.maximize} | stated, path, parent)
-    if "maximize" not in stated:
-        del block.stated["maximize"]
+    values, shared = parent.values(), ["maximize"]
+    if algorithm.name == default_fallback(parent.algorithm):
+        shared += parent.algorithm.shared_with_fallback(parent.options)
+    if plain(values["lr"]) == 0:
+        shared.append("lr")
+    own = {spellings(algorithm).get(key, key) for key in stated}
+    implied = {key: values[key] for key in shared if key not in own}
+    block = parse_block(implied | stated, path, parent)
+    for key in implied:
+        del block.stated[key]
     return block

@@ -1,12 +1,13 @@
 """Checks a native recipe that is given as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from downslope.config.blocks import OptimizerBlock, parse_block
 from downslope.config.matching import Match
-from downslope.config.settings import Clip, Settings
+from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import parse_schedule
@@ -16,6 +17,7 @@ from downslope.validation import Problems, brief, is_null, validate
 ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
 SECTIONS = ("groups", "schedule", "clip", *Settings.model_fields)
 """The keys of a recipe beside `optimizer`."""
+SAY_NOTHING = {"match", "combine", "optional"}
 
 
 class GroupRule(NamedTuple):
@@ -24,6 +26,15 @@ class GroupRule(NamedTuple):
     match: Match
     optimizer: dict[str, Any]
     schedule: Schedule | None
+    name: str | None = None
+    lr_scale: float = 1.0
+    combine: bool = False
+    optional: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        """Those of `RuleSettings` that are not at their default."""
+        values = {key: getattr(self, key) for key in RuleSettings.model_fields}
+        return {key: value for key, value in values.items() if value != self._field_defaults[key]}
 
 
 @dataclass(frozen=True)
@@ -70,12 +81,43 @@ def _schedule(data: Mapping[str, Any], path: Path, problems: Problems) -> Schedu
     return None
 
 
+def rule_block(
+    data: Any, path: Path, main: OptimizerBlock | None, others: Iterable[Any] = ()
+) -> OptimizerBlock:
+    """A rule's block, on the first that has its options: the main one, its fallback, or another.
+
+    `others` are the blocks of the rules that it may be combined with.
+    """
+    try:
+        return parse_block(data, path, main)
+    except ConfigError:
+        if main is None or not isinstance(data, Mapping) or "type" in data:
+            raise
+        parents = [main]
+        for other in others:
+            with suppress(ConfigError):
+                parents.append(parse_block(other, path, main))
+        for parent in filter(None, (it for one in parents for it in (one, one.fallback))):
+            with suppress(ConfigError):
+                return parse_block(data, path, parent)
+        raise
+
+
 def _rule(
-    data: Any, path: Path, main: OptimizerBlock | None, problems: Problems
+    rules: Sequence[Any], at: int, main: OptimizerBlock | None, problems: Problems
 ) -> GroupRule | None:
-    if not isinstance(data, Mapping) or "match" not in data or len(data) < 2:
-        problems.add(path, f"got {brief(data)}; expected match, with optimizer or schedule")
+    data, path = rules[at], ("groups", at)
+    if not isinstance(data, Mapping) or "match" not in data or data.keys() <= SAY_NOTHING:
+        expected = "expected match, with optimizer or schedule, or an lr_scale or a name"
+        problems.add(path, f"got {brief(data)}; {expected}")
         return None
+    own, others = RuleSettings(), [it for it in rules[:at] if isinstance(it, Mapping)]
+    with problems.gather():
+        keys = filter(data.__contains__, RuleSettings.model_fields)
+        own = validate(RuleSettings, {key: data[key] for key in keys}, path)
+    if own.name and any(other.get("name") == own.name for other in others):
+        problems.add((*path, "name"), f"{own.name!r} names an earlier rule too; choose another")
+    below = [it.get("optimizer", {}) for it in rules if own.combine and isinstance(it, Mapping)]
     _check_keys(data, list(GroupRule._fields), path, problems)
     schedule, stated = _schedule(data, path, problems), {}
     with problems.gather():
@@ -86,20 +128,35 @@ def _rule(
             or isinstance(given, str)
             or (isinstance(given, Mapping) and "type" in given)
         ):
-            block = parse_block(given, (*path, "optimizer"), main)
+            block = rule_block(given, (*path, "optimizer"), main, below)
             stated = block.stated
             if block.algorithm.wraps:
                 problems.add((*path, "optimizer"), ALONE)
     with problems.gather():
-        return GroupRule(validate(Match, data["match"], (*path, "match")), stated, schedule)
+        match = validate(Match, data["match"], (*path, "match"))
+        return GroupRule(match, stated, schedule, **dict(own))
     return None
+
+
+def _clip(data: Any) -> Clip:
+    """A number is short for a `global_norm`."""
+    if isinstance(data, Mapping | Clip):
+        return validate(Clip, data, ("clip",))
+    try:
+        return validate(Clip, {"global_norm": data})
+    except ConfigError:
+        expected = (
+            f"a number > 0, null, or a mapping with keys among {', '.join(Clip.model_fields)}"
+        )
+        raise ConfigError.at("clip", f"got {brief(data)}; expected {expected}") from None
 
 
 def _main(sections: Mapping[str, Any], clip: Clip, problems: Problems) -> OptimizerBlock:
     main = parse_block(sections.get("optimizer", {}), ("optimizer",))
     if main.algorithm.wraps:
-        for key in filter(sections.get, ("groups", "clip", "nonfinite", "backend", "gradients")):
-            if key == "gradients" and sections[key] == "keep":
+        refused = "groups", "clip", "nonfinite", "backend", "gradients", "layer_decay"
+        for key in filter(sections.get, refused):
+            if (key, sections[key]) in (("gradients", "keep"), ("layer_decay", 1)):
                 continue
             message = f"does not apply to {main.type}; leave it out, or use another algorithm"
             problems.add((key,), message)
@@ -117,7 +174,7 @@ def parse_recipe(data: Any) -> ParsedRecipe:
     sections = _sections(data, problems)
     main, clip, rules = None, Clip(), sections.get("groups", ())
     with problems.gather():
-        clip = validate(Clip, sections.get("clip", {}), ("clip",))
+        clip = _clip(sections.get("clip", {}))
     with problems.gather():
         given = {key: sections[key] for key in Settings.model_fields if key in sections}
         settings = validate(Settings, given)
@@ -129,7 +186,7 @@ def parse_recipe(data: Any) -> ParsedRecipe:
     if not isinstance(rules, list | tuple):
         problems.add(("groups",), f"got {brief(rules)}; expected a list of rules")
         rules = ()
-    groups = [_rule(rule, ("groups", at), main, problems) for at, rule in enumerate(rules)]
+    groups = [_rule(rules, at, main, problems) for at in range(len(rules))]
     problems.check()
     assert main is not None
     return ParsedRecipe(main, tuple(rule for rule in groups if rule), schedule, clip, settings)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from downslope.config.parsing import GroupRule, ParsedRecipe
+from downslope.config.parsing import SAY_NOTHING, GroupRule, ParsedRecipe
 from downslope.config.settings import Settings
 from downslope.schedules.plateau import Plateau
 from downslope.validation import as_data, validate
@@ -52,8 +52,11 @@ class Recipe(ParsedRecipe):
         """What the recipe states, as plain data that loads as an equal recipe."""
         rules = [
             _stated(match=rule.match.as_data(), optimizer=rule.optimizer, schedule=rule.schedule)
+            | rule.settings()
             for rule in self.groups
         ]
+        for rule in (rule for rule in rules if rule.keys() <= SAY_NOTHING):
+            rule["lr_scale"] = 1.0  # It may be there only to keep later rules away.
         sections = _stated(
             optimizer=self.optimizer.stated, groups=rules, schedule=self.schedule, clip=self.clip
         )

@@ -11,11 +11,11 @@ from torch.nn.parameter import is_lazy
 
 Role = Literal["embedding", "head", "norm", "bias", "hidden", "other"]
 
-_HEAD = re.compile(r"(\w+_)?head|classifier|score|logits|qa_outputs|seq_relationship")
+HEAD = re.compile(r"(\w+_)?head|classifier|score|logits|qa_outputs|seq_relationship")
 _TABLE = re.compile(r"emb|token|^pos|^w[tp]e$")
 _NORM = re.compile(r"Norm(Act)?(\dd)?$|Normalization")
 _BIAS = re.compile(r"(^|_)bias(_|$)")
-_CONTAINERS = (nn.Sequential, nn.ModuleList)
+CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 @dataclass
@@ -51,10 +51,11 @@ def _is_layer(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     is_matrix = weight is not None and _is_matrix(weight)
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    return isinstance(module, nn.Linear) or (is_matrix and not is_table and not _is_norm(module))
+    return isinstance(module, nn.Linear) or (is_matrix and not is_table and not is_norm(module))
 
 
-def _is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
+    """Whether its class, or a base of it, is named like a normalization."""
     return any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
 
 
@@ -63,7 +64,7 @@ def _in_repeated_block(path: ModulePath) -> bool:
         if isinstance(parent, nn.ModuleList):
             return True
         alike = sum(type(sibling) is type(block) for sibling in parent.children())
-        if isinstance(parent, nn.Sequential) and not isinstance(block, _CONTAINERS) and alike > 1:
+        if isinstance(parent, nn.Sequential) and not isinstance(block, CONTAINERS) and alike > 1:
             return True
     return False
 
@@ -82,7 +83,7 @@ def _heads(paths: list[ModulePath]) -> set[nn.Module]:
     layers = [path for path in paths if _is_layer(path[-1][1])]
     for path in paths:
         name, module = path[-1]
-        if _HEAD.fullmatch(name) and not _in_repeated_block(path):
+        if HEAD.fullmatch(name) and not _in_repeated_block(path):
             is_stack = isinstance(module, nn.Sequential)
             heads.update(
                 [part for part in module.modules() if _is_layer(part)][-1:]
@@ -98,7 +99,7 @@ def _heads(paths: list[ModulePath]) -> set[nn.Module]:
 def _roles(name: str, param: Tensor, path: ModulePath, heads: set[nn.Module]) -> list[Role]:
     owner = path[-1][1]
     bias: list[Role] = ["bias"] if _BIAS.search(name) else []
-    if _is_norm(owner):
+    if is_norm(owner):
         return ["norm", *bias]
     if bias or not _is_matrix(param):
         return bias or ["other"]

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, WithJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
+from downslope.algorithms.options import Positive
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.names import TORCH_FLAGS, synonyms
 from downslope.config.blocks import spellings
 from downslope.config.matching import Match
-from downslope.config.settings import Clip, Settings
+from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.schedules.registry import NESTED, NestedSchedule, find_schedule, schedule_types
 from downslope.validation import Block
 
@@ -31,7 +32,7 @@ def _defined(name: str) -> WithJsonSchema:
     return WithJsonSchema({"title": _LINK + name})
 
 
-class _Rule(Block):
+class _Rule(RuleSettings):
     model_config = ConfigDict(json_schema_extra={"minProperties": 2})
 
     match: Annotated[Match, Field(json_schema_extra={"minProperties": 1})]
@@ -45,10 +46,11 @@ class _Recipe(Settings):
     optimizer: Annotated[object, _defined("optimizer")]
     """What updates the parameters that no rule takes."""
     groups: list[_Rule] | None = None
-    """The first match wins."""
+    """The first match takes a parameter, and rules that `combine` apply on top."""
     schedule: NestedSchedule | None = None
     """The rate over the run."""
-    clip: Clip | None = None
+    clip: Clip | Positive | None = None
+    """A number is short for a `global_norm`."""
     """Gradient clipping."""
     schema_file: str = Field(default_factory=str, alias="$schema")
 

@@ -1,10 +1,10 @@
 """The parts of a recipe that hold for the whole optimizer."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from downslope.algorithms.options import Positive
+from downslope.algorithms.options import NonNegative, Positive
 from downslope.backends.selection import BackendName
 from downslope.errors import ConfigError
 from downslope.schedules.lengths import RunLength
@@ -34,6 +34,19 @@ class Clip(Block):
         return self
 
 
+class RuleSettings(Block):
+    """What a rule may have beside its `match`, `optimizer` and `schedule`."""
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """What `explain()` and the logs call its group."""
+    lr_scale: NonNegative = 1.0
+    """Multiplies the rate that its parameters would have had."""
+    combine: bool = False
+    """Apply it on top of whichever rule takes a parameter, instead of taking any."""
+    optional: bool = False
+    """Allow it to match nothing."""
+
+
 class Settings(RunLength):
     """How long the run is, and how its steps are taken."""
 
@@ -43,3 +56,10 @@ class Settings(RunLength):
     """What runs the kernels."""
     gradients: Literal["keep", "release", "compress"] = "keep"
     """Keep them until `step`; update during backward and free them; or sum them in 8 bits."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each layer's rate is this share of the next one's, and the head has the full rate."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle may be from before a setting was added."""
+        defaults = {name: field.default for name, field in Settings.model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
