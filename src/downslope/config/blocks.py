@@ -98,8 +98,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
         return block
     wanted = routing["fallback"]
     if adds:
-        proper = spellings(ALGORITHMS[inherited["fallback"]["type"]])
-        added = [proper.get(key, key) for key in wanted]
+        aliases = spellings(ALGORITHMS[inherited["fallback"]["type"]])
+        added = [aliases.get(key, key) for key in wanted]
         wanted = {k: v for k, v in inherited["fallback"].items() if k not in added} | dict(wanted)
     fallback = _fallback(wanted, (*path, "fallback"), block)
     written = None if fallback is None else dict(fallback.stated)

@@ -90,7 +90,7 @@ def _walk(module: nn.Module, place: Place, holder: Place | None, plain: bool) ->
     if hasattr(type(module), "group_matcher"):
         yield from (_Part("block", layer, place) for layer in _declared(module))
     elif _is_single(module) or (place and HEAD.fullmatch(place[-1])):
-        params = list(module.parameters())
+        params: list[Tensor] = list(module.parameters())
         if is_norm(module):
             yield _Part("norm", params, place)
         elif plain and holder is not None:
@@ -98,7 +98,7 @@ def _walk(module: nn.Module, place: Place, holder: Place | None, plain: bool) ->
         else:
             yield _Part("table" if isinstance(module, nn.Embedding) else "other", params, place)
     else:
-        if own := list(module.parameters(recurse=False)):
+        if own := list[Tensor](module.parameters(recurse=False)):
             yield _Part("other", own, place)
         if holder is None and isinstance(module, CONTAINERS):
             holder = place[:-1]

@@ -47,7 +47,7 @@ class RoutedGroup(NamedTuple):
         self, extras: Mapping[str, Any] = {}, taken: Collection[str] = ()
     ) -> dict[str, Any]:
         """What the parameter group holds, with the user's own keys and a name not yet `taken`."""
-        options = self.block.values() | dict(extras) | {"type": self.block.type}
+        options = {**self.block.values(), **extras, "type": self.block.type}
         if self.name:
             numbered = (f"{self.name}.{number}" if number > 1 else self.name for number in count(1))
             options["name"] = next(name for name in numbered if name not in taken)

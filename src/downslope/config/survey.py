@@ -40,7 +40,7 @@ class Survey:
 
     def layers_above(self) -> dict[int, int]:
         """The layers between each parameter of the model, as it is now, and its output."""
-        if (model := self._model and self._model()) is None:
+        if (model := self._model() if self._model else None) is None:
             message = "needs the model; build the optimizer from the module, not its parameters"
             raise ConfigError.at("layer_decay", message)
         if not (found := layers_above(model)):
