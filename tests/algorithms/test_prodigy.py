@@ -76,3 +76,8 @@ def test_other_spelling_and_frozen_estimate():
     assert ds.Prodigy(make_params(), initial_d=1e-4).param_groups[0]["d"] == 1e-4
     with pytest.warns(UserWarning, match="growth_rate"):
         ds.Prodigy(make_params(), growth_rate=1.0)
+
+
+def test_a_slice_p_that_would_overflow_an_index_is_refused():
+    with pytest.raises(ds.ConfigError, match="slice_p"):
+        ds.Prodigy([torch.ones(4, requires_grad=True)], slice_p=2**63)

@@ -33,7 +33,6 @@ from downslope.algorithms.options import (
     NonNegative,
     Options,
     Positive,
-    PositiveCount,
 )
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
@@ -64,7 +63,7 @@ class ProdigyOptions(Options):
     """Scales the estimate. This is the option to tune, from 0.5 to 2."""
     growth_rate: Annotated[float, Field(gt=0, allow_inf_nan=True)] = math.inf
     """The most that `d` may grow by in one step, as a factor."""
-    slice_p: PositiveCount = 1
+    slice_p: Annotated[int, Field(ge=1, le=10**9)] = 1
     """Estimate from every so-many-th weight only, which shrinks two of the four slots."""
     warmup_steps: Count = 0
     """Raise `lr` linearly over this many steps."""

@@ -1,6 +1,7 @@
 """Reads the many forms in which users hand over parameters."""
 
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -41,6 +42,9 @@ def as_groups(params: Params) -> list[Any]:
     """Any form of `params` as a list of torch-style groups."""
     if isinstance(params, nn.Module):
         params = params.named_parameters()
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(params):  # Hydra wraps the lists in a call.
+        params = omegaconf.OmegaConf.to_container(params, resolve=True)
     if isinstance(params, Tensor | set | Mapping | str) or not isinstance(params, Iterable):
         raise TypeError(
             f"params is a {type(params).__name__}; pass a module, or a list of tensors, "
@@ -49,7 +53,9 @@ def as_groups(params: Params) -> list[Any]:
     items: list[Any] = list(params)
     if not items:
         raise ConfigError.at("params", "got an empty parameter list; pass at least one")
-    return items if isinstance(items[0], Mapping) else [{"params": items}]
+    if not isinstance(items[0], Mapping):
+        return [{"params": items}]
+    return [dict(items[0]), *items[1:]]  # torch tells groups from tensors by the first one's type.
 
 
 def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
@@ -109,14 +115,20 @@ def _is_misspelled(key: object, options: list[str]) -> bool:
     return guess is not None and not re.fullmatch(longer, str(key))
 
 
+def _is_named(item: Any) -> bool:
+    """OmegaConf turns a (name, tensor) pair into a list."""
+    is_pair = isinstance(item, list) and len(item) == 2 and isinstance(item[0], str)
+    return is_pair or isinstance(item, tuple)
+
+
 def _tensors(given: Any, path: Path) -> tuple[list[Tensor], list[str] | None]:
     if isinstance(given, set):
         raise TypeError("parameters must be in a list, not a set, whose order differs between runs")
     if isinstance(given, nn.Module):
         given = given.named_parameters()
-    items = [given] if isinstance(given, Tensor) else list(given)
-    names = [item[0] for item in items if isinstance(item, tuple)]
-    params = [item[1] if isinstance(item, tuple) else item for item in items]
+    items: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+    names = [item[0] for item in items if _is_named(item)]
+    params = [item[1] if _is_named(item) else item for item in items]
     if 0 < len(names) < len(params):
         raise ConfigError.at(path, "only some parameters have names; name all of them, or none")
     for at, param in enumerate(params):
