@@ -17,7 +17,8 @@ _UNREAD = {
     "DeepSpeed": """zero_optimization train_micro_batch_size_per_gpu steps_per_print
         wall_clock_breakdown optimizer.params scheduler.params""",
     "kohya": """optimizer_type network_module unet_lr text_encoder_lr use_8bit_adam
-        optimizer_arguments *.optimizer_type *.network_module *.enable_bucket datasets.subsets""",
+        enable_bucket max_bucket_reso learning_rate_te *.optimizer_type *.network_module
+        *.enable_bucket datasets.subsets datasets.*.subsets""",
     "ms-swift": "train_type tuner_type sft_type",
     "LLaMA-Factory v1": "optim_config dist_config peft_config",
     "Accelerate": "compute_environment distributed_type",

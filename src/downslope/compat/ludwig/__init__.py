@@ -18,8 +18,9 @@ _PARTICULAR = """
     learning_rate_scheduler learning_rate_scaling steps_per_checkpoint checkpoints_per_epoch
     regularization_lambda regularization_type should_shuffle validation_field bucketing_field
     evaluate_training_set increase_batch_size_on_plateau layers_to_freeze_regex
-    learning_rate_warmup_epochs reduce_learning_rate_on_plateau
-""".split()  # noqa: SIM905
+    learning_rate_warmup_epochs reduce_learning_rate_on_plateau effective_batch_size
+    validation_metric
+"""
 
 
 def is_whole_file(data: Mapping[str, Any]) -> bool:
@@ -32,14 +33,20 @@ def section_name(data: Mapping[str, Any]) -> str | None:
     return next(filter(data.__contains__, _SECTIONS), None)
 
 
+def _is_particular(section: Mapping[str, Any]) -> bool:
+    return (
+        any(key in section for key in _PARTICULAR.split())
+        or section.get("type") in _LLM_TRAINERS
+        or isinstance(section.get("gradient_clipping"), Mapping)
+    )
+
+
 def foreign_key(data: Mapping[str, Any], name: str | None) -> Path | None:
     """A key which shows that the section `name`, or else the mapping itself, is another tool's."""
     section, path = (data, ()) if name is None else (data[name], (name,))
     if name and (beside := evidence.stray_key(data, _FILE_KEYS)):
         return beside
-    if not isinstance(section, Mapping):
-        return None
-    if any(key in section for key in _PARTICULAR):
+    if not isinstance(section, Mapping) or _is_particular(section):
         return None
     unknown = (key for key in section if key not in _KEYS)
     return next(((*path, str(key)) for key in unknown if not nearest(key, _KEYS, 0.9)), None)

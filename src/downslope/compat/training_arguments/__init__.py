@@ -1,6 +1,7 @@
 """Reads transformers' training arguments, also as axolotl and LLaMA-Factory write them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sized
 from enum import Enum
 from typing import Any
 
@@ -14,8 +15,9 @@ from downslope.validation import is_null
 
 KEYS = (*Arguments.model_fields, *Arguments.unused)
 """The training arguments that bear on the optimizer."""
+_LENGTH = "(num_|max_|n_)?(train_|training_)?(epochs|steps)"
 _MARKERS: dict[type[Arguments], str] = {
-    LlamaFactory: "finetuning_type cutoff_len lora_target",
+    LlamaFactory: "finetuning_type cutoff_len lora_target infer_backend export_dir",
     Axolotl: """base_model sequence_len sample_packing cosine_min_lr_ratio lr_quadratic_warmup
         cosine_constant_lr_ratio embedding_lr embedding_lr_scale lr_groups""",
     Arguments: """lr_scheduler_type num_train_epochs per_device_train_batch_size optim
@@ -48,7 +50,8 @@ def _other_keys(data: Mapping[str, Any], tool: type[Arguments], builder: RecipeB
     known = [str(tool.at(field)[0]) for field in tool.model_fields]
     synonyms = tool.renamed or {theirs: ours for ours, theirs in Axolotl.renamed.items()}
     for key, value in data.items():
-        if key in known or value is False or value in ("", [], {}):
+        is_off = value is False or (isinstance(value, Sized) and not len(value))
+        if key in known or is_off or key == "profiler_warmup_steps":
             continue
         guess = synonyms.get(key) or nearest(key, known, 0.87)
         if key in tool.refused:
@@ -57,8 +60,10 @@ def _other_keys(data: Mapping[str, Any], tool: type[Arguments], builder: RecipeB
         elif key in tool.unused:
             builder.warn((key,), f"is not used: {tool.tool} has no use for it with this optimizer")
         elif key == "deepspeed":
-            builder.note((key,), "is not read. An optimizer or scheduler in it is not used")
-        elif guess or bears_on_the_optimizer(key):
+            sets_one = isinstance(value, Mapping) and {"optimizer", "scheduler"} & set(value)
+            report = builder.warn if sets_one else builder.note
+            report((key,), "is not read. An optimizer or scheduler in it is not used")
+        elif guess or bears_on_the_optimizer(key) or re.fullmatch(_LENGTH, str(key)):
             guess = guess or nearest(key, known, 0.7)
             remedy = f"Did you mean {guess!r}?" if guess else "Leave it out, or use a native recipe"
             message = f"is not among the keys of {tool.tool} that we read. {remedy}"

@@ -67,8 +67,9 @@ class LlamaFactory(WithLoraPlus):
         "use_apollo": "APOLLO",
         "use_badam": "BAdam",
         "use_adam_mini": "Adam-mini",
-        "use_muon": "a Muon of its own",
+        "use_muon": "a Muon of its own, near to ours under match_rms_adamw",
         "use_mca": "Megatron's optimizer",
+        "use_distributed_optimizer": "Megatron's optimizer",
         "use_megatron_bridge": "Megatron's optimizer",
     }
 

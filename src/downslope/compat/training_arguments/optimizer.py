@@ -10,6 +10,14 @@ from downslope.errors import ConfigError
 from downslope.validation import brief
 
 _ADAM_KEYS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
+_TAKEN = {
+    "sgd": ("momentum", "dampening", "nesterov"),
+    "adagrad": ("lr_decay", "eps"),
+    "rmsprop": ("momentum", "alpha", "eps", "centered"),
+    "schedule_free_adamw": ("r", "weight_lr_power"),
+    **dict.fromkeys(("adamw", "lion", "adafactor"), ()),
+}
+"""The algorithms that Trainer has too, with the keys of `optim_args` that it passes to each."""
 _FIXED = {"adafactor": {"scale_parameter": False, "relative_step": False}}
 
 
@@ -30,14 +38,7 @@ def _passed_on(name: str, args: Arguments, key: str) -> bool:
         return False
     if name == "rmsprop" and "bnb" in args.optim:
         return True
-    taken = {
-        "sgd": ("momentum", "dampening", "nesterov"),
-        "adagrad": ("lr_decay", "eps"),
-        "rmsprop": ("momentum", "alpha", "eps", "centered"),
-        "schedule_free_adamw": ("r", "weight_lr_power"),
-        **dict.fromkeys(("adamw", "lion", "adafactor"), ()),
-    }
-    return key in taken.get(name, (key,))
+    return key in _TAKEN.get(name, (key,))
 
 
 def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
@@ -49,15 +50,18 @@ def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
         builder.problems.add(path, f"in {args.tool}'s arguments, {error.problems[0].message}")
         return "", {}
     if ALGORITHMS[name].fallback:
-        message = f"{args.tool} would not run {name} as we do; write a native recipe for ours"
+        message = f"{args.tool}'s arguments do not say how our {name} is to run"
+        message += "; write a native recipe, with its rate and its fallback's"
         builder.problems.add(path, message)
     block = {"type": args.optim, "lr": args.learning_rate, "weight_decay": args.weight_decay}
     options = ALGORITHMS[name].options.model_fields
     adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    block |= {key: adam[key] for key in adam if key in options and "betas" in options}
     for key, option in _ADAM_KEYS.items():
         builder.origins["optimizer", option] = (key,)
-        if option not in block and args.changed(key):
+        if option in options and "betas" in options:
+            if name in _TAKEN or args.changed(key):  # Our own types keep their own defaults.
+                block[option] = adam[option]
+        elif args.changed(key):
             builder.warn((key,), f"is not used: as in {args.tool}, {args.optim} does not take it")
     block |= _FIXED.get(name, {})
     if name == "schedule_free_adamw" and not isinstance(args, Axolotl):
