@@ -170,7 +170,7 @@ def test_the_plateau_gives_trainers_rates(tmp_path):
 def test_every_other_scheduler_is_refused_by_name():
     tested = {name for name, _ in SCHEDULERS} | {"reduce_lr_on_plateau", "constant"}
     assert {kind.value for kind in SchedulerType} - tested == {"greedy"}
-    with pytest.raises(ds.ConfigError, match="transformers's 'greedy' is not offered"):
+    with pytest.raises(ds.ConfigError, match="transformers arguments, 'greedy' is not offered"):
         ds.Recipe.load({"lr_scheduler_type": "greedy"})
 
 

@@ -61,7 +61,7 @@ def convert(data: Mapping[str, Any]) -> RecipeBuilder | None:
                 return _refuse(builder, foreign, reason)
     if found:
         arguments, mark = found
-        builder.note(mark, f"makes these {arguments.tool}'s arguments, with that tool's defaults")
+        builder.note(mark, f"makes these {arguments.tool} arguments, with that tool's defaults")
         training_arguments.read(data, arguments, builder)
         return builder
     for dialect in () if native else (modelscope, ludwig):

@@ -47,10 +47,10 @@ def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
     try:
         name, implied = find_type(args.optim, path)
     except ConfigError as error:
-        builder.problems.add(path, f"in {args.tool}'s arguments, {error.problems[0].message}")
+        builder.problems.add(path, f"in {args.tool} arguments, {error.problems[0].message}")
         return "", {}
     if ALGORITHMS[name].fallback:
-        message = f"{args.tool}'s arguments do not say how our {name} is to run"
+        message = f"{args.tool} arguments do not say how our {name} is to run"
         message += "; write a native recipe, with its rate and its fallback's"
         builder.problems.add(path, message)
     block = {"type": args.optim, "lr": args.learning_rate, "weight_decay": args.weight_decay}

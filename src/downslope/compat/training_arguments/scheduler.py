@@ -97,7 +97,7 @@ def read(args: Arguments, algorithm: str, builder: RecipeBuilder) -> None:
     shape, path = args.lr_scheduler_type, args.at("lr_scheduler_type")
     kind = schedules.Axolotl if isinstance(args, Axolotl) else schedules.Transformers
     if shape not in (*kind.uses, PLATEAU):
-        message = f"{args.tool}'s {brief(shape)} is not offered. "
+        message = f"in {args.tool} arguments, {brief(shape)} is not offered. "
         builder.problems.add(path, message + choices(shape, [*kind.uses, PLATEAU]))
         return
     kwargs, block = _kwargs(args, builder), dict[str, Any](_warmup(args, builder))
@@ -120,7 +120,7 @@ def read(args: Arguments, algorithm: str, builder: RecipeBuilder) -> None:
     _floor(args, kwargs, builder)
     for key in [key for key in kwargs if key not in kind.uses[shape]]:
         del kwargs[key]
-        message = f"is not offered with {args.tool}'s {shape}; leave it out"
+        message = f"is not offered with {shape} in {args.tool} arguments; leave it out"
         builder.problems.add((*_KWARGS, key), message)
     if shape == "warmup_stable_decay":
         builder.origins["schedule", "num_decay_steps"] = (*_KWARGS, "num_decay_steps")
