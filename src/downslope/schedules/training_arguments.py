@@ -190,7 +190,7 @@ class Axolotl(Transformers):
         return self._floored(left / (0.1 + 0.9 * left))
 
     def factor(self, tick: int, span: Span) -> float:
-        share = super().factor(tick, span)
+        share = super().factor(tick + (self.shape == "rex"), span)  # REX counts from 1.
         if self.cosine_constant_lr_ratio and tick >= (warmup := self._warmup(span)):
             end = int(math.ceil(span.length) * self.cosine_constant_lr_ratio)
             share = self._after_warmup(tick - warmup, end - warmup)
@@ -202,9 +202,13 @@ class Axolotl(Transformers):
         if self.shape != "one_cycle":
             return lambda tick: Point(lr * self.factor(tick, span))
         rise = self.pct_start
-        return OneCycle(
-            rise=min(1, self._warmup(span) / max(1, span.length)) if rise is None else rise,
+        if rise is None:
+            rise = min(1, self._warmup(span) / max(1, span.length))
+        skipped = int(rise == 0)  # Without a rise, torch's peak lies one step before the start.
+        cycle = OneCycle(
+            rise=rise or 1 / (span.length + 1),
             start_divisor=self.div_factor,
             end_divisor=self.final_div_factor,
             momentum=self.momentum,
-        ).curve(span, lr)
+        ).curve(span.after(-skipped), lr)
+        return lambda tick: cycle(tick + skipped)

@@ -82,6 +82,8 @@ def _lengths(args: Arguments, builder: RecipeBuilder) -> None:
     k, key = args.gradient_accumulation_steps, "gradient_accumulation_steps"
     if isinstance(args, Axolotl) and args.batch_size and key not in args.model_fields_set:
         k, key = args.batch_size // args.micro_batch_size, "batch_size"
+    elif isinstance(args, Axolotl) and args.batch_size:
+        builder.warn(("batch_size",), f"is not used: {key} wins")
     if k != 1:
         builder.put("accumulation_steps", k, (key,))
 
