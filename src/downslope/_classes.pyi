@@ -61,6 +61,7 @@ __all__ = [
 
 class SharedWithoutForeach(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
     total_steps: int | None
     steps_per_epoch: int | None
     epochs: float | None
@@ -84,6 +85,7 @@ class SharedWithoutForeach(TypedDict, total=False):
 
 class Shared(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
     total_steps: int | None
     steps_per_epoch: int | None
     epochs: float | None
@@ -108,6 +110,7 @@ class Shared(TypedDict, total=False):
 
 class Scheduling(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
     total_steps: int | None
     steps_per_epoch: int | None
     epochs: float | None
@@ -115,6 +118,7 @@ class Scheduling(TypedDict, total=False):
 
 class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
     total_steps: int | None
     steps_per_epoch: int | None
     epochs: float | None
@@ -143,7 +147,7 @@ class Adadelta(Named):
     - Pitfalls: It starts slowly.
     - Paper: Zeiler, arXiv 1212.5701.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adadelta` explains the options.
@@ -172,7 +176,7 @@ class Adafactor(Named):
       transformers' algorithm, not `torch.optim.Adafactor`.
     - Paper: Shazeer and Stern, arXiv 1804.04235.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adafactor` explains the options.
@@ -204,7 +208,7 @@ class Adagrad(Named):
     - Pitfalls: Steps only ever shrink, so long runs stall.
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adagrad` explains the options.
@@ -275,7 +279,7 @@ class Adam(Named):
       large gradients.
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adam` explains the options.
@@ -374,7 +378,7 @@ class AdamW(Named):
       them.
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adamw` explains the options.
@@ -486,7 +490,7 @@ class Adamax(Named):
     - Pitfalls: One spike slows a weight for about 1 / (1 - beta2) steps.
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe adamax` explains the options.
@@ -514,7 +518,7 @@ class LAMB(Named):
       update after bias correction.
     - Paper: You and others, arXiv 1904.00962.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe lamb` explains the options.
@@ -546,7 +550,7 @@ class LARS(Named):
       gives.
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe lars` explains the options.
@@ -601,7 +605,7 @@ class LBFGS(Named):
       closure that raises leaves the step half done.
     - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps. `downslope describe lbfgs` explains the options.
     """
 
@@ -630,7 +634,7 @@ class Lion(Named):
       weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
     - Paper: Chen and others, arXiv 2302.06675.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe lion` explains the options.
@@ -701,7 +705,7 @@ class Muon(Named):
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
       2024.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe muon` explains the options.
@@ -738,7 +742,7 @@ class NAdam(Named):
       it.
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe nadam` explains the options.
@@ -957,7 +961,7 @@ class Prodigy(Named):
       exponent.
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe prodigy` explains the options.
@@ -995,7 +999,7 @@ class RAdam(Named):
     - Pitfalls: The first five steps are plain momentum, so huge gradients need clipping.
     - Paper: Liu and others, arXiv 1908.03265.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe radam` explains the options.
@@ -1023,7 +1027,7 @@ class RMSprop(Named):
       the variance is kept above the state's rounding error, where torch's can turn NaN.
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe rmsprop` explains the options.
@@ -1099,7 +1103,7 @@ class SGD(Named):
     - Paper: Sutskever and others, On the importance of initialization and momentum in deep
       learning, 2013.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe sgd` explains the options.
@@ -1170,7 +1174,7 @@ class SOAP(Named):
       runs on different hardware drift apart.
     - Paper: Vyas and others, arXiv 2409.11321.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe soap` explains the options.
@@ -1207,7 +1211,7 @@ class ScheduleFreeAdamW(Named):
       it starts in training mode.
     - Paper: Defazio and others, arXiv 2405.15682.
 
-    It also takes these keywords: schedule, total_steps, steps_per_epoch, epochs,
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
     percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
     capturable, differentiable. `downslope describe schedule_free_adamw` explains the options.

@@ -65,7 +65,11 @@ def _is_fixed(kind: Any) -> bool:
     return get_origin(kind) is Literal and len(get_args(kind)) == 1
 
 
-_SCHEDULING: _Arguments = {"schedule": (_Block, None), **_arguments_of(RunLength)}
+_SCHEDULING: _Arguments = {
+    "schedule": (_Block, None),
+    "option_schedules": (Mapping[str, _Block] | None, None),
+    **_arguments_of(RunLength),
+}
 _SHARED: _Arguments = {
     **_SCHEDULING,
     **_arguments_of(Settings),

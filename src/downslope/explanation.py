@@ -9,7 +9,6 @@ from torch.nn.parameter import is_lazy
 
 from downslope.config.groups import Group, group_names, label, members
 from downslope.engine.base import Engine
-from downslope.schedules.bound import BASE
 from downslope.tables import table
 from downslope.validation import as_data, plain
 
@@ -100,12 +99,15 @@ def _group_row(engine: Engine, name: str, group: Group, rows: Sequence[Row]) -> 
     for row in rows:
         storages[row.storage] += math.prod(row.shape)
     schedule = engine.scheduler.schedule_of(group)
+    options = engine.scheduler.option_schedules_of(group)
+    schedules = [_in_words(as_data(schedule))] if schedule else []
+    schedules += [f"{key}: {_in_words(it.data)}" for key, it in options.items()]
     return GroupRow(
         name,
         group["type"],
-        plain(group[BASE] if schedule else group.get("lr")),
+        engine.scheduler.base_rate(group) if schedule else plain(group.get("lr")),
         plain(group.get("weight_decay")),
-        _in_words(as_data(schedule)) if schedule else "-",
+        "; ".join(schedules) or "-",
         max(storages, key=storages.__getitem__, default="-"),
         len(rows),
         _weights(rows),

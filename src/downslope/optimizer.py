@@ -19,6 +19,7 @@ from downslope.checkpoint.restore import FORMAT_VERSION, restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
 from downslope.config.groups import group_names
+from downslope.config.option_schedules import idle_schedules, schedules_for
 from downslope.config.parameters import Params, UserGroup, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
@@ -36,7 +37,7 @@ from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
 from downslope.schedules import scheduler
-from downslope.schedules.bound import write
+from downslope.schedules.bound import BASE, STEP, write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.validation import plain
@@ -61,6 +62,8 @@ class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that follows a recipe. See `build`, and the named classes."""
 
     _regroupings: tuple[Regrouping, ...] = ()
+    _resumes_with: OptionSource | None = None
+    """The `options` of a load that names none, for trainers that make that call themselves."""
 
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
@@ -75,6 +78,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
         self._router.warn()
+        for message in idle_schedules(self.recipe, self._engine.scheduler, self.param_groups):
+            warnings.warn(message, stacklevel=2)
         self._register()
 
     def _register(self) -> None:
@@ -185,6 +190,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _new_groups(self, given: UserGroup, routed: list[RoutedGroup]) -> list[dict[str, Any]]:
         new: list[dict[str, Any]] = []
+        steps = self._steps_taken()
         for way in routed:
             group: dict[str, Any] = {"params": [route.param for route in way.routes]}
             group |= way.options(given.extras, group_names(self.param_groups + new))
@@ -195,8 +201,28 @@ class Optimizer(torch.optim.Optimizer):
             if way.schedule is not None:
                 attach = self._engine.scheduler.attach
                 attach(group, way.schedule, way.schedule_path, self.param_groups)
+                self._join_at_own_rate(group, given, way)
+            options = schedules_for(self.recipe, given, way)
+            self._engine.scheduler.attach_options(group, options, way.block.options, steps)
             new.append(group)
         return new
+
+    def _steps_taken(self) -> int:
+        """By the schedules, or else by the state."""
+        counts = [group[STEP] for group in self.param_groups if STEP in group]
+        return int(
+            max(
+                counts or [it.get("step", 0) for it in self.state.values() if isinstance(it, dict)],
+                default=0,
+            )
+        )
+
+    def _join_at_own_rate(self, group: dict[str, Any], given: UserGroup, way: RoutedGroup) -> None:
+        """A trainer's callback knows of no schedule, and gives the rate that it wants now."""
+        is_callbacks = "lr" in given.block.stated and not (given.schedule or BASE in given.extras)
+        is_inherited = plain(way.block.values()["lr"]) == plain(given.block.values()["lr"])
+        if self._engine.scheduler.is_taken_over and is_callbacks and is_inherited:
+            self._engine.scheduler.join_at_own_rate(group, self.param_groups[0])
 
     @property
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
@@ -298,7 +324,7 @@ class Optimizer(torch.optim.Optimizer):
             groups, engine = self.param_groups, self._engine
             finish(packed, groups, engine, self.state, state_bits)
             # A fresh optimizer's state dict tells a distributed checkpoint which keys to load.
-            if engine.rates or any(int(it.get("step", 0)) for it in self.state.values()):
+            if engine.rates or self._steps_taken():
                 note_moved(packed["param_groups"], groups, self._stated, engine.scheduler)
 
         # As the first hook, so that the user's own see the finished state dict.
@@ -338,7 +364,7 @@ class Optimizer(torch.optim.Optimizer):
                 [] if regrouped else self._stated,
                 convert=convert,
                 strict=strict,
-                options=options,
+                options=options or self._resumes_with,
             )
             for message in [REGROUPED] * regrouped + restored.warnings:
                 warnings.warn(message, stacklevel=2)
@@ -362,7 +388,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups, self._engine.configs(self.param_groups), strict=True
         ):
             group.update(config.initial_state)
-        scheduler.apply(self._engine.scheduler.restarted(self.param_groups))
+        self._engine.scheduler.restart(self.param_groups)
         self.state.clear()
         self._engine.restart([])
         self._gradients.restart()

@@ -1,11 +1,12 @@
 """Whose options a resume takes: the checkpoint's, or those that the optimizer was built with."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, group_names
+from downslope.errors import ConfigError, choices
 from downslope.schedules.bound import BASE, SCALE
 from downslope.schedules.scheduler import Scheduler, has_schedule
 from downslope.validation import brief, is_number, plain
@@ -17,6 +18,13 @@ groups lack the key, as torch.distributed.checkpoint cannot load a checkpoint th
 _MOST_SHOWN = 6
 
 Values = dict[str, Any]
+
+
+def check_source(options: object) -> None:
+    """Refuse anything but an `OptionSource` or None."""
+    if options not in (None, *get_args(OptionSource)):
+        message = f"got {brief(options)}. {choices(options, get_args(OptionSource))}"
+        raise ConfigError.at("options", message)
 
 
 class Stated(NamedTuple):

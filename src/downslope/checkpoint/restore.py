@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from downslope.checkpoint.options import (
     STARTED_WITH,
     OptionSource,
     Stated,
+    check_source,
     differences,
     keep_built,
     started_with,
@@ -25,7 +26,7 @@ from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.groups import Group, GroupConfig, Place, State, label
 from downslope.engine.base import Engine
-from downslope.errors import CheckpointError, ConfigError, StepError, choices
+from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import has_schedule, is_progress
 from downslope.state.conform import StateError
 from downslope.state.paging import PagingError
@@ -59,9 +60,7 @@ def restore(
     options: OptionSource | None,
 ) -> Restored:
     """What loading `checkpoint` gives, or a CheckpointError. Nothing is changed."""
-    if options not in (None, *get_args(OptionSource)):
-        message = f"got {brief(options)}. {choices(options, get_args(OptionSource))}"
-        raise ConfigError.at("options", message)
+    check_source(options)
     saved_groups, saved_state = parts_of(checkpoint)
     if len(saved_groups) != len(groups):
         raise CheckpointError(

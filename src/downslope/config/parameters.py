@@ -15,6 +15,7 @@ from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 from downslope.schedules.base import Schedule
+from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
 from downslope.schedules.registry import parse_schedule
 from downslope.schedules.scheduler import is_progress
 from downslope.validation import Problems, brief
@@ -34,6 +35,7 @@ class UserGroup(NamedTuple):
     typed: bool
     """Whether it names its own type, which keeps the recipe's rules away from it."""
     schedule: Schedule | None
+    option_schedules: OptionSchedules
     extras: dict[str, Any]
     """The user's own keys, such as a name for logs. They stay in the group."""
 
@@ -75,11 +77,14 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         known |= {"fallback", *_every_option_key().difference(_WRAPPERS_KEYS)}
     own = algorithm.options.offered()
     problems, stated, extras = Problems(), {}, {}
-    schedule = None
+    schedule, options = None, {}
     for key, value in group.items():
         if key == "schedule":
             with problems.gather():
                 schedule = None if value is None else parse_schedule(value, (*path, key))
+        elif key == KEY:
+            with problems.gather():
+                options = parse_option_schedules(value, (*path, key))
         elif key in SECTIONS:
             problems.add((*path, key), "holds for the whole optimizer; pass it there instead")
         elif key in known:
@@ -92,11 +97,13 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
+    if options:
+        check_names(options, (*path, KEY), [it.options for it in (block, block.fallback) if it])
     if unused := [key for key in extras if key in _every_option_key() - {*_WRAPPERS_KEYS}]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
-    return UserGroup(params, names, module, block, "type" in group, schedule, extras)
+    return UserGroup(params, names, module, block, "type" in group, schedule, options, extras)
 
 
 def _option_keys(algorithm: Algorithm[Any]) -> set[str]:

@@ -10,12 +10,13 @@ from downslope.config.matching import Match
 from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Schedule
+from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
 from downslope.schedules.registry import parse_schedule
 from downslope.schedules.scheduler import OWN_RATE
 from downslope.validation import Problems, brief, is_null, validate
 
 ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
-SECTIONS = ("groups", "schedule", "clip", *Settings.model_fields)
+SECTIONS = ("groups", "schedule", KEY, "clip", *Settings.model_fields)
 """The keys of a recipe beside `optimizer`."""
 SAY_NOTHING = {"match", "combine", "optional"}
 
@@ -30,6 +31,7 @@ class GroupRule(NamedTuple):
     lr_scale: float = 1.0
     combine: bool = False
     optional: bool = False
+    option_schedules: OptionSchedules = {}  # noqa: RUF012
 
     def settings(self) -> dict[str, Any]:
         """Those of `RuleSettings` that are not at their default."""
@@ -48,6 +50,10 @@ class ParsedRecipe:
     settings: Settings
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What an importer changed or left unused."""
+    option_schedules: OptionSchedules = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({KEY: {}} | state)  # A pickle may be from before that section.
 
 
 def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems: Problems) -> None:
@@ -79,6 +85,27 @@ def _schedule(data: Mapping[str, Any], path: Path, problems: Problems) -> Schedu
         if not is_null(data.get("schedule")):
             return parse_schedule(data["schedule"], (*path, "schedule"))
     return None
+
+
+def _option_schedules(data: Mapping[str, Any], path: Path, problems: Problems) -> OptionSchedules:
+    with problems.gather():
+        return parse_option_schedules(data.get(KEY), (*path, KEY))
+    return {}
+
+
+def _check_scheduled_options(recipe: ParsedRecipe) -> None:
+    """Each must be a number in some block. Which groups have it shows only with the parameters."""
+    if not (recipe.option_schedules or any(rule.option_schedules for rule in recipe.groups)):
+        return
+    problems, stated = Problems(), [rule.optimizer for rule in recipe.groups]
+    blocks = [recipe.optimizer, *(rule_block(it, (), recipe.optimizer, stated) for it in stated)]
+    among = [it.options for block in blocks for it in (block, block.fallback) if it]
+    with problems.gather():
+        check_names(recipe.option_schedules, (KEY,), among)
+    for at, rule in enumerate(recipe.groups):
+        with problems.gather():
+            check_names(rule.option_schedules, ("groups", at, KEY), among)
+    problems.check()
 
 
 def rule_block(
@@ -120,6 +147,7 @@ def _rule(
     below = [it.get("optimizer", {}) for it in rules if own.combine and isinstance(it, Mapping)]
     _check_keys(data, list(GroupRule._fields), path, problems)
     schedule, stated = _schedule(data, path, problems), {}
+    options = _option_schedules(data, path, problems)
     with problems.gather():
         given = data.get("optimizer", {})
         # Without a sound main block, only one that names its own type can be checked.
@@ -134,7 +162,7 @@ def _rule(
                 problems.add((*path, "optimizer"), ALONE)
     with problems.gather():
         match = validate(Match, data["match"], (*path, "match"))
-        return GroupRule(match, stated, schedule, **dict(own))
+        return GroupRule(match, stated, schedule, **dict(own), option_schedules=options)
     return None
 
 
@@ -181,6 +209,7 @@ def parse_recipe(data: Any) -> ParsedRecipe:
     with problems.gather():
         main = _main(sections, clip, problems)
     schedule = _schedule(sections, (), problems)
+    options = _option_schedules(sections, (), problems)
     if schedule is not None and main is not None and main.values()["lr"] is None:
         problems.add(("schedule",), f"{main.type} {OWN_RATE}")
     if not isinstance(rules, list | tuple):
@@ -189,4 +218,6 @@ def parse_recipe(data: Any) -> ParsedRecipe:
     groups = [_rule(rules, at, main, problems) for at in range(len(rules))]
     problems.check()
     assert main is not None
-    return ParsedRecipe(main, tuple(rule for rule in groups if rule), schedule, clip, settings)
+    recipe = ParsedRecipe(main, tuple(filter(None, groups)), schedule, clip, settings, (), options)
+    _check_scheduled_options(recipe)
+    return recipe

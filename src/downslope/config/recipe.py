@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from downslope.config.parsing import SAY_NOTHING, GroupRule, ParsedRecipe
 from downslope.config.settings import Settings
+from downslope.schedules.options import schedules_as_data
 from downslope.schedules.plateau import Plateau
 from downslope.validation import as_data, validate
 
@@ -52,13 +53,18 @@ class Recipe(ParsedRecipe):
         """What the recipe states, as plain data that loads as an equal recipe."""
         rules = [
             _stated(match=rule.match.as_data(), optimizer=rule.optimizer, schedule=rule.schedule)
+            | _stated(option_schedules=schedules_as_data(rule.option_schedules))
             | rule.settings()
             for rule in self.groups
         ]
         for rule in (rule for rule in rules if rule.keys() <= SAY_NOTHING):
             rule["lr_scale"] = 1.0  # It may be there only to keep later rules away.
         sections = _stated(
-            optimizer=self.optimizer.stated, groups=rules, schedule=self.schedule, clip=self.clip
+            optimizer=self.optimizer.stated,
+            groups=rules,
+            schedule=self.schedule,
+            option_schedules=schedules_as_data(self.option_schedules),
+            clip=self.clip,
         )
         return sections | self.settings.as_data()
 

@@ -33,6 +33,8 @@ class RoutedGroup(NamedTuple):
     scale: float = 1.0
     """What the block's rate is multiplied by."""
     scale_path: Path = ()
+    rules: tuple[int, ...] = ()
+    """The recipe's rules that apply to it, in order."""
 
     @property
     def trains(self) -> bool:

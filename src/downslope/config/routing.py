@@ -225,11 +225,12 @@ class _Split:
     def _group(self, key: _Key, keys: list[_Key]) -> RoutedGroup:
         block = self.blocks[key.rules]
         block = block.fallback if key.falls_back and block.fallback else block
-        group = RoutedGroup(block, [], self._recipe.schedule, ("schedule",))
+        rules = tuple(at for at in key.rules if at >= 0)
+        group = RoutedGroup(block, [], self._recipe.schedule, ("schedule",), rules=rules)
         if schedule := self._given.schedule:
             group = group._replace(schedule=schedule, schedule_path=(*self._path, "schedule"))
         names = []
-        for at, rule in ((at, self._rules[at]) for at in key.rules if at >= 0):
+        for at, rule in ((at, self._rules[at]) for at in rules):
             if rule.schedule:
                 path = ("groups", at, "schedule")
                 group = group._replace(schedule=rule.schedule, schedule_path=path)

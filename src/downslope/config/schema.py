@@ -16,6 +16,7 @@ from downslope.compat.names import TORCH_FLAGS, synonyms
 from downslope.config.blocks import spellings
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, RuleSettings, Settings
+from downslope.schedules.options import Ends
 from downslope.schedules.registry import NESTED, NestedSchedule, find_schedule, schedule_types
 from downslope.validation import Block
 
@@ -32,12 +33,17 @@ def _defined(name: str) -> WithJsonSchema:
     return WithJsonSchema({"title": _LINK + name})
 
 
+_OptionSchedules = dict[str, Annotated[object, _defined("option_schedule")]] | None
+
+
 class _Rule(RuleSettings):
     model_config = ConfigDict(json_schema_extra={"minProperties": 2})
 
     match: Annotated[Match, Field(json_schema_extra={"minProperties": 1})]
     optimizer: Annotated[object, _defined("override")] = Field(default_factory=dict)
     schedule: NestedSchedule | None = None
+    option_schedules: _OptionSchedules = None
+    """Schedules for other options, on top of the recipe's. null takes one away."""
 
 
 class _Recipe(Settings):
@@ -49,6 +55,9 @@ class _Recipe(Settings):
     """The first match takes a parameter, and rules that `combine` apply on top."""
     schedule: NestedSchedule | None = None
     """The rate over the run."""
+    option_schedules: _OptionSchedules = None
+    """A schedule for each of any other numeric options, such as `weight_decay` or `betas[0]`. It
+    multiplies the option's value, or goes `from` one value `to` another."""
     clip: Clip | Positive | None = None
     """A number is short for a `global_norm`."""
     """Gradient clipping."""
@@ -172,6 +181,12 @@ def json_schema() -> Schema:
         "if": {"type": "string"},
         "then": _names(plain_schedules),
         "else": schedule,
+    }
+    ends = _object(Ends, definitions)["properties"]
+    definitions["option_schedule"] = {
+        "if": {"type": "object"},
+        "then": {"properties": {"type": _names(schedule_types()), **ends}, "required": ["type"]},
+        "else": {"anyOf": [_names(plain_schedules), {"type": "null"}]},
     }
     about = {"$schema": _StrictJson.schema_dialect, "title": "downslope recipe"}
     return about | _object(_Recipe, definitions) | {"$defs": definitions}

@@ -9,11 +9,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
 from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 
+from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.parameters import Params
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.engine.outcome import Outcome
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import leave_gradients_alone, routed_backward
+from downslope.integrations.lightning_rates import (
+    follow_callbacks,
+    serve_fine_tuning,
+    start_from_set_rates,
+)
 from downslope.integrations.shared import before_state_dict, fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 
@@ -23,13 +29,19 @@ _METRIC = "val_loss"
 
 
 def configure(
-    module: LightningModule, recipe: RecipeSource, params: Params | None = None
+    module: LightningModule,
+    recipe: RecipeSource,
+    params: Params | None = None,
+    *,
+    options: OptionSource | None = None,
 ) -> Optimizer:
     """What `configure_optimizers` returns: an optimizer for the module, or for `params`.
 
     It takes the lengths from the trainer, and adds a callback for logs, plateaus, gradient modes
-    and schedule-free evaluation weights.
+    and schedule-free evaluation weights. With `options="recipe"`, a resume keeps the recipe's rate
+    and other options in place of the checkpoint's.
     """
+    check_source(options)
     trainer = module.trainer
     if trainer.gradient_clip_val:
         message = "the recipe decides; leave it out, and give it there under clip"
@@ -50,9 +62,11 @@ def configure(
         recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
     watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
+    optimizer._resumes_with = options
     callbacks = trainer.callbacks
     if not any(isinstance(callback, _Companion) for callback in callbacks):
-        callbacks.insert(0, _Companion())
+        callbacks.append(_Companion())
+    callbacks.sort(key=lambda it: not isinstance(it, _Companion))  # A tuner puts its own first.
     return optimizer
 
 
@@ -109,6 +123,13 @@ class _Companion(Callback):
             strategy.load_optimizer_state_dict = load
             self._undo.callback(delattr, strategy, "load_optimizer_state_dict")
         self._route_backward(trainer)
+        for optimizer in _ours(trainer):
+            follow_callbacks(trainer, optimizer, self._undo)
+        serve_fine_tuning(trainer, self._undo)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for optimizer in _ours(trainer):
+            start_from_set_rates(optimizer)
 
     def _route_backward(self, trainer: Trainer) -> None:
         """Automatic and manual optimization both come through the precision plugin."""
@@ -164,7 +185,8 @@ class _Companion(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._rest(trainer)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """A tuner's `fit` ends here, without `on_fit_end`."""
         self._undo.close()
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:

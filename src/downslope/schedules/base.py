@@ -1,15 +1,16 @@
 """What every schedule is made of: a curve, with a length, a warmup and a plateau around it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from downslope.errors import ConfigError
 from downslope.schedules.lengths import HasLength, Interval, Span
 from downslope.schedules.plateau import Plateau
+from downslope.validation import TypeMismatch, is_null, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -60,11 +61,31 @@ class Schedule(HasLength):
     """The `type` in recipes."""
 
     warmup: Warmup | None = None
-    """A warmup, which counts towards the length."""
+    """A warmup, which counts towards the length. A length alone is a linear one from 0."""
     plateau: Plateau | None = None
     """Reductions when the metric given to `observe` stops improving."""
     interval: Interval = "step"
     """What one tick is. With `epoch`, the rate changes once an epoch and numbers count epochs."""
+
+    @field_validator("warmup", mode="before")
+    @classmethod
+    def _short_warmup(cls, value: Any) -> Any:
+        if is_null(value) or isinstance(value, Mapping | Warmup):
+            return value
+        try:
+            return validate(Warmup, {"steps": value})
+        except ConfigError:
+            raise TypeMismatch from None
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        schema = super().__get_pydantic_json_schema__(core_schema, handler)
+        options = handler.resolve_ref_schema(schema).get("properties", {})
+        if "warmup" in options:
+            *lengths, _ = options["steps"]["anyOf"]
+            forms = options["warmup"]["anyOf"]
+            forms[:0] = [length for length in lengths if length not in forms]
+        return schema
 
     def factor(self, tick: int, span: Span) -> float:
         """The share of the group's rate at a tick. `span.length` is the schedule's length."""
@@ -77,6 +98,10 @@ class Schedule(HasLength):
     def reductions(self) -> Plateau | None:
         """What acts on observed metrics."""
         return self.plateau
+
+    def lowest_rate(self) -> float:
+        """What a plateau must not take the rate below."""
+        return 0.0
 
     def whole_curve(self, span: Span, lr: float) -> Curve:
         """The curve with its warmup. After its own length, it stays where it ended."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import RunLength, Span
+from downslope.validation import brief, is_number, plain
 
 BASE, STEP, SCALE = "initial_lr", "schedule_step", "lr_scale"
 
@@ -33,26 +34,33 @@ class BoundSchedule:
         """What changes in the progress when a metric is observed."""
         return self.plateau.observed(progress, metric) if self.plateau else {}
 
-    def point(self, progress: Mapping[str, Any]) -> Point:
-        """The point of the step that comes next."""
-        base, step = float(progress[BASE]), progress[STEP]
+    def at(self, base: float, step: int) -> Point:
+        """The curve's point at a step, unchecked and before any plateau."""
         if base not in self._curves:
             self._curves[base] = self.schedule.whole_curve(self.span, base)
         try:
-            rate, momentum = self._curves[base](self._clock(step))
+            return self._curves[base](self._clock(step))
         except ArithmeticError as error:
             raise ConfigError.at(self.span.path, f"fails at step {step}: {error}") from None
+
+    def point(self, progress: Mapping[str, Any]) -> Point:
+        """The point of the step that comes next."""
+        base, step = float(progress[BASE]), progress[STEP]
+        rate, momentum = self.at(base, step)
         if not -1e-12 * base <= rate < math.inf:
             message = f"gives the rate {rate} at step {step}; expected a number >= 0"
             raise ConfigError.at(self.span.path, message)
         rate = max(0.0, float(rate))
-        return Point(
-            self.plateau.lowered(rate, progress["plateau_cuts"]) if self.plateau else rate, momentum
-        )
+        if self.plateau:
+            floor = min(rate, self.schedule.lowest_rate())
+            rate = max(floor, self.plateau.lowered(rate, progress["plateau_cuts"]))
+        return Point(rate, momentum)
 
     def changes(self, group: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str, Any]:
         """What a parameter group must hold for the step that comes next."""
         rate, momentum = self.point(progress)
+        if SCALE in group:
+            rate *= _scale(group[SCALE])
         if momentum is None:
             return {"lr": rate}
         if "betas" in group:
@@ -61,6 +69,14 @@ class BoundSchedule:
             message = "cycles the momentum, which this algorithm has not; switch that off"
             raise ConfigError.at(self.span.path, f"{message} (in torch's, cycle_momentum: false)")
         return {"lr": rate, "momentum": momentum}
+
+
+def _scale(given: Any) -> float:
+    """A torch-style group's own multiplier on its schedule, as timm has it."""
+    scale = plain(given)
+    if isinstance(scale, bool) or not (is_number(scale) and 0 <= scale < math.inf):
+        raise ConfigError.at(("param_groups", SCALE), f"got {brief(given)}; expected a number >= 0")
+    return float(scale)
 
 
 def write(group: dict[str, Any], changes: Mapping[str, Any]) -> None:

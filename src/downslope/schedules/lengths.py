@@ -1,5 +1,6 @@
 """Lengths in steps, epochs or shares of the run, and the clock that they are counted on."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -94,9 +95,9 @@ class Span:
         return max(0, end - self.start)
 
     def ticks(self, length: Length) -> float:
-        """A length as ticks. A share is one of the whole run."""
+        """A length as ticks. A share is one of the whole run, and so is a number below 1."""
         if not isinstance(length, str):
-            return length
+            return math.ceil(length * self.total) if 0 < length < 1 else length  # As transformers.
         number, unit = re.findall(_WITH_UNIT, length)[0]
         # Rounding keeps 10% of 30 from being a hair over 3.
         return round(float(number) * (self.total / 100 if unit == "%" else self.per_epoch), 9)
@@ -124,7 +125,7 @@ class HasLength(Block):
     """A block with a length, given in one of three ways."""
 
     steps: Length | None = None
-    """The length, in ticks of the `interval`: optimizer steps, unless that says otherwise."""
+    """The length in steps, or in ticks of another `interval`. Below 1, a share of the run."""
     epochs: Annotated[float, Field(ge=0, lt=1e15)] | None = None
     """The length in epochs."""
     share: Annotated[float, Field(ge=0, le=1)] | None = None

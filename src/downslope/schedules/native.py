@@ -1,9 +1,10 @@
 """The built-in schedules. Most give a share of each group's own rate."""
 
 import math
-from typing import Annotated, Literal
+import warnings
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from downslope.algorithms.options import Beta, NonNegative, Positive
 from downslope.errors import ConfigError
@@ -11,8 +12,9 @@ from downslope.schedules.base import Curve, Point, Schedule, Share
 from downslope.schedules.lengths import Length, Span
 from downslope.schedules.registry import register_schedule
 
-End = Annotated[float, Field(ge=0, description="The share of the rate at the end.")]
 Gamma = Annotated[float, Field(ge=0, le=1, description="The factor on the rate.")]
+_LIKELY_A_RATE = 1e-3
+"""An `end` below this is more likely a rate than a share of one."""
 
 
 def _progress(tick: float, length: float) -> float:
@@ -44,6 +46,44 @@ def restart_progress(tick: float, period: float, growth: float) -> float:
     return tick / period
 
 
+class Falling(Schedule):
+    """A schedule that can be given a floor."""
+
+    min_lr: NonNegative = 0.0
+    """The rate that it falls to, and not below. A group with a lower rate keeps that."""
+
+    def lowest_rate(self) -> float:
+        return self.min_lr
+
+    def curve(self, span: Span, lr: float) -> Curve:
+        floor = min(self.min_lr, lr)
+        return lambda tick: Point(max(floor, lr * self.factor(tick, span)))
+
+
+class Ending(Falling):
+    """A schedule that reaches its last rate at the end of its length."""
+
+    end: NonNegative = 0.0
+    """The share of the rate at the end. For a rate itself, give `min_lr` instead."""
+
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if self.end and self.min_lr:
+            raise ConfigError.at("min_lr", "gives the last rate again, beside end; keep one")
+        if 0 < self.end < _LIKELY_A_RATE:
+            warnings.warn(
+                f"{self.name}'s end is a share, so it ends at {self.end:g} times the rate. To end "
+                f"at {self.end:g} itself, write min_lr in its place; in option_schedules, write to",
+                stacklevel=2,
+            )
+        return self
+
+    def curve(self, span: Span, lr: float) -> Curve:
+        if not (self.min_lr and lr):
+            return super().curve(span, lr)
+        return Falling.curve(self.model_copy(update={"end": min(1, self.min_lr / lr)}), span, lr)
+
+
 @register_schedule
 class Constant(Schedule):
     """Holds the rate. Use it to have only a warmup or a plateau, or as a phase."""
@@ -57,13 +97,12 @@ class Constant(Schedule):
 
 
 @register_schedule
-class Linear(Schedule):
+class Linear(Ending):
     """A straight line from `start` to `end`."""
 
     name = "linear"
     start: NonNegative = 1.0
     """The share of the rate at the start."""
-    end: End = 0.0
 
     def factor(self, tick: int, span: Span) -> float:
         done = _progress(tick, span.length)
@@ -71,11 +110,10 @@ class Linear(Schedule):
 
 
 @register_schedule
-class Cosine(Schedule):
+class Cosine(Ending):
     """Half a cosine from the rate down to `end`, once or in cycles."""
 
     name = "cosine"
-    end: End = 0.0
     period: Length | None = None
     """Restart after this long. Without it there is one cycle, over the whole length."""
     growth: Annotated[float, Field(ge=1, le=1000)] = 1.0
@@ -92,20 +130,19 @@ class Cosine(Schedule):
 
 
 @register_schedule
-class Polynomial(Schedule):
+class Polynomial(Ending):
     """The share of the length that is left, to a power, from the rate down to `end`."""
 
     name = "polynomial"
     power: Positive = 1.0
     """The power."""
-    end: End = 0.0
 
     def factor(self, tick: int, span: Span) -> float:
         return self.end + (1 - self.end) * math.pow(1 - _progress(tick, span.length), self.power)
 
 
 @register_schedule
-class Exponential(Schedule):
+class Exponential(Falling):
     """Falls smoothly, by `gamma` in each `period`."""
 
     name = "exponential"
@@ -118,7 +155,7 @@ class Exponential(Schedule):
 
 
 @register_schedule
-class Step(Schedule):
+class Step(Falling):
     """Drops by `gamma` at the end of each `period`."""
 
     name = "step"
@@ -131,7 +168,7 @@ class Step(Schedule):
 
 
 @register_schedule
-class MultiStep(Schedule):
+class MultiStep(Falling):
     """Drops by `gamma` at each milestone."""
 
     name = "multi_step"
@@ -144,7 +181,7 @@ class MultiStep(Schedule):
 
 
 @register_schedule
-class InverseSqrt(Schedule):
+class InverseSqrt(Falling):
     """Falls as sqrt(timescale / (timescale + t)), so it needs no length."""
 
     name = "inverse_sqrt"
@@ -160,7 +197,7 @@ class InverseSqrt(Schedule):
 
 
 @register_schedule
-class WarmupStableDecay(Schedule):
+class WarmupStableDecay(Ending):
     """After its `warmup`, holds the rate, and takes it down to `end` in the last stretch."""
 
     name = "wsd"
@@ -168,7 +205,6 @@ class WarmupStableDecay(Schedule):
     """The length of the last stretch."""
     shape: Literal["linear", "cosine", "sqrt"] = "linear"
     """How it falls: `sqrt` is one minus the root of the progress."""
-    end: End = 0.0
 
     def factor(self, tick: int, span: Span) -> float:
         decay = min(span.ticks(self.decay), span.length)
@@ -181,7 +217,7 @@ class WarmupStableDecay(Schedule):
 
 
 @register_schedule
-class OneCycle(Schedule):
+class OneCycle(Falling):
     """Rises to a peak and falls far below its start, by cosines, as torch's OneCycleLR does."""
 
     name = "one_cycle"
@@ -196,10 +232,19 @@ class OneCycle(Schedule):
     momentum: tuple[Beta, Beta] | None = None
     """Cycle the momentum or first beta too: its value at the peak, and at both ends."""
 
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if self.min_lr and "end_divisor" in self.model_fields_set:
+            raise ConfigError.at(
+                "min_lr", "gives the last rate again, beside end_divisor; keep one"
+            )
+        return self
+
     def curve(self, span: Span, lr: float) -> Curve:
         peak = lr if self.peak is None else self.peak
         first, (low, high) = peak / self.start_divisor, self.momentum or (0, 0)
         top, last = self.rise * span.length - 1, span.length - 1
+        final = min(self.min_lr, peak) or first / self.end_divisor
 
         def curve(tick: int) -> Point:
             if tick <= max(0, top):
@@ -207,10 +252,7 @@ class OneCycle(Schedule):
                 rate, momentum = half_cosine(first, peak, done), half_cosine(high, low, done)
             else:
                 done = _progress(tick - top, last - top)
-                rate, momentum = (
-                    half_cosine(peak, first / self.end_divisor, done),
-                    half_cosine(low, high, done),
-                )
+                rate, momentum = half_cosine(peak, final, done), half_cosine(low, high, done)
             return Point(rate, momentum if self.momentum else None)
 
         return curve

@@ -1,21 +1,27 @@
 """Advances an optimizer's groups along their schedules. All progress is kept in the groups."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from downslope.algorithms.options import Options
 from downslope.errors import CheckpointError, ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import BASE, STEP, BoundSchedule, write
+from downslope.schedules.bound import BASE, SCALE, STEP, BoundSchedule, write
 from downslope.schedules.lengths import RunLength
+from downslope.schedules.options import BoundOption, OptionSchedule
 from downslope.validation import brief, is_number, plain
 
 Group = dict[str, Any]
 GroupUpdates = list[tuple[Group, dict[str, Any]]]
 OWN_RATE = "sets its own rate under relative_step; set that to false and give an lr"
 _SCHEDULE_ID, _SCHEDULED_LR = "schedule_id", "schedule_lr"
+_OPTION_IDS, _SCHEDULED_OPTIONS = "schedule_option_ids", "schedule_option_values"
+_FACTOR, _PAUSED = "schedule_factor", "schedule_paused"
+"""A group has these only once a trainer's callback has set its rate, or taken it over."""
 
 
 def is_progress(key: object) -> bool:
@@ -28,6 +34,16 @@ def has_schedule(group: Mapping[str, Any]) -> bool:
     return _SCHEDULE_ID in group
 
 
+def share_schedules(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two groups of one optimizer are on the same schedules."""
+    return all(one.get(key) == other.get(key) for key in (_SCHEDULE_ID, _OPTION_IDS))
+
+
+def was_set(group: Mapping[str, Any]) -> bool:
+    """Whether something other than its schedule has set a scheduled rate."""
+    return _SCHEDULE_ID in group and plain(group["lr"]) != group[_SCHEDULED_LR]
+
+
 def apply(updates: GroupUpdates) -> None:
     """Make the changes that a `Scheduler` has worked out. This cannot fail."""
     for group, changes in updates:
@@ -36,32 +52,54 @@ def apply(updates: GroupUpdates) -> None:
             group[_SCHEDULED_LR] = float(group["lr"])
 
 
+def _scheduled(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if _SCHEDULE_ID in group or _OPTION_IDS in group]
+
+
 class Scheduler:
-    """The schedules of one optimizer. A group's `lr` is always that of its next step."""
+    """The schedules of one optimizer. A group's options are always those of its next step."""
+
+    is_taken_over: Callable[[], bool] | None = None
+    """Set by a trainer whose callbacks may set rates, which the schedules then go on from. It
+    tells whether a callback has put a scheduler in their place."""
 
     def __init__(self, run: RunLength) -> None:
         self._run = run
         self._schedules: list[BoundSchedule] = []
+        self._options: list[BoundOption] = []
 
-    def _scheduled(self, groups: Sequence[Group]) -> Iterator[tuple[Group, BoundSchedule]]:
-        return (
-            (group, self._schedules[group[_SCHEDULE_ID]])
-            for group in groups
-            if _SCHEDULE_ID in group
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"is_taken_over": None}
+
+    def _bound(self, group: Mapping[str, Any]) -> BoundSchedule | None:
+        return self._schedules[group[_SCHEDULE_ID]] if _SCHEDULE_ID in group else None
+
+    def _options_of(self, group: Mapping[str, Any]) -> Iterator[BoundOption]:
+        return map(self._options.__getitem__, group.get(_OPTION_IDS, ()))
 
     def schedule_of(self, group: Group) -> Schedule | None:
-        """The schedule that a group is on."""
-        return next((bound.schedule for _, bound in self._scheduled([group])), None)
+        """The schedule that a group's rate is on."""
+        return bound.schedule if (bound := self._bound(group)) else None
 
-    @staticmethod
-    def _update(group: Group, bound: BoundSchedule, progress: Mapping[str, Any]) -> dict[str, Any]:
-        return {**progress, **bound.changes(group, {**group, **progress})}
+    def option_schedules_of(self, group: Group) -> dict[str, OptionSchedule]:
+        """The schedules that a group's other options are on."""
+        return {option.key: option.given for option in self._options_of(group)}
 
     def cycles_momentum(self, group: Group) -> bool:
         """Whether the rate's schedule, ours or one of torch's, sets the momentum too."""
-        cycles = (bound.point(it).momentum is not None for it, bound in self._scheduled([group]))
-        return "max_momentum" in group or any(cycles)
+        bound = self._bound(group)
+        return "max_momentum" in group or bool(bound and bound.point(group).momentum is not None)
+
+    def _update(self, group: Group, progress: Mapping[str, Any]) -> dict[str, Any]:
+        changes, bound = dict(progress), self._bound(group)
+        if bound and _PAUSED not in group:
+            changes |= bound.changes(group, group | changes)
+            changes["lr"] *= group.get(_FACTOR, 1)
+        if options := list(self._options_of(group)):
+            for option in options:
+                changes[option.name] = option.value(group | changes)
+            changes[_SCHEDULED_OPTIONS] = tuple(it.number_in(changes[it.name]) for it in options)
+        return changes
 
     def attach(self, group: Group, schedule: Schedule, path: Path, others: Sequence[Group]) -> None:
         """Put a new group on a schedule, as far along as the `others` are."""
@@ -71,55 +109,146 @@ class Scheduler:
         if schedule not in known:
             self._schedules.append(BoundSchedule(schedule, self._run, path))
         index = group[_SCHEDULE_ID] = [*known, schedule].index(schedule)
-        bound = self._schedules[index]
-        progress = bound.start(float(group[BASE if BASE in group else "lr"]))
+        progress = self._schedules[index].start(float(group[BASE if BASE in group else "lr"]))
         progress[STEP] = max((other.get(STEP, 0) for other in others), default=0)
         for other in (other for other in others if other.get(_SCHEDULE_ID) == index):
             progress.update({key: other[key] for key in progress if key != BASE})
         if isinstance(rate := group["lr"], Tensor):  # Groups may share one, but not their rates.
             group["lr"] = rate.detach().clone()
-        apply([(group, self._update(group, bound, progress))])
-        self.before_step([group])  # Some of torch's schedulers only fail once they move.
+        apply([(group, self._update(group, progress))])
+        self._update(group, {STEP: group[STEP] + 1})  # Some of torch's only fail once they move.
+
+    def attach_options(
+        self, group: Group, schedules: Mapping[str, OptionSchedule], options: Options, step: int
+    ) -> None:
+        """Put options of a new group on schedules, `step` steps along."""
+        for key, given in schedules.items():
+            new = BoundOption(key, given, options, self._run)
+            if key in ("momentum", "betas[0]") and self.cycles_momentum(group):
+                message = "is cycled by the rate's schedule too; switch one of the two off"
+                raise ConfigError.at(given.path, message)
+            known = [(it.key, it.given, it.model) for it in self._options]
+            if (key, given, new.model) not in known:
+                self._options.append(new)
+            index = [*known, (key, given, new.model)].index((key, given, new.model))
+            group[_OPTION_IDS] = (*group.get(_OPTION_IDS, ()), index)
+            group.setdefault(new.base_key, getattr(options, new.name))
+            group.setdefault(STEP, step)
+            self._options[index].rehearse(group, options)
+        apply([(group, self._update(group, {}))] if schedules else [])
+
+    def follow(self, groups: Sequence[Group]) -> None:
+        """Go on from the rates that a trainer's callbacks have set, if it has such."""
+        if self.is_taken_over is None:
+            return
+        is_paused = self.is_taken_over()
+        for group in filter(has_schedule, groups):
+            if is_paused:
+                group[_PAUSED] = True
+                apply([(group, {})])
+            elif was_set(group) and _PAUSED not in group:
+                self.go_on_from(group, group["lr"])
+
+    def go_on_from(self, group: Group, rate: Any) -> None:
+        """Scale a group's schedule so that its next step has this rate.
+
+        Where the schedule is at 0, as when a warmup starts, the rate is the one to head for.
+        """
+        rate, bound = plain(rate), self._schedules[group[_SCHEDULE_ID]]
+        if not (is_number(rate) and 0 <= rate < math.inf):
+            raise ConfigError.at(
+                ("param_groups", "lr"), f"got {brief(rate)}; expected a number >= 0"
+            )
+        if scheduled := bound.changes(group, group)["lr"]:
+            apply([(group, {"lr": rate, _FACTOR: rate / scheduled})])
+        else:
+            group.pop(_FACTOR, None)
+            apply([(group, self._update(group, {BASE: float(rate)}))])
+
+    def join_at_own_rate(self, group: Group, first: Group) -> None:
+        """Take a new group's rate as that of its next step, and keep its ratio to the first's."""
+        rate = group[BASE]
+        if not (rate or plain(first["lr"])):
+            warnings.warn(
+                "a group was added at a rate of 0 while the schedule is at 0, so it will not "
+                f"train. To give it a share of another group's rate, take that from {BASE}",
+                stacklevel=3,
+            )
+        if group[_SCHEDULE_ID] == first.get(_SCHEDULE_ID) and group["lr"]:
+            group[BASE] = first[BASE]
+        self.go_on_from(group, rate * plain(group.get(SCALE, 1)) if group["lr"] else rate)
+
+    def reset_rate(self, group: Group) -> None:
+        """Give a group the rate that its schedule has for it."""
+        apply([(group, self._update(group, {}))])
+
+    def base_rate(self, group: Group) -> float:
+        """The rate that a group's schedule works from, with its own multipliers."""
+        return float(group[BASE]) * float(group.get(SCALE, 1)) * float(group.get(_FACTOR, 1))
 
     def before_step(self, groups: Sequence[Group]) -> GroupUpdates:
-        """Check that nothing else has set the rates. Returns what changes after the step."""
+        """Check that nothing else has set what the schedules do. Returns what changes after."""
+        self.follow(groups)
         for at, group in enumerate(groups):
-            if _SCHEDULE_ID in group and plain(group["lr"]) != group[_SCHEDULED_LR]:
+            if was_set(group) and _PAUSED not in group:
                 raise ConfigError.at(
                     ("param_groups", at, "lr"),
                     f"is {brief(group['lr'])}, but the recipe's schedule set "
                     f"{group[_SCHEDULED_LR]}. Remove the outside scheduler, or pass "
                     f"optimizer.scheduler in its place. To change the rate yourself, set {BASE}",
                 )
-        scheduled = list(self._scheduled(groups))
-        now = [(group, self._update(group, bound, {})) for group, bound in scheduled]
-        later = [(g, self._update(g, bound, {STEP: g[STEP] + 1})) for g, bound in scheduled]
-        apply(now)  # This matters only if the base rate was edited.
+            if _OPTION_IDS in group:
+                self._check_options(group, at)
+        scheduled = _scheduled(groups)
+        now = [(group, self._update(group, {})) for group in scheduled]
+        later = [(group, self._update(group, {STEP: group[STEP] + 1})) for group in scheduled]
+        apply(now)  # This matters only if a base value was edited.
         return later
+
+    def _check_options(self, group: Group, at: int) -> None:
+        for option, value in zip(self._options_of(group), group[_SCHEDULED_OPTIONS], strict=True):
+            is_cycled = option.key == "betas[0]" and "max_momentum" in group
+            if (held := option.number_in(group.get(option.name))) != value or is_cycled:
+                raise ConfigError.at(
+                    ("param_groups", at, option.key),
+                    f"is {'cycled' if is_cycled else brief(held)}, but option_schedules set "
+                    f"{value}. Remove one of the two, or to change it yourself, set "
+                    f"{option.base_key}",
+                )
 
     def observed(self, groups: Sequence[Group], metric: float) -> GroupUpdates:
         """The updates that a metric brings."""
+        self.follow(groups)
         return [
-            (group, self._update(group, bound, bound.observed(group, metric)))
-            for group, bound in self._scheduled(groups)
+            (group, self._update(group, bound.observed(group, metric)))
+            for group in groups
+            if (bound := self._bound(group))
         ]
 
-    def restarted(self, groups: Sequence[Group]) -> GroupUpdates:
-        """The updates back to the first step."""
-        return [
-            (group, self._update(group, bound, bound.start(group[BASE])))
-            for group, bound in self._scheduled(groups)
-        ]
+    def restart(self, groups: Sequence[Group]) -> None:
+        """Go back to the first step."""
+        for group in _scheduled(groups):
+            group.pop(_PAUSED, None)
+            bound = self._bound(group)
+            apply([(group, self._update(group, bound.start(group[BASE]) if bound else {STEP: 0}))])
 
     def resume(self, group: Group, saved: Mapping[str, Any], steps: int) -> None:
         """Put a restored copy of a group where its checkpoint was.
 
         A checkpoint from without a schedule is taken to be `steps` along.
         """
-        if _SCHEDULE_ID not in group:
+        bases = {option.base_key: option.name for option in self._options_of(group)}
+        for name in self.options_on_schedules(saved):
+            group.pop(f"initial_{name}", None)
+        group |= {key: plain(saved.get(key, group[name])) for key, name in bases.items()}
+        if not _scheduled([group]):
             return
-        bound = self._schedules[group[_SCHEDULE_ID]]
-        progress = bound.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
+        progress: dict[str, Any] = {}
+        if bound := self._bound(group):
+            progress = bound.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
+            for key, start in ((_FACTOR, 1.0), (_PAUSED, 1.0)):
+                group.pop(key, None)
+                progress |= {key: start} if key in saved else {}
         progress[STEP] = steps
         for key, start in progress.items():
             value = progress[key] = plain(saved.get(key, start))
@@ -133,7 +262,17 @@ class Scheduler:
         group.update(progress)
         self.refresh(group)
 
+    @staticmethod
+    def options_on_schedules(saved: Mapping[str, Any]) -> list[str]:
+        """The options that `option_schedules` had moved in a saved group."""
+        names = [name for name in saved if name != "lr" and f"initial_{name}" in saved]
+        return names if _OPTION_IDS in saved else []
+
     def refresh(self, group: Group) -> None:
         """Give a restored copy of a group the values that its progress stands for."""
-        for _, bound in self._scheduled([group]):
-            group.update(self._update(group, bound, {}))
+        try:
+            group.update(self._update(group, {}))
+        except ConfigError as error:
+            if _OPTION_IDS not in group:
+                raise
+            raise CheckpointError(f"the checkpoint does not suit the recipe: {error}") from None

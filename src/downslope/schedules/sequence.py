@@ -33,7 +33,7 @@ class Sequence(Schedule):
         for at, phase in enumerate(self.phases):
             rest = replace(span.after(start), path=(*span.path, "phases", at))
             if phase.stated_length is None and span.own is not None:
-                phase = phase.model_copy(update={"steps": rest.length})
+                phase = phase.model_copy(update={"steps": rest.length and max(1, rest.length)})
             starts.append(start)
             curves.append(phase.whole_curve(rest, lr))
             curves[-1](0)  # So that a length that is missing shows now, not when the phase starts.

@@ -13,7 +13,7 @@ from downslope.schedules.base import Share, Warmup
 from downslope.schedules.bound import BASE, STEP, BoundSchedule, write
 from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.registry import parse_schedule, schedule_types
-from downslope.schedules.scheduler import is_progress
+from downslope.schedules.scheduler import has_schedule
 from downslope.schedules.torch_types import TorchSchedule
 from downslope.validation import Block, brief, plain, validate
 
@@ -189,7 +189,7 @@ def build_scheduler(
         raise ConfigError.at("optimizer", f"is missing; {schedule.name} drives one, so pass one")
     if base_scheduler is not None:
         raise ConfigError.at("base_scheduler", f"is for warmups only, and {schedule.name} is none")
-    if any(is_progress(key) for group in optimizer.param_groups for key in group):
+    if any(map(has_schedule, optimizer.param_groups)):
         message = "has a schedule of its own; use optimizer.scheduler, or leave that schedule out"
         raise ConfigError.at("optimizer", message)
     lengths = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
