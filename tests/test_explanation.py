@@ -45,6 +45,13 @@ def test_frozen_tensors_have_rows_but_no_lines(model):
     assert "1.weight" in found
 
 
+def test_a_group_that_is_all_frozen_has_no_line(model):
+    groups = [{"params": model[at].parameters(), "name": it} for at, it in enumerate(["ice", "ok"])]
+    found = ds.AdamW(groups).explain()
+    assert [group.tensors for group in found.groups] == [0, 2]
+    assert "ice" not in found
+
+
 def test_it_shows_the_options_as_they_are_now(model):
     groups = [{"params": model[1].parameters(), "name": "body", "lr": torch.tensor(0.25)}]
     optimizer = ds.AdamW(groups)

@@ -57,7 +57,8 @@ class Explanation(str):
     ) -> Self:
         """The tables of these groups and rows, with any notes below them."""
         frozen = [row for row in rows if row.storage == _FROZEN]
-        lines = [table([("group", *GroupRow._fields[1:]), *map(_cells, groups)])]
+        active = [group for group in groups if group.tensors] or groups
+        lines = [table([("group", *GroupRow._fields[1:]), *map(_cells, active)])]
         if frozen:
             tensors = f"{len(frozen):,} tensor{'s' * (len(frozen) > 1)}"
             lines.append(f"Frozen: {tensors} with {_weights(frozen):,} weights.")

@@ -85,6 +85,16 @@ def test_check_with_a_model(run, tmp_path):
     assert "need --model" in run("check good.yaml --parameters", 2)
 
 
+def test_plot_has_scaled_and_combined_rules(run, tmp_path):
+    (tmp_path / "scaled.yaml").write_text(
+        "optimizer: {type: adamw, lr: 1.0}\n"
+        "groups:\n"
+        "  - {match: {name: a}, name: fast, lr_scale: 16, optimizer: {type: sgd, lr: 0.5}}\n"
+        "  - {match: {name: a}, combine: true, optimizer: {dampening: 0.5}}\n"
+    )
+    assert run("plot scaled.yaml --total-steps 1 --json")["groups[0] (fast): sgd"] == [8]
+
+
 def test_check(run):
     assert "good.yaml is valid.\nNote: schedule: needs the length" in run("check good.yaml")
     assert run("check good.yaml --total-steps 5 --json") == {

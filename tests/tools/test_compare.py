@@ -53,6 +53,33 @@ def test_the_table_has_real_rates_and_peak_memory():
     assert cells["own"]["training loss"] == f"{run.training_losses[-1]:.4f}"
 
 
+MUON = {"type": "muon", "lr": 0.02}
+LIKE_ADAMW = {"type": "muon", "lr": 1e-4, "adjust_lr_fn": "match_rms_adamw"}
+BIASES, SECOND = {"match": {"role": "bias"}}, {"match": {"name": "2.*"}}
+
+
+@pytest.mark.filterwarnings("ignore:muon has")
+@pytest.mark.parametrize("main", ["adamw", MUON, LIKE_ADAMW, MUON | {"fallback": "lion"}], ids=str)
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [BIASES | {"lr_scale": 4}, SECOND | {"combine": True, "optimizer": {"lr": 5e-5}}],
+        [
+            SECOND | {"optimizer": "sgd"},
+            SECOND | {"combine": True, "optimizer": {"dampening": 0.5}},
+        ],
+        [SECOND | {"optimizer": {"lr": 3e-5}}],
+        [BIASES | {"optimizer": {"lr": 3e-5}}],
+    ],
+    ids=["scaled", "another type", "a layer", "biases"],
+)
+def test_a_factor_reaches_every_group_once(main, rules):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    recipe = ds.Recipe.load({"optimizer": main, "groups": rules})
+    before, after = (ds.build(model, it).explain().groups for it in (recipe, scaled(recipe, 3)))
+    assert [it.rate for it in after] == pytest.approx([3 * it.rate for it in before])
+
+
 def test_fewer_held_out_batches():
     task = make_task()
     (run,) = compare([SGD], task, sweep=[1], eval_batches=1).runs

@@ -3,28 +3,38 @@
 import math
 from collections.abc import Iterator
 
-from downslope.config.blocks import OptimizerBlock, parse_block
+from downslope.config.blocks import OptimizerBlock
+from downslope.config.parsing import rule_block
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
 from downslope.schedules.bound import STEP, BoundSchedule
 from downslope.schedules.scheduler import OWN_RATE
 
-_Line = tuple[str, OptimizerBlock, Schedule | None, Path]
+_Line = tuple[str, OptimizerBlock, float, Schedule | None, Path]
+"""A label, a block with the factor on its rate, and a schedule with its place in the recipe."""
 
 
 def _lines(recipe: Recipe) -> Iterator[_Line]:
-    lines: list[_Line] = [("main", recipe.optimizer, recipe.schedule, ("schedule",))]
+    """A rule that combines is shown on top of the main block."""
+    lines: list[_Line] = [("main", recipe.optimizer, 1, recipe.schedule, ("schedule",))]
+    others = [rule.optimizer for rule in recipe.groups]
     for at, rule in enumerate(recipe.groups):
-        block = parse_block(rule.optimizer, ("groups", at, "optimizer"), recipe.optimizer)
+        block = rule_block(rule.optimizer, ("groups", at, "optimizer"), recipe.optimizer, others)
         path: Path = ("groups", at, "schedule") if rule.schedule else ("schedule",)
-        lines.append(
-            (f"groups[{at}] ({rule.match})", block, rule.schedule or recipe.schedule, path)
-        )
-    for name, block, schedule, path in lines:
-        yield f"{name}: {block.type}", block, schedule, path
+        name = f"groups[{at}] ({rule.name or rule.match})"
+        lines.append((name, block, rule.lr_scale, rule.schedule or recipe.schedule, path))
+    layer = ", top layer" * (recipe.settings.layer_decay != 1)
+    for name, block, scale, schedule, path in lines:
+        yield f"{name}{layer}: {block.type}", block, scale, schedule, path
         if block.fallback:
-            yield f"{name}, fallback: {block.fallback.type}", block.fallback, schedule, path
+            yield (
+                f"{name}{layer}, fallback: {block.fallback.type}",
+                block.fallback,
+                scale,
+                schedule,
+                path,
+            )
 
 
 def sample_steps(total: int, most: int) -> list[int]:
@@ -35,8 +45,9 @@ def sample_steps(total: int, most: int) -> list[int]:
 def rates(recipe: Recipe, steps: list[int]) -> dict[str, list[float]]:
     """Each group's `lr` at these steps. Groups that have no `lr` are left out."""
     found = {}
-    for name, block, schedule, path in _lines(recipe):
+    for name, block, scale, schedule, path in _lines(recipe):
         group = block.values()
+        group["lr"] = group["lr"] and group["lr"] * scale
         if schedule is not None:
             if group["lr"] is None:
                 raise ConfigError.at(path, f"{block.type} {OWN_RATE}")

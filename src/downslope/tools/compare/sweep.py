@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from downslope.config.blocks import OptimizerBlock, parse_block
+from downslope.config.blocks import OptimizerBlock
+from downslope.config.parsing import rule_block
 from downslope.config.recipe import Recipe
 
 
@@ -15,19 +16,20 @@ def _scaled_block(
     if (rate := getattr(block.options, "lr", None)) and ("lr" in stated or not inherits):
         changed["lr"] = float(f"{rate * factor:.6g}")
     if block.fallback and ("fallback" in stated or not inherits):
-        changed["fallback"] = _scaled_block(
-            block.fallback.stated, block.fallback, factor, inherits=False
-        )
+        own = stated.get("fallback") or block.fallback.stated
+        follows = "lr" in block.fallback.given or (inherits and "type" not in own)
+        changed["fallback"] = _scaled_block(own, block.fallback, factor, inherits=follows)
     return changed
 
 
 def scaled(recipe: Recipe, factor: float) -> Recipe:
-    """The recipe at another rate. It states each rate, defaults included."""
+    """The recipe at another rate. It states each rate that is not inherited, defaults included."""
     data, main = recipe.to_dict(), recipe.optimizer
     data["optimizer"] = _scaled_block(data["optimizer"], main, factor, inherits=False)
+    others = [rule.optimizer for rule in recipe.groups]
     for rule in data.get("groups", ()):
         if "optimizer" in rule:
-            block = parse_block(rule["optimizer"], (), main)
-            inherits = block.type == main.type
+            block = rule_block(rule["optimizer"], (), main, others)
+            inherits = rule["optimizer"].get("type", main.type) == main.type
             rule["optimizer"] = _scaled_block(rule["optimizer"], block, factor, inherits=inherits)
     return Recipe.load(data)
