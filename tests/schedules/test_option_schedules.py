@@ -7,10 +7,12 @@ import pickle
 import jsonschema
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import downslope as ds
 from downslope.engine.kernels import Compiler
+from downslope.tools.cli.main import main
 
 from support.helpers import (
     assert_same_optimizer,
@@ -250,3 +252,11 @@ def test_an_edit_is_refused_and_an_edit_of_the_base_is_taken():
     group.update(weight_decay=0.5, initial_weight_decay=2)
     train(optimizer, params_of(optimizer), 1)
     assert group["weight_decay"] == 1.75
+
+
+def test_check_finds_a_value_out_of_range_without_a_model(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("optimizer: adamw\noption_schedules:\n  betas[0]: {type: linear, to: 1.5}\n")
+    result = CliRunner().invoke(main, ["check", str(path)])
+    assert result.exit_code
+    assert "but betas must be" in result.output

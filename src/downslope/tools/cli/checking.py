@@ -14,7 +14,7 @@ from downslope.optimizer import build
 from downslope.tables import table
 from downslope.tools.cli.models import load_model, trust_option
 from downslope.tools.cli.output import json_option, print_json
-from downslope.tools.cli.rates import rates
+from downslope.tools.cli.rates import rates, try_option_schedules
 from downslope.tools.cli.recipe_options import file_argument, length_options
 
 _COLUMNS = "name", "shape", "role", "group", "storage", "reason"
@@ -26,8 +26,10 @@ def _checked(recipe: Recipe, model: nn.Module | None) -> tuple[list[str], Explan
     known, notes = recipe.settings, list(recipe.notes)
     whole = recipe.with_length(known.total_steps or 10**6, known.steps_per_epoch or 100)
     rates(whole, [0, 1])
+    try_option_schedules(whole)
     try:
         rates(recipe, [0])
+        try_option_schedules(recipe)
     except ConfigError as error:
         notes.append(str(error))
     if model is None:

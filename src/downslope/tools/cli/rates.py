@@ -9,7 +9,8 @@ from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
 from downslope.schedules.bound import STEP, BoundSchedule
-from downslope.schedules.scheduler import OWN_RATE
+from downslope.schedules.options import numbers_in
+from downslope.schedules.scheduler import OWN_RATE, Scheduler
 
 _Line = tuple[str, OptimizerBlock, float, Schedule | None, Path]
 """A label, a block with the factor on its rate, and a schedule with its place in the recipe."""
@@ -35,6 +36,14 @@ def _lines(recipe: Recipe) -> Iterator[_Line]:
                 schedule,
                 path,
             )
+
+
+def try_option_schedules(recipe: Recipe) -> None:
+    """Raise what the recipe's own `option_schedules` would when an optimizer is built."""
+    for block in filter(None, (recipe.optimizer, recipe.optimizer.fallback)):
+        numbers = numbers_in(block.options)
+        own = {key: it for key, it in recipe.option_schedules.items() if it and key in numbers}
+        Scheduler(recipe.settings).attach_options(block.values(), own, block.options, 0)
 
 
 def sample_steps(total: int, most: int) -> list[int]:
