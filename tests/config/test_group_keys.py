@@ -58,3 +58,13 @@ def test_sam_steps_and_resumes_as_over_torch(name, options):
             saved = through_a_file(sam.state_dict())
         runs.append(params)
     torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "wanted"), [("muon", False, "adamw"), ("adamw", True, "muon")]
+)
+def test_a_use_muon_key_that_is_not_followed_warns(name, flag, wanted):
+    params = [torch.nn.Parameter(torch.ones(4, 4))]
+    with pytest.warns(UserWarning, match=f"use_muon.*type: {wanted}"):
+        ds.build([{"params": params, "use_muon": flag}], name)
+    ds.build([{"params": params, "use_muon": flag, "type": wanted}], name)

@@ -103,6 +103,10 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
+    if "use_muon" in extras and bool(extras["use_muon"]) != bool(algorithm.fallback):
+        wanted = "muon" if extras["use_muon"] else "adamw"
+        message = f"has no effect, so the group is {block.type}'s; give it type: {wanted} instead"
+        warnings.warn(str(Problem((*path, "use_muon"), message)), stacklevel=2)
     return UserGroup(params, names, module, block, "type" in group, schedule, options, extras)
 
 

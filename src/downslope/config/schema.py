@@ -40,8 +40,11 @@ class _Rule(RuleSettings):
     model_config = ConfigDict(json_schema_extra={"minProperties": 2})
 
     match: Annotated[Match, Field(json_schema_extra={"minProperties": 1})]
+    """Which parameters it applies to."""
     optimizer: Annotated[object, _defined("override")] = Field(default_factory=dict)
+    """Options that override the main block's, or a block of another type."""
     schedule: NestedSchedule | None = None
+    """Takes the place of the recipe's."""
     option_schedules: _OptionSchedules = None
     """Schedules for other options, on top of the recipe's. null takes one away."""
 
