@@ -31,7 +31,7 @@ def prepare(
     """`accelerator.prepare`, with a recipe in the optimizer's place. There is no scheduler.
 
     The schedule counts optimizer steps, whatever the accumulation and the number of processes.
-    The optimizer that comes back wraps ours, which is its `optimizer`.
+    The optimizer that comes back wraps ours, and has its members, such as `last_step`.
     """
     if epochs is not None and total_steps is not None:
         raise ConfigError.at("epochs", "gives the length again, beside total_steps; keep one")
@@ -47,11 +47,36 @@ def prepare(
         total_steps = math.ceil(whole)
     ours = build(model, fitted(recipe, total_steps, per_epoch, accumulation))
     prepared, optimizer = accelerator.prepare(model, ours)
+    expose(optimizer)
     if has_modes(ours):
         _Follower(model, ours)
     if takes_gradients(ours):
         route_backward(accelerator)
     return prepared, optimizer, loader
+
+
+class _Exposing(AcceleratedOptimizer):
+    """Accelerate's wrapper, with the public members and the arguments that only ours has."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.optimizer, name)
+
+    def state_dict(self, **options: Any) -> Any:
+        return self.optimizer.state_dict(**options) if options else super().state_dict()
+
+    def load_state_dict(self, state_dict: Any, **options: Any) -> None:
+        if options:
+            self.optimizer.load_state_dict(state_dict, **options)
+        else:
+            super().load_state_dict(state_dict)
+
+
+def expose(wrapper: Any) -> None:
+    """Make the members of our optimizer reachable through Accelerate's wrapper of it."""
+    if type(wrapper) is AcceleratedOptimizer:
+        wrapper.__class__ = _Exposing
 
 
 def route_backward(accelerator: Accelerator, *, accumulates: bool = False) -> None:

@@ -38,12 +38,15 @@ def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = Fa
 
 
 def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
-    """The first group's rate in the last step, and the gradient norm if it was measured.
+    """The last step's rates, of the first group and each named one, and its norm if measured.
 
     A GradScaler skips a step by not calling it, so that `last_step` tells of an earlier one.
     """
     rates, norm = optimizer.last_rates, optimizer.last_step.grad_norm if stepped else None
     logs = {"learning_rate": rates[0] if rates else None, "grad_norm": norm}
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # One may be new.
+        if name := group.get("name"):
+            logs.setdefault(f"learning_rate/{name}", rate)
     return {key: value for key, value in logs.items() if value is not None}
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from dataclasses import fields
+from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 import transformers
@@ -10,8 +10,10 @@ from transformers import TrainerCallback, TrainingArguments
 
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
-from downslope.integrations.accelerate import route_backward
+from downslope.integrations.accelerate import expose, route_backward
+from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
 from downslope.integrations.backward import leave_gradients_alone, takes_gradients
+from downslope.integrations.record import add_to_card, base_rates, record, save_record
 from downslope.integrations.shared import fitted, step_logs, watched_metric
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler
@@ -20,21 +22,6 @@ from downslope.validation import Problems
 __all__ = ["Trainer", "equip"]
 
 AnyTrainer = TypeVar("AnyTrainer", bound=transformers.Trainer)
-
-_IN_THE_RECIPE = {
-    "optim": "optimizer.type",
-    "optim_args": "optimizer",
-    "optim_target_modules": "groups",
-    "learning_rate": "optimizer.lr",
-    "weight_decay": "optimizer.weight_decay",
-    "adam_beta1": "optimizer.betas",
-    "adam_beta2": "optimizer.betas",
-    "adam_epsilon": "optimizer.eps",
-    "lr_scheduler_type": "schedule.type",
-    "lr_scheduler_kwargs": "schedule",
-    "warmup_steps": "schedule.warmup",
-    "max_grad_norm": "clip.global_norm",
-}
 
 
 def _metric(args: TrainingArguments, recipe: Recipe) -> str | None:
@@ -45,11 +32,7 @@ def _metric(args: TrainingArguments, recipe: Recipe) -> str | None:
 
 def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
     args, problems = trainer.args, Problems()
-    for field in (field for field in fields(args) if field.name in _IN_THE_RECIPE):
-        value = getattr(args, field.name)
-        if value not in (field.default, None, 0 if field.name == "max_grad_norm" else {}):
-            remedy = f"leave it out, and give it there as {_IN_THE_RECIPE[field.name]}"
-            problems.add(("args", field.name), f"got {value!r}, but the recipe decides; {remedy}")
+    add_conflicts(args, recipe, problems)
     if trainer.is_deepspeed_enabled:
         problems.add(("args", "deepspeed"), "steps the optimizer in its own way; use DDP or FSDP2")
     if recipe.optimizer.algorithm.wraps:
@@ -112,12 +95,16 @@ class Trainer(transformers.Trainer):
         self.add_callback(_Companion)
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
+        self._ran: dict[str, Any] = {}
+        """What the arguments would say of the last run, had they described it."""
+        self._reporting = ExitStack()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Afterwards, a backward pass through the model updates nothing."""
         try:
             return super().train(*args, **kwargs)
         finally:
+            self._reporting.close()
             leave_gradients_alone(filter(None, [self._own]))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -134,11 +121,13 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         """A new one for each `train()`, whose lengths may differ."""
+        self._reporting.close()
         _check_arguments(self, self.recipe)  # A search sets them late.
-        self.args.max_grad_norm = 0.0
+        report_unused(self.args, self.recipe)
         accumulation = self.args.gradient_accumulation_steps
         recipe = fitted(self.recipe, *self._lengths, accumulation)
         self.optimizer = self._own = build(self.model if model is None else model, recipe)
+        self._first_rate = base_rates(self._own)[0]
         if takes_gradients(self._own):
             self._own._engine.reports_norm = True
             route_backward(self.accelerator, accumulates=accumulation > 1)
@@ -155,6 +144,20 @@ class Trainer(transformers.Trainer):
         self._lengths = num_training_steps, self._lengths[1]
         super().create_optimizer_and_scheduler(num_training_steps)
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Loggers and `training_args.bin` record the arguments, so these now tell of the recipe."""
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        assert self._own is not None
+        expose(self.optimizer)
+        self._ran, rate = as_arguments(self._own.recipe), base_rates(self._own)[0]
+        if rate and self._first_rate and self._ran["learning_rate"]:  # It may be a checkpoint's.
+            self._ran["learning_rate"] *= rate / self._first_rate
+        self._reporting.enter_context(changed(self.args, self._ran))
+        return prepared
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        """The step clips."""
+
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """Trainer would read and rewrite every gradient, for a norm that the step finds anyway."""
         if self.recipe.clip.global_norm or (self._own and takes_gradients(self._own)):
@@ -162,7 +165,7 @@ class Trainer(transformers.Trainer):
         return super()._get_grad_norm(model, grad_norm)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Adds the norm that the step measured."""
+        """Adds the named groups' rates, and the norm that the step measured."""
         if self._own is not None and "loss" in logs:
             stepped = not self.accelerator.optimizer_step_was_skipped
             logs.update(step_logs(self._own, stepped=stepped) | logs)
@@ -182,11 +185,24 @@ class Trainer(transformers.Trainer):
             self._own.observe(metrics[key])
         return metrics
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saves evaluation weights. The training weights go into the optimizer's checkpoint."""
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Saves evaluation weights, and the recipe. Training weights go with the optimizer."""
         if self._own is not None:
             self._own.eval()
-        super().save_model(*args, **kwargs)
+            if self.args.should_save:
+                save_record(output_dir or self.args.output_dir, self._record(self._own))
+        with changed(self.args, self._ran):
+            super().save_model(output_dir, *args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Its hyperparameters are those that ran, and it ends with the recipe."""
+        with changed(self.args, self._ran):
+            super().create_model_card(*args, **kwargs)
+        if self._own is not None and self.is_world_process_zero():
+            add_to_card(self.args.output_dir, self._record(self._own))
+
+    def _record(self, optimizer: Optimizer) -> str:
+        return record(optimizer, optimizer.recipe, [])
 
 
 def equip(trainer: AnyTrainer, recipe: RecipeSource) -> AnyTrainer:

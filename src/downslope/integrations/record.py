@@ -1,0 +1,53 @@
+"""Says what a trainer ran, beside its saved weights and in its model card."""
+
+from pathlib import Path
+from textwrap import indent
+
+from downslope.config.files import write_file
+from downslope.config.groups import group_names
+from downslope.config.recipe import Recipe
+from downslope.errors import ConfigError
+from downslope.optimizer import Optimizer
+from downslope.schedules.bound import BASE
+from downslope.validation import plain
+
+RECIPE_FILE = "downslope_recipe.yaml"
+_HEADING = "\n### Optimizer recipe\n"
+
+
+def base_rates(optimizer: Optimizer) -> list[float | None]:
+    """Each group's rate before any schedule."""
+    return [plain(group.get(BASE, group["lr"])) for group in optimizer.param_groups]
+
+
+def record(optimizer: Optimizer, recipe: Recipe, notes: list[str]) -> str:
+    """The recipe as YAML, under comments on the groups, which a resume may have changed."""
+    groups = optimizer.param_groups
+    lines = [
+        f"{name}: {group['type']}, lr {rate}, weight_decay {plain(group.get('weight_decay', 0))}, "
+        f"{len(group['params'])} tensors"
+        for name, rate, group in zip(
+            group_names(groups), base_rates(optimizer), groups, strict=True
+        )
+    ]
+    comments = "\n".join(["The groups that ran:", *lines, *notes, ""])
+    try:
+        return indent(comments, "# ") + recipe.dumps()
+    except ConfigError as error:  # It holds a Python function.
+        return indent(
+            f"{comments}No file can hold this recipe: {error}\n{recipe.to_dict()}\n", "# "
+        )
+
+
+def save_record(folder: str, text: str) -> None:
+    """Into a folder of weights, which may not exist yet."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    write_file(Path(folder, RECIPE_FILE), text)
+
+
+def add_to_card(folder: str, text: str) -> None:
+    """As the model card's last section. An indented block cannot be closed by what it holds."""
+    if (card := Path(folder, "README.md")).exists():
+        before = card.read_text("utf-8").partition(_HEADING)[0]
+        section = f"{_HEADING}\nThe optimizer is downslope's.\n\n{indent(text, '    ')}"
+        write_file(card, before + section)
