@@ -9,10 +9,11 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
+from downslope.checkpoint.options import OptionSource, check_options
 from downslope.config.recipe import RecipeSource
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, takes_gradients
-from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes
+from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes, resume_with
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.lengths import steps_in
 
@@ -27,12 +28,15 @@ def prepare(
     *,
     epochs: float | None = None,
     total_steps: int | None = None,
+    options: OptionSource | None = None,
 ) -> tuple[Any, AcceleratedOptimizer, Any]:
     """`accelerator.prepare`, with a recipe in the optimizer's place. There is no scheduler.
 
     The schedule counts optimizer steps, whatever the accumulation and the number of processes.
     The optimizer that comes back wraps ours, and has its members, such as `last_step`.
+    `options` says whose rate and other options `accelerator.load_state` takes.
     """
+    check_options(options)
     if epochs is not None and total_steps is not None:
         raise ConfigError.at("epochs", "gives the length again, beside total_steps; keep one")
     if accelerator.distributed_type == "DEEPSPEED":
@@ -48,6 +52,8 @@ def prepare(
     ours = build(model, fitted(recipe, total_steps, per_epoch, accumulation))
     prepared, optimizer = accelerator.prepare(model, ours)
     expose(optimizer)
+    if options is not None:
+        accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
     if has_modes(ours):
         _Follower(model, ours)
     if takes_gradients(ours):

@@ -72,7 +72,8 @@ def changed(args: TrainingArguments, values: Mapping[str, Any]) -> Iterator[None
         vars(args).update(before)
 
 
-def _defaults(kind: Any) -> dict[str, Any]:
+def defaults(kind: Any) -> dict[str, Any]:
+    """The defaults of the arguments that a recipe decides, in a class or an instance."""
     return {field.name: field.default for field in fields(kind) if field.name in IN_THE_RECIPE}
 
 
@@ -81,7 +82,7 @@ def add_conflicts(args: TrainingArguments, recipe: Recipe, problems: Problems) -
 
     Trainers such as TRL's copy plain TrainingArguments into their own, so both defaults count.
     """
-    own, stock, in_use = _defaults(args), _defaults(TrainingArguments), as_arguments(recipe)
+    own, stock, in_use = defaults(args), defaults(TrainingArguments), as_arguments(recipe)
     for name, key in IN_THE_RECIPE.items():
         value, off = getattr(args, name), 0 if name == "max_grad_norm" else dict[str, Any]()
         if value not in (own[name], stock[name], in_use.get(name), None, off):
@@ -94,7 +95,7 @@ def report_unused(args: TrainingArguments, recipe: Recipe) -> None:
     block, in_use = recipe.optimizer, as_arguments(recipe)
     rate = in_use["learning_rate"]
     finds_its_rate = rate is None or "d0" in block.values()
-    is_doubtful = args.learning_rate != _defaults(args)["learning_rate"] or not (
+    is_doubtful = args.learning_rate != defaults(args)["learning_rate"] or not (
         "lr" in block.given or finds_its_rate
     )
     if is_doubtful and args.learning_rate not in (rate, None):

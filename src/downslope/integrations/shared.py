@@ -1,11 +1,15 @@
 """What the trainers have in common: fitting a recipe to a run, and evaluation weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from downslope.checkpoint.options import OptionSource
 from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
@@ -48,6 +52,16 @@ def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
         if name := group.get("name"):
             logs.setdefault(f"learning_rate/{name}", rate)
     return {key: value for key, value in logs.items() if value is not None}
+
+
+@contextmanager
+def resume_with(optimizer: Optimizer, options: OptionSource | None) -> Iterator[None]:
+    """A block in which a host's call of `load_state_dict` has these `options`."""
+    vars(optimizer)["load_state_dict"] = partial(optimizer.load_state_dict, options=options)
+    try:
+        yield
+    finally:
+        del vars(optimizer)["load_state_dict"]
 
 
 def has_modes(optimizer: Optimizer) -> bool:

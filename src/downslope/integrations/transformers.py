@@ -1,20 +1,24 @@
-"""Hugging Face's Trainer, following a recipe."""
+"""Hugging Face's Trainer, following a recipe or its own arguments."""
 
 import copy
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import transformers
 from transformers import TrainerCallback, TrainingArguments
 
+from downslope.checkpoint.options import OptionSource, check_options
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
 from downslope.integrations.accelerate import expose, route_backward
 from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
 from downslope.integrations.backward import leave_gradients_alone, takes_gradients
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
-from downslope.integrations.shared import fitted, step_logs, watched_metric
+from downslope.integrations.shared import fitted, resume_with, step_logs, watched_metric
+from downslope.integrations.stock import build_like, catch_up, overrider, recipe_of
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler
 from downslope.validation import Problems
@@ -30,9 +34,12 @@ def _metric(args: TrainingArguments, recipe: Recipe) -> str | None:
     return name and f"eval_{name.removeprefix('eval_')}"
 
 
-def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
+def _checked(trainer: transformers.Trainer, given: Recipe | None) -> Recipe:
+    """The recipe that was given or that the arguments amount to, if the trainer can follow it."""
     args, problems = trainer.args, Problems()
-    add_conflicts(args, recipe, problems)
+    recipe = given or recipe_of(trainer)
+    if given:
+        add_conflicts(args, given, problems)
     if trainer.is_deepspeed_enabled:
         problems.add(("args", "deepspeed"), "steps the optimizer in its own way; use DDP or FSDP2")
     if recipe.optimizer.algorithm.wraps:
@@ -43,12 +50,12 @@ def _check_arguments(trainer: transformers.Trainer, recipe: Recipe) -> None:
         problem = "would go on from a backward pass that has updated some of the weights"
         problems.add(("args", "auto_find_batch_size"), f"{problem}; use gradients: compress")
     problems.check()
+    return recipe
 
 
-def _check_new(trainer: transformers.Trainer, recipe: Recipe) -> None:
+def _check_new(trainer: transformers.Trainer) -> None:
     if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
-        raise ConfigError.at("optimizers", "come from the recipe; leave them out")
-    _check_arguments(trainer, recipe)
+        raise ConfigError.at("optimizers", "come from the recipe or the arguments; leave them out")
 
 
 class _LastRates(PassiveScheduler):
@@ -79,31 +86,49 @@ class _Companion(TrainerCallback):
 class Trainer(transformers.Trainer):
     """Takes Trainer's arguments, and a `recipe` that decides optimizer, schedule and clipping.
 
+    Without a recipe, the arguments decide, as in stock Trainer. `options` says whose rate and
+    other options a resume takes, as in `load_state_dict`.
+
     For another trainer, see `equip`, or put this one first: `class Mine(Trainer, Seq2SeqTrainer)`.
     """
 
     args: TrainingArguments
+    optimizer: Any
 
-    def __init__(self, *args: Any, recipe: RecipeSource, **kwargs: Any) -> None:
-        self.recipe = Recipe.load(recipe)
+    def __init__(
+        self,
+        *args: Any,
+        recipe: RecipeSource | None = None,
+        options: OptionSource | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_options(options)
+        given = None if recipe is None else Recipe.load(recipe)
+        if given:
+            self.recipe = given
         super().__init__(*args, **kwargs)
-        _check_new(self, self.recipe)
-        self._follow_recipe()
+        _check_new(self)
+        self.recipe = _checked(self, given)
+        self._follow(given, options)
 
-    def _follow_recipe(self) -> None:
+    def _follow(self, given: Recipe | None, options: OptionSource | None) -> None:
         self.args = copy.copy(self.args)
         self.add_callback(_Companion)
+        self._has_recipe, self._options = given is not None, options
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
         self._ran: dict[str, Any] = {}
         """What the arguments would say of the last run, had they described it."""
         self._reporting = ExitStack()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Afterwards, a backward pass through the model updates nothing."""
+    def train(self, *args: Any, options: OptionSource | None = None, **kwargs: Any) -> Any:
+        """`options` is for this resume. Afterwards, a backward pass updates nothing."""
+        check_options(options)
+        usual, self._options = self._options, options or self._options
         try:
             return super().train(*args, **kwargs)
         finally:
+            self._options = usual
             self._reporting.close()
             leave_gradients_alone(filter(None, [self._own]))
 
@@ -119,23 +144,41 @@ class Trainer(transformers.Trainer):
         self._lengths = values[-1], values[1] if has_epochs else None
         return values
 
-    def create_optimizer(self, model: Any = None) -> Optimizer:
-        """A new one for each `train()`, whose lengths may differ."""
+    def create_optimizer(self, model: Any = None) -> Any:
+        """With a recipe, a new one for each `train()`, whose lengths may differ."""
         self._reporting.close()
-        _check_arguments(self, self.recipe)  # A search sets them late.
-        report_unused(self.args, self.recipe)
-        accumulation = self.args.gradient_accumulation_steps
-        recipe = fitted(self.recipe, *self._lengths, accumulation)
-        self.optimizer = self._own = build(self.model if model is None else model, recipe)
-        self._first_rate = base_rates(self._own)[0]
-        if takes_gradients(self._own):
-            self._own._engine.reports_norm = True
-            route_backward(self.accelerator, accumulates=accumulation > 1)
-        return self._own
+        # A search sets the arguments late.
+        self.recipe = _checked(self, self.recipe if self._has_recipe else None)
+        is_ours = self._own and self._own is getattr(self.optimizer, "optimizer", self.optimizer)
+        trained = self.model if model is None else model
+        if self._has_recipe:
+            if self.optimizer and not is_ours:
+                warnings.warn("the recipe replaces the optimizer that was set", stacklevel=2)
+            report_unused(self.args, self.recipe)
+            accumulation = self.args.gradient_accumulation_steps
+            own = build(trained, fitted(self.recipe, *self._lengths, accumulation))
+            if takes_gradients(own):
+                own._engine.reports_norm = True
+                route_backward(self.accelerator, accumulates=accumulation > 1)
+        elif self._own and is_ours:  # As stock Trainer does, it goes on with the one that it has.
+            if self._own.recipe.clip != self.recipe.clip:
+                message = "has changed since the optimizer was made; set trainer.optimizer = None"
+                raise ConfigError.at(("args", "max_grad_norm"), message)
+            return self.optimizer
+        else:  # Some subclasses' methods take no model.
+            create = partial(super().create_optimizer, *([] if model is None else [model]))
+            own = build_like(create, self, trained, self.recipe)
+        self.optimizer = self._own = own
+        self._first_rate = base_rates(own)[0]
+        return own
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> _LastRates:
-        """One that only reports."""
-        assert self._own is not None
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """With a recipe, one that only reports."""
+        if self._own is None:
+            message = f"of {type(self).__name__} does not call ours; derive that class from "
+            raise ConfigError.at("create_optimizer", f"{message}transformers.Trainer, and equip it")
+        if not self._has_recipe:
+            return super().create_scheduler(num_training_steps, optimizer)
         self.lr_scheduler = scheduler = _LastRates(self._own)
         return scheduler
 
@@ -149,11 +192,20 @@ class Trainer(transformers.Trainer):
         prepared = super()._prepare_for_training(*args, **kwargs)
         assert self._own is not None
         expose(self.optimizer)
-        self._ran, rate = as_arguments(self._own.recipe), base_rates(self._own)[0]
+        self._ran = {"learning_rate": self.args.learning_rate}
+        self._ran |= as_arguments(self._own.recipe) if self._has_recipe else {}
+        rate = base_rates(self._own)[0]
         if rate and self._first_rate and self._ran["learning_rate"]:  # It may be a checkpoint's.
             self._ran["learning_rate"] *= rate / self._first_rate
         self._reporting.enter_context(changed(self.args, self._ran))
         return prepared
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        assert self._own is not None
+        with resume_with(self._own, self._options):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and self._options == "recipe" and not self._has_recipe:
+            catch_up(self, self._lengths[0])
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The step clips."""
@@ -176,6 +228,7 @@ class Trainer(transformers.Trainer):
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if (
             self._own is not None
+            and self._has_recipe
             and not skip_scheduler
             and (key := _metric(self.args, self.recipe))
         ):
@@ -202,22 +255,47 @@ class Trainer(transformers.Trainer):
             add_to_card(self.args.output_dir, self._record(self._own))
 
     def _record(self, optimizer: Optimizer) -> str:
-        return record(optimizer, optimizer.recipe, [])
+        if self._has_recipe:
+            return record(optimizer, optimizer.recipe, [])
+        recipe, notes = self.recipe.with_length(*self._lengths), []
+        if owner := overrider(type(self), "create_optimizer"):
+            recipe = replace(recipe, groups=())
+            notes.append(f"{owner.__name__} made these groups, so the recipe has no rules.")
+        if recipe.schedule is None:
+            notes.append("The trainer's own scheduler set the rates, and is not in the recipe.")
+        return record(optimizer, recipe, notes)
 
 
-def equip(trainer: AnyTrainer, recipe: RecipeSource) -> AnyTrainer:
-    """Make a trainer that exists already, such as TRL's, follow a recipe. Returns the same one.
+def equip(
+    trainer: AnyTrainer, recipe: RecipeSource | None = None, *, options: OptionSource | None = None
+) -> AnyTrainer:
+    """Give our optimizer to a trainer that exists already, such as TRL's. Returns the same one.
 
     It becomes an instance of our `Trainer` too, and keeps all else that its own class does.
+    Without a recipe, that includes its parameter groups and its scheduler.
     """
+    convert(trainer, recipe, options)
+    for method in () if recipe is None else ("create_optimizer", "create_scheduler"):
+        if owner := overrider(type(trainer), method):
+            warnings.warn(
+                f"the recipe replaces {owner.__name__}.{method}. State in it any rates or groups "
+                "that came from there, or leave the recipe out to keep them",
+                stacklevel=2,
+            )
+    return trainer
+
+
+def convert(trainer: Any, recipe: RecipeSource | None, options: OptionSource | None) -> None:
+    """`equip`, for a caller who has checked what the trainer's own methods would have done."""
     if not isinstance(trainer, transformers.Trainer):
         raise ConfigError.at("trainer", f"got {trainer!r}; pass a transformers.Trainer instance")
     if isinstance(trainer, Trainer):
         raise ConfigError.at("trainer", "follows a recipe already; give it only one")
-    loaded, theirs = Recipe.load(recipe), type(trainer)
-    _check_new(trainer, loaded)
+    check_options(options)
+    given, theirs = None if recipe is None else Recipe.load(recipe), type(trainer)
+    _check_new(trainer)
+    checked = _checked(trainer, given)
     trainer.__class__ = type(theirs.__name__, (Trainer, theirs), {"__module__": __name__})
     ours = cast(Trainer, trainer)
-    ours.recipe = loaded
-    ours._follow_recipe()
-    return trainer
+    ours.recipe = checked
+    ours._follow(given, options)
