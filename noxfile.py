@@ -22,13 +22,16 @@ def floors():
     return dict(match.groups() for match in found if match)
 
 
-def run_tests(session, versions):
+def run_tests(session, versions, without=()):
     """A package with a floor gets its entry in `versions`, or the newest. The rest are CI's."""
     pins = dict(re.findall(r"^([\w.-]+)==(\S+)", Path("constraints.txt").read_text(), re.M))
     pins = {name: pin for name, pin in pins.items() if name not in floors()} | versions
     constraints = Path(session.create_tmp(), "constraints.txt")
     constraints.write_text("".join(f"{name}=={pin}\n" for name, pin in pins.items()))
-    session.install("--upgrade", "-c", str(constraints), "-e", ".[dev]")
+    dev = PYPROJECT["project"]["optional-dependencies"]["dev"]
+    extras, *others = (it for it in dev if it not in without)
+    own = extras.replace("downslope", ".")
+    session.install("--upgrade", "-c", str(constraints), "-e", own, *others)
     session.run("uv", "pip", "freeze")
     # uv installs no bytecode, so without caching every subprocess would compile torch again.
     command = "pytest", "-q", "-n", "auto", "--dist", "loadgroup", *session.posargs
@@ -38,7 +41,8 @@ def run_tests(session, versions):
 @nox.session(python=PYTHONS[0])
 def oldest(session):
     """Every floor at once, but Jinja's, as the site's theme needs a newer one."""
-    run_tests(session, {name: floor for name, floor in floors().items() if name != "jinja2"})
+    versions = {name: floor for name, floor in floors().items() if name != "jinja2"}
+    run_tests(session, versions, without={"trl"})  # It needs a newer Accelerate and NumPy.
 
 
 @nox.session(python="3.13")
