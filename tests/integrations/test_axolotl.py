@@ -107,7 +107,10 @@ def test_real_axolotl_trains_as_it_does_without_us(tmp_path):
     runs = own | {f"our_{name}": keys | PLUGINS for name, keys in own.items()}  # A plugin stays.
     runs["recipe"] = PLUGINS | {"downslope_recipe": RECIPE}
     runs["lower"] = PLUGINS | {"downslope_recipe": RECIPE | {"lr": 1e-4}}
-    runs["lower"] |= {"downslope_options": "recipe", "resume_from_checkpoint": "recipe/checkpoint-3"}
+    runs["lower"] |= {
+        "downslope_options": "recipe",
+        "resume_from_checkpoint": "recipe/checkpoint-3",
+    }
     for name, keys in runs.items():
         (tmp_path / f"{name}.yaml").write_text(yaml.dump(usual | keys | {"output_dir": name}))
     files = [f"{name}.yaml" for name in runs]

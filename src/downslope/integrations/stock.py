@@ -11,7 +11,7 @@ from torch import nn
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
-from downslope.compat.training_arguments import KEYS, to_recipe
+from downslope.compat.training_arguments import KEYS
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError
 from downslope.integrations.arguments import changed
@@ -33,8 +33,8 @@ def recipe_of(trainer: transformers.Trainer) -> Recipe:
     given = {key: getattr(trainer.args, key, None) for key in KEYS}
     if overrider(type(trainer), "create_scheduler") or given["lr_scheduler_type"] == "greedy":
         given |= {"lr_scheduler_type": "constant_with_warmup", "lr_scheduler_kwargs": None}
-        return replace(to_recipe(given), schedule=None)
-    return to_recipe(given)
+        return replace(Recipe.from_training_arguments(given), schedule=None)
+    return Recipe.from_training_arguments(given)
 
 
 def build_like(
