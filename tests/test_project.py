@@ -1,5 +1,6 @@
 """The package as it is shipped, and the examples and docs as they are written."""
 
+import importlib.util
 import re
 import runpy
 import sys
@@ -107,5 +108,7 @@ def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
     for text in code_blocks(page, "yaml")[:1]:
         Path("recipe.yaml").write_text(text)
     for at, code in enumerate(code_blocks(page)):
+        if "from trl" in code and not importlib.util.find_spec("trl"):
+            continue  # It cannot be installed beside our oldest dependencies.
         Path(f"block{at}.py").write_text(code)
         runpy.run_path(f"block{at}.py")

@@ -25,6 +25,8 @@ NAMED = RECIPE | {"groups": [{"name": "biases", "match": {"role": "bias"}, "lr_s
 
 
 class Normed(Net):
+    config = transformers.PretrainedConfig()  # The model card reads it.
+
     def __init__(self):
         super().__init__()
         self.layers.insert(1, nn.LayerNorm(8))
@@ -162,7 +164,7 @@ class TestArgumentsBesideARecipe:
             trainer.create_optimizer()
 
     def test_so_are_the_other_defaults_that_the_recipe_does_not_replace(self, tmp_path, caplog):
-        make(Trainer, tmp_path, recipe=RECIPE).create_optimizer()
+        make(Trainer, tmp_path, recipe=RECIPE).train()
         assert "The recipe decides" not in caplog.text
         make(Trainer, tmp_path, recipe={"type": "adamw", "lr": 0.1}).create_optimizer()
         assert re.search("0.01, not 0.0 .*constant, not linear .*max_grad_norm is 0", caplog.text)
@@ -174,10 +176,10 @@ class TestArgumentsBesideARecipe:
         assert_equal(repeated.model.state_dict(), plain.model.state_dict())
 
     def test_arguments_with_other_defaults(self, tmp_path):
-        assert make(Trainer, tmp_path, (), OtherDefaults, recipe=RECIPE).create_optimizer()
+        make(Trainer, tmp_path, (), OtherDefaults, recipe=RECIPE).train()
         trainer = make(Trainer, tmp_path, {"learning_rate": 5e-5}, OtherDefaults, recipe=RECIPE)
         with pytest.warns(UserWarning, match=r"5e-05 is not used.* rate is 0\.05"):
-            trainer.create_optimizer()
+            trainer.train()
         with pytest.raises(ds.ConfigError, match="learning_rate"):
             make(Trainer, tmp_path, {"learning_rate": 2e-5}, recipe=RECIPE)
 

@@ -45,7 +45,8 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
     beta1, beta2, *_ = values.get("betas") or (None, None)
     options = recipe.to_dict()["optimizer"].items()
     schedule = recipe.schedule.as_data() if recipe.schedule else dict[str, Any](type="constant")
-    warmup = schedule.get("warmup") or {}
+    kind, warmup = schedule.pop("type"), schedule.get("warmup") or {}
+    warmups = warmup.get("steps"), warmup.get("share"), (values | schedule).get("warmup_steps")
     return {
         "optim": _Name(f"downslope {recipe.optimizer.type}"),
         "optim_args": ", ".join(f"{key}={x}" for key, x in options if key != "type") or None,
@@ -54,9 +55,9 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
         "adam_beta1": beta1,
         "adam_beta2": beta2,
         "adam_epsilon": values.get("eps"),
-        "lr_scheduler_type": _Name(schedule.pop("type")),
+        "lr_scheduler_type": _Name(schedule.pop("shape", kind)),
         "lr_scheduler_kwargs": {key: str(x) if callable(x) else x for key, x in schedule.items()},
-        "warmup_steps": warmup.get("steps") or warmup.get("share") or 0,
+        "warmup_steps": next(filter(None, warmups), 0),
         "max_grad_norm": recipe.clip.global_norm or 0.0,
     }
 

@@ -196,7 +196,8 @@ class Trainer(transformers.Trainer):
         self._ran |= as_arguments(self._own.recipe) if self._has_recipe else {}
         rate = base_rates(self._own)[0]
         if rate and self._first_rate and self._ran["learning_rate"]:  # It may be a checkpoint's.
-            self._ran["learning_rate"] *= rate / self._first_rate
+            scaled = self._ran["learning_rate"] * (rate / self._first_rate)
+            self._ran["learning_rate"] = float(f"{scaled:.15g}")
         self._reporting.enter_context(changed(self.args, self._ran))
         return prepared
 
