@@ -36,7 +36,7 @@ class Normed(Net):
         return super().forward(x + self.table.weight[0], labels)
 
 
-def make(kind, folder, options=(), arguments=transformers.TrainingArguments, **kwargs):
+def make(kind, folder, options=(), arguments=transformers.TrainingArguments, /, **kwargs):
     usual = {"max_steps": 6, "logging_steps": 1, "save_steps": 3, "disable_tqdm": True}
     args = arguments(folder, use_cpu=True, **usual | dict(options))
     return kind(Normed(), args, train_dataset=ROWS, eval_dataset=ROWS, **kwargs)

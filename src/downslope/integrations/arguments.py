@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from downslope.config.recipe import Recipe
+from downslope.schedules.training_arguments import Transformers
 from downslope.validation import Problems, plain
 
 IN_THE_RECIPE = {
@@ -46,6 +47,7 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
     options = recipe.to_dict()["optimizer"].items()
     schedule = recipe.schedule.as_data() if recipe.schedule else dict[str, Any](type="constant")
     kind, warmup = schedule.pop("type"), schedule.get("warmup") or {}
+    kind = schedule.pop("shape") if isinstance(recipe.schedule, Transformers) else kind
     warmups = warmup.get("steps"), warmup.get("share"), (values | schedule).get("warmup_steps")
     return {
         "optim": _Name(f"downslope {recipe.optimizer.type}"),
@@ -55,7 +57,7 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
         "adam_beta1": beta1,
         "adam_beta2": beta2,
         "adam_epsilon": values.get("eps"),
-        "lr_scheduler_type": _Name(schedule.pop("shape", kind)),
+        "lr_scheduler_type": _Name(kind),
         "lr_scheduler_kwargs": {key: str(x) if callable(x) else x for key, x in schedule.items()},
         "warmup_steps": next(filter(None, warmups), 0),
         "max_grad_norm": recipe.clip.global_norm or 0.0,
