@@ -132,7 +132,12 @@ def test_activation_checkpointing(host, mode, reentrant, tmp_path):
 @hosts
 @modes
 def test_a_schedule_free_run_evaluates_and_resumes(host, mode, tmp_path):
-    recipe = {"type": "schedule_free_adamw", "clip": CLIPPED["clip"], "gradients": mode}
+    recipe = {
+        "type": "schedule_free_adamw",
+        "lr": 0.0025,
+        "clip": CLIPPED["clip"],
+        "gradients": mode,
+    }
     whole = host(recipe, tmp_path, resume=False)
     assert_equal(host(recipe, tmp_path, resume=True).weights, whole.weights)
     if mode == "release":
