@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from downslope.checkpoint.options import OptionSource, check_options
+from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.recipe import RecipeSource
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, takes_gradients
@@ -36,7 +36,7 @@ def prepare(
     The optimizer that comes back wraps ours, and has its members, such as `last_step`.
     `options` says whose rate and other options `accelerator.load_state` takes.
     """
-    check_options(options)
+    check_source(options)
     if epochs is not None and total_steps is not None:
         raise ConfigError.at("epochs", "gives the length again, beside total_steps; keep one")
     if accelerator.distributed_type == "DEEPSPEED":

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import transformers
 from transformers import TrainerCallback, TrainingArguments
 
-from downslope.checkpoint.options import OptionSource, check_options
+from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
 from downslope.integrations.accelerate import expose, route_backward
@@ -102,7 +102,7 @@ class Trainer(transformers.Trainer):
         options: OptionSource | None = None,
         **kwargs: Any,
     ) -> None:
-        check_options(options)
+        check_source(options)
         given = None if recipe is None else Recipe.load(recipe)
         if given:
             self.recipe = given
@@ -123,7 +123,7 @@ class Trainer(transformers.Trainer):
 
     def train(self, *args: Any, options: OptionSource | None = None, **kwargs: Any) -> Any:
         """`options` is for this resume. Afterwards, a backward pass updates nothing."""
-        check_options(options)
+        check_source(options)
         usual, self._options = self._options, options or self._options
         try:
             return super().train(*args, **kwargs)
@@ -292,7 +292,7 @@ def convert(trainer: Any, recipe: RecipeSource | None, options: OptionSource | N
         raise ConfigError.at("trainer", f"got {trainer!r}; pass a transformers.Trainer instance")
     if isinstance(trainer, Trainer):
         raise ConfigError.at("trainer", "follows a recipe already; give it only one")
-    check_options(options)
+    check_source(options)
     given, theirs = None if recipe is None else Recipe.load(recipe), type(trainer)
     _check_new(trainer)
     checked = _checked(trainer, given)
