@@ -147,20 +147,20 @@ def test_a_recipe_without_the_schedule_gets_its_own_rate():
 def test_a_distributed_checkpoint_warns_of_another_recipe_only(tmp_path):
     def build(lr):
         model = torch.nn.ParameterList(make_params())
-        return model, ds.AdamW(model, lr=lr, **LINEAR)
+        return model, ds.AdamW(model, lr=lr, option_schedules={"betas[1]": "cosine"}, **LINEAR)
 
     def resume(model, optimizer):
         state = get_optimizer_state_dict(model, optimizer)
         dcp.load(state, checkpoint_id=tmp_path)
         set_optimizer_state_dict(model, optimizer, state)
-        return optimizer.param_groups[0]["lr"]
+        return optimizer.param_groups[0]["lr"], *optimizer.param_groups[0]["betas"]
 
     model, old = build(0.1)
     train(old, list(model), 5)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
         dcp.save(get_optimizer_state_dict(model, old), checkpoint_id=tmp_path)
-        assert resume(*build(0.1)) == 0.05
+        assert resume(*build(0.1)) == pytest.approx((0.05, 0.9, 0.999 / 2))
         with pytest.raises(UserWarning, match=r"lr 0.1 in place of 0.01"):
             resume(*build(0.01))
 

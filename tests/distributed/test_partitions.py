@@ -55,3 +55,21 @@ def a_rank_without_state(folder):
 
 def test_a_rank_without_state_takes_part_in_saving(ranks, tmp_path):
     ranks.run(a_rank_without_state, tmp_path)
+
+
+def resume_at_a_lower_rate(folder):
+    model = torch.nn.Linear(4, 4)
+    recipe = {"type": "adamw", "schedule": "linear", "option_schedules": {"eps": "linear"}}
+    optimizer = ds.zero(model, recipe | {"lr": 0.5, "eps": 0.25}, total_steps=4)
+    feed(optimizer, model, range(2))
+    ds.save(optimizer, folder / "run.pt")
+    lower = ds.zero(model, recipe | {"lr": 0.25, "eps": 0.5}, total_steps=4)
+    with pytest.warns(UserWarning, match='options="recipe"'):
+        ds.load(lower, folder / "run.pt")
+    ds.load(lower, folder / "run.pt", options="recipe")
+    feed(lower, model, range(1))
+    assert (lower.last_rates, lower.param_groups[0]["eps"]) == ((0.125,), 0.125)
+
+
+def test_zero_can_keep_the_recipes_options(ranks, tmp_path):
+    ranks.run(resume_at_a_lower_rate, tmp_path)

@@ -160,3 +160,29 @@ def test_a_scheduler_of_the_modules_own_is_refused_at_the_start(tmp_path):
 
     with pytest.raises(ds.ConfigError, match="returns a scheduler too"):
         fit(Both(), tmp_path)
+
+
+def test_named_groups_are_logged(tmp_path):
+    trainer = trainer_with(tmp_path)
+    trainer.fit(Module(groups=[{"match": {"ndim": 1}, "name": "bias", "lr_scale": 2}]))
+    logged = [it["learning_rate/bias"] for it in trainer.logger.entries if "learning_rate" in it]
+    assert logged == pytest.approx([0.2 * it for it in SHARES])
+
+
+def test_a_resume_without_the_schedule_keeps_the_unfrozen_groups_share(tmp_path):
+    fit(Module(), tmp_path, Unfreezing(1))
+    rates = fit(Module(None, options="recipe"), tmp_path, Unfreezing(1), resume=3)
+    assert rates == [pytest.approx((0.1, 0.01))] * PER_EPOCH
+
+
+def test_the_schedule_fits_the_batch_size_that_the_finder_chose(tmp_path):
+    class Sized(Module):
+        batch_size = 1
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(2 * PER_EPOCH, 4), self.batch_size)
+
+    module = Sized()
+    rates = fit(module, tmp_path, callbacks.BatchSizeFinder(max_trials=1, steps_per_trial=1))
+    assert module.batch_size == 2
+    assert [0.1 * it for it in SHARES] == column(rates[-STEPS:], 0)

@@ -66,6 +66,11 @@ def test_every_length_below_one_is_a_share(kind, key):
     assert rates({"type": kind, key: share}) == rates({"type": kind, key: steps})
 
 
+def test_a_warmup_outside_the_schedule_is_told_its_place():
+    with pytest.raises(ds.ConfigError, match=r"as in schedule: \{type: cosine, warmup: 100"):
+        ds.Recipe.load({"optimizer": "sgd", "warmup": 100})
+
+
 def test_a_share_needs_the_length_of_the_run():
     with pytest.raises(ds.ConfigError, match="give total_steps"):
         ds.SGD(make_params(), schedule={"type": "constant", "warmup": 0.05})

@@ -60,6 +60,9 @@ def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems:
     for key, value in data.items():
         if key not in valid:
             message = f"unknown section (given {brief(value)}). {choices(key, valid)}"
+            if key in ("warmup", "min_lr"):
+                example = f"schedule: {{type: cosine, {key}: {brief(value)}}}"
+                message = f"belongs to a schedule; write it there, as in {example}"
             problems.add((*path, str(key)), message)
 
 

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+)
 from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 
 from downslope.checkpoint.options import OptionSource, check_source
@@ -57,8 +61,7 @@ def configure(
         trainer.strategy, DeepSpeedStrategy
     ):
         raise ConfigError.at("gradients", f"{mode} cannot serve DeepSpeed; use DDP or FSDP2")
-    varies = any(issubclass(kind, GradientAccumulationScheduler) for kind in kinds)
-    if module.automatic_optimization and not varies:  # Otherwise Lightning cannot know the lengths.
+    if _knows_lengths(trainer):
         recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
     watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
@@ -68,6 +71,11 @@ def configure(
         callbacks.append(_Companion())
     callbacks.sort(key=lambda it: not isinstance(it, _Companion))  # A tuner puts its own first.
     return optimizer
+
+
+def _knows_lengths(trainer: Trainer) -> bool:
+    varies = any(isinstance(it, GradientAccumulationScheduler) for it in trainer.callbacks)
+    return trainer.lightning_module.automatic_optimization and not varies
 
 
 def _lengths(trainer: Trainer) -> tuple[int | None, int | None]:
@@ -128,8 +136,14 @@ class _Companion(Callback):
         serve_fine_tuning(trainer, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The finders have run by now."""
+        resized = any(isinstance(it, BatchSizeFinder) for it in trainer.callbacks)
         for optimizer in _ours(trainer):
             start_from_set_rates(optimizer)
+            if resized and _knows_lengths(trainer):
+                engine = optimizer._engine
+                optimizer.recipe = engine.recipe = optimizer.recipe.with_length(*_lengths(trainer))
+                engine.scheduler.refit(engine.recipe.settings, optimizer.param_groups)
 
     def _route_backward(self, trainer: Trainer) -> None:
         """Automatic and manual optimization both come through the precision plugin."""

@@ -13,7 +13,13 @@ from downslope.config.groups import Group
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
 from downslope.schedules.bound import BASE, write
-from downslope.schedules.scheduler import has_schedule, is_progress, share_schedules, was_set
+from downslope.schedules.scheduler import (
+    FACTOR,
+    has_schedule,
+    is_progress,
+    share_schedules,
+    was_set,
+)
 from downslope.schedules.torch_interface import PassiveScheduler
 from downslope.validation import plain
 
@@ -112,8 +118,10 @@ def _following(group: Group, saved: Group, first: Group, saved_first: Group) -> 
     if own["lr"] and old["lr"] and new["lr"] is not None:
         values["lr"] = own["lr"] * (new["lr"] / old["lr"])
     if share_schedules(saved, saved_first):
-        group = {key: group[key] for key in group if not is_progress(key)}
+        if has_schedule(saved) and not has_schedule(first):
+            values["lr"] *= saved.get(FACTOR, 1)
         bases = {f"initial_{key}" for key in values}
+        group = {key: group[key] for key in group if not (is_progress(key) or key in bases)}
         group |= {key: x for key, x in first.items() if is_progress(key) or key in bases}
     values = {key: values[key] for key in values if key in group}
     return (

@@ -188,7 +188,11 @@ class BoundOption:
         self.base_key = f"initial_{self.name}"
         self._index = int(index) if index else None
         self._is_whole = type(numbers_in(options)[key]) is int
-        self._bound = BoundSchedule(given.schedule, run, given.path)
+        self.refit(run)
+
+    def refit(self, run: RunLength) -> None:
+        """Bind it to a run of this length."""
+        self._bound = BoundSchedule(self.given.schedule, run, self.given.path)
 
     def number_in(self, option: Any) -> Any:
         """The scheduled number in a value of the option, or None if that has none."""

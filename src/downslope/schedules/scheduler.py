@@ -20,7 +20,7 @@ GroupUpdates = list[tuple[Group, dict[str, Any]]]
 OWN_RATE = "sets its own rate under relative_step; set that to false and give an lr"
 _SCHEDULE_ID, _SCHEDULED_LR = "schedule_id", "schedule_lr"
 _OPTION_IDS, _SCHEDULED_OPTIONS = "schedule_option_ids", "schedule_option_values"
-_FACTOR, _PAUSED = "schedule_factor", "schedule_paused"
+FACTOR, _PAUSED = "schedule_factor", "schedule_paused"
 """A group has these only once a trainer's callback has set its rate, or taken it over."""
 
 
@@ -94,7 +94,7 @@ class Scheduler:
         changes, bound = dict(progress), self._bound(group)
         if bound and _PAUSED not in group:
             changes |= bound.changes(group, group | changes)
-            changes["lr"] *= group.get(_FACTOR, 1)
+            changes["lr"] *= group.get(FACTOR, 1)
         if options := list(self._options_of(group)):
             for option in options:
                 changes[option.name] = option.value(group | changes)
@@ -137,6 +137,14 @@ class Scheduler:
             self._options[index].rehearse(group, options)
         apply([(group, self._update(group, {}))] if schedules else [])
 
+    def refit(self, run: RunLength, groups: Sequence[Group]) -> None:
+        """Stretch the schedules over a run of another length."""
+        self._run = run
+        self._schedules = [BoundSchedule(it.schedule, run, it.span.path) for it in self._schedules]
+        for option in self._options:
+            option.refit(run)
+        apply([(group, self._update(group, {})) for group in _scheduled(groups)])
+
     def follow(self, groups: Sequence[Group]) -> None:
         """Go on from the rates that a trainer's callbacks have set, if it has such."""
         if self.is_taken_over is None:
@@ -160,9 +168,9 @@ class Scheduler:
                 ("param_groups", "lr"), f"got {brief(rate)}; expected a number >= 0"
             )
         if scheduled := bound.changes(group, group)["lr"]:
-            apply([(group, {"lr": rate, _FACTOR: rate / scheduled})])
+            apply([(group, {"lr": rate, FACTOR: rate / scheduled})])
         else:
-            group.pop(_FACTOR, None)
+            group.pop(FACTOR, None)
             apply([(group, self._update(group, {BASE: float(rate)}))])
 
     def join_at_own_rate(self, group: Group, first: Group) -> None:
@@ -184,7 +192,7 @@ class Scheduler:
 
     def base_rate(self, group: Group) -> float:
         """The rate that a group's schedule works from, with its own multipliers."""
-        return float(group[BASE]) * float(group.get(SCALE, 1)) * float(group.get(_FACTOR, 1))
+        return float(group[BASE]) * float(group.get(SCALE, 1)) * float(group.get(FACTOR, 1))
 
     def before_step(self, groups: Sequence[Group]) -> GroupUpdates:
         """Check that nothing else has set what the schedules do. Returns what changes after."""
@@ -246,7 +254,7 @@ class Scheduler:
         progress: dict[str, Any] = {}
         if bound := self._bound(group):
             progress = bound.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
-            for key, start in ((_FACTOR, 1.0), (_PAUSED, 1.0)):
+            for key, start in ((FACTOR, 1.0), (_PAUSED, 1.0)):
                 group.pop(key, None)
                 progress |= {key: start} if key in saved else {}
         progress[STEP] = steps
