@@ -65,6 +65,12 @@ def test_the_recipe_may_need_state_that_the_checkpoint_lacks():
     torch.testing.assert_close(params_of(new), params_of(theirs))
 
 
+def test_an_option_that_sizes_the_state_cannot_change():
+    saved, new = trained(ds.Prodigy, slice_p=3).state_dict(), ds.Prodigy(make_params())
+    with unchanged(new), pytest.raises(ds.CheckpointError, match=r"slice_p=1, .* size for 3"):
+        new.load_state_dict(saved, options="recipe")
+
+
 def by_hand(optimizer):
     return lambda: optimizer.param_groups[0].update(lr=0.003, weight_decay=0.5)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from downslope.algorithms.base import Array, Slot
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import type_names
 from downslope.checkpoint.flat import FLAT, as_floats
@@ -121,8 +122,10 @@ def _choose_options(
     for at, (group, new, saved) in enumerate(zip(groups, result.groups, saved_groups, strict=True)):
         stated, started = result.stated[at], started_with(new, saved)
         if options == "recipe":
+            theirs = GroupConfig(new, ("param_groups", at))
             keep_built(group, new, stated, started)
             engine.scheduler.refresh(new)
+            _check_sizes(theirs, new, result.state, at)
         else:
             found.append(differences(group, new, stated, started, engine.scheduler))
             stuck += [new["lr"]] if has_schedule(saved) and not has_schedule(new) else []
@@ -136,6 +139,27 @@ def _choose_options(
         )
     if options is None and (message := warning_about(groups, found)):
         result.warnings.append(message)
+
+
+def _check_sizes(theirs: GroupConfig, new: Group, state: State, at: int) -> None:
+    """Refuse an option of the recipe under which the saved slots would have another size."""
+    if theirs.algorithm.wraps:
+        return
+    shapes = {tuple(param.shape) for param in new["params"] if param in state}
+    ours = GroupConfig(new, ("param_groups", at)).options
+    for name, value in (it for it in ours if it[1] != getattr(theirs.options, it[0])):
+        changed = theirs.options.model_copy(update={name: value})
+        for shape in shapes:
+            old, now = (theirs.algorithm.slots(it, shape) for it in (theirs.options, changed))
+            if any(_size(old[key]) != _size(now[key]) for key in old.keys() & now.keys()):
+                raise CheckpointError(
+                    f"group {at} has {name}={value!r}, but the checkpoint's state has the size for "
+                    f"{getattr(theirs.options, name)!r}. Put that in the recipe, or start afresh"
+                )
+
+
+def _size(slot: Slot | Array) -> object:
+    return slot.every if isinstance(slot, Slot) else slot.shape
 
 
 def _in_our_terms(
