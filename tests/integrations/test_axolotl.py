@@ -84,6 +84,7 @@ def test_the_cookbooks_files_are_accepted(plugin):
 
 
 LORA = {"adapter": "lora", "lora_r": 2, "lora_alpha": 4, "lora_target_linear": True}
+LORA |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # GPU only.
 OWN_KEYS = {
     "plain": {"lr_scheduler": "linear", "warmup_steps": 0},
     "rates": {"embedding_lr_scale": 0.5, "cosine_min_lr_ratio": 0.2, "weight_decay": 0.1},
