@@ -101,6 +101,14 @@ class TestWithoutRecipe:
         kinds = Trainer, transformers.Trainer
         assert_alike(*(trained(make(kind, tmp_path, options)) for kind in kinds))
 
+    def test_schedule_free_too_but_it_ends_at_the_evaluation_weights(self, tmp_path):
+        options = STOCK | {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+        ours, stock = (
+            trained(make(it, tmp_path, options)) for it in (Trainer, transformers.Trainer)
+        )
+        stock.optimizer.eval()
+        assert_alike(ours, stock)
+
     def test_either_resumes_from_the_checkpoint_of_the_other(self, tmp_path):
         stock = trained(make(transformers.Trainer, tmp_path / "stock", STOCK))
         ours = trained(make(Trainer, tmp_path / "ours", STOCK))

@@ -19,7 +19,7 @@ RECIPE = {
     "schedule": {"type": "cosine", "warmup": {"epochs": 1, "ratio": 0.25}},
     "clip": {"global_norm": 3.0},
 }
-FREE = {"type": "schedule_free_adamw", "lr": 0.05, "warmup_steps": 3}
+FREE = {"type": "schedule_free_adamw", "lr": 0.05, "warmup_steps": 3, "weight_decay": 0.1}
 _DATA = torch.randn(
     PER_EPOCH * ACCUMULATION * BATCH, 40, generator=torch.Generator().manual_seed(0)
 )
@@ -112,7 +112,8 @@ class Promises:
         assert found.norms == pytest.approx(expected.norms, rel=1e-4)
 
     def test_schedule_free_is_evaluated_saved_and_left_with_evaluation_weights(self, tmp_path):
-        expected = by_hand(lambda it: schedulefree.AdamWScheduleFree(it, 0.05, warmup_steps=3))
+        options = {key: value for key, value in FREE.items() if key != "type"}
+        expected = by_hand(lambda it: schedulefree.AdamWScheduleFree(it, **options))
         found = self.run(FREE, tmp_path)
         torch.testing.assert_close((found.weights, found.saved), (expected.weights, expected.saved))
         assert found.losses == pytest.approx(expected.losses, rel=1e-5)

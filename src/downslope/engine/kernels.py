@@ -9,6 +9,7 @@ from downslope.algorithms.base import (
     ColumnPass,
     Factor,
     GlobalReduce,
+    Pass,
     RowPass,
     TorchStage,
     Update,
@@ -128,7 +129,9 @@ def _compile(
         stages.append(
             Compiled(backends.kernel(program, batch.kind.device), program, over, key.every)
         )
-    if not any(isinstance(stage, Update) for stage in first.stages):
+    modes = algorithm.modes or ()
+    swaps_weights = any(isinstance(it, Pass) and it.rule in modes for it in first.stages)
+    if not swaps_weights and not any(isinstance(stage, Update) for stage in first.stages):
         if any(it.moves_weights for it in traced):
             declares_mode = type(algorithm).decay_mode is not Algorithm.decay_mode
             if declares_mode and first.config.decays and first.config.decay_mode != "coupled":

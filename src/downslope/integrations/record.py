@@ -25,7 +25,7 @@ def record(optimizer: Optimizer, recipe: Recipe, notes: list[str]) -> str:
     groups = optimizer.param_groups
     lines = [
         f"{name}: {group['type']}, lr {rate}, weight_decay {plain(group.get('weight_decay', 0))}, "
-        f"{len(group['params'])} tensors"
+        f"{sum(it.requires_grad for it in group['params'])} trainable tensors"
         for name, rate, group in zip(
             group_names(groups), base_rates(optimizer), groups, strict=True
         )
