@@ -38,6 +38,8 @@ def test_removals_and_changes_are_noticed(monkeypatch):
     [
         ("f(a, b=1, new=0, *, c=2, **more)", True),
         ("f(a, b=1, c=2, *, new=0, **more)", True),
+        ("f(a=0, b=1, *, c=2, **more)", True),
+        ("f(a, b, *, c=2, **more)", False),
         ("f(a, new=0, b=1, *, c=2, **more)", False),
         ("f(a, b=1, *, c=2, new, **more)", False),
         ("f(a, b=3, *, c=2, **more)", False),

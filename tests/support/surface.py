@@ -186,6 +186,11 @@ def _accepts(new, old):
     if "(" not in old or new.partition("(")[:2] != old.partition("(")[:2] or " = " in old + new:
         return False
     (positional, keywords, *stars), (was_positional, was_keywords, *had) = map(_parsed, (new, old))
+    required = {name for name, default in was_positional + was_keywords if default is None}
+    positional, keywords = (  # Every old call gave these, so a new default changes none.
+        [(name, None if name in required else default) for name, default in pairs]
+        for pairs in (positional, keywords)
+    )
     added = {*positional, *keywords} - {*was_positional, *was_keywords}
     return (
         positional[: len(was_positional)] == was_positional
