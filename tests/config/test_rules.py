@@ -12,21 +12,7 @@ from torch import nn
 import downslope as ds
 
 from support.helpers import assert_equal, clones, code_blocks, params_of, through_a_file, train
-
-
-def model():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 9))
-
-
-def held(optimizer, *keys):
-    """These keys of each parameter's group, by its name."""
-    return {
-        name: tuple(group.get(key) for key in keys)
-        for group in optimizer.param_groups
-        for name in group["param_names"]
-    }
-
+from support.routing import held, model
 
 FAST = {"match": {"name": "1.*"}, "lr_scale": 16, "name": "fast"}
 NO_DECAY = {"match": {"ndim": 1}, "optimizer": {"weight_decay": 0}, "combine": True}

@@ -12,6 +12,7 @@ from downslope.config.roles import CONTAINERS, HEAD, is_norm
 
 _EARLY = re.compile(r"emb|^w[tp]e$")
 _LATE = re.compile(r"(^|_)(final|last|out|output|up)(_|$)")
+_STACK = re.compile(r"blocks|layers|layer\d+")
 _WITH_PREVIOUS = 99999
 """How timm's `group_matcher` marks what belongs to the layer before it."""
 Place = tuple[str, ...]
@@ -42,22 +43,18 @@ def _is_single(module: nn.Module) -> bool:
     return has_weight or not _parts_of(module)
 
 
-def _blocks_in(module: nn.Module) -> list[nn.Module]:
-    """The items of a list that are made of several layers. In a Sequential, the repeated ones."""
+def _blocks_in(module: nn.Module, *, repeated: bool) -> list[nn.Module]:
+    """The items of a list that are made of several layers; or only the `repeated` ones."""
     if not isinstance(module, CONTAINERS):
         return []
     items = [item for _, item in _parts_of(module) if not _is_single(item)]
     kinds = list(map(type, items))
-    return [it for it in items if isinstance(module, nn.ModuleList) or kinds.count(type(it)) > 1]
+    return [it for it in items if not repeated or kinds.count(type(it)) > 1]
 
 
 def _is_stage(module: nn.Module) -> bool:
     """Whether an item of a list is itself a run of blocks."""
-    if isinstance(module, CONTAINERS):
-        return not any(_is_single(part) for _, part in _parts_of(module)) or bool(
-            _blocks_in(module)
-        )
-    return "Stage" in type(module).__name__
+    return "Stage" in type(module).__name__ or bool(_blocks_in(module, repeated=True))
 
 
 def _declared(module: Any) -> list[list[Tensor]]:
@@ -102,7 +99,8 @@ def _walk(module: nn.Module, place: Place, holder: Place | None, plain: bool) ->
             yield _Part("other", own, place)
         if holder is None and isinstance(module, CONTAINERS):
             holder = place[:-1]
-        blocks = _blocks_in(module)
+        is_stack = isinstance(module, nn.ModuleList) or (place and _STACK.fullmatch(place[-1]))
+        blocks = _blocks_in(module, repeated=not is_stack)
         for name, child in _parts_of(module):
             if child in blocks and not _is_stage(child):
                 yield _Part("block", list(child.parameters()), holder or ())
