@@ -367,7 +367,7 @@ class Optimizer(torch.optim.Optimizer):
                 options=options or self._resumes_with,
             )
             for message in [REGROUPED] * regrouped + restored.warnings:
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(message, stacklevel=4)  # Past torch's wrappers.
             with Uninterrupted():
                 self._stated = restored.stated
                 if regrouped:

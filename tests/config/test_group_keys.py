@@ -68,3 +68,10 @@ def test_a_use_muon_key_that_is_not_followed_warns(name, flag, wanted):
     with pytest.warns(UserWarning, match=f"use_muon.*type: {wanted}"):
         ds.build([{"params": params, "use_muon": flag}], name)
     ds.build([{"params": params, "use_muon": flag, "type": wanted}], name)
+
+
+@pytest.mark.parametrize(("key", "value"), [("layer_decay", 0.8), ("gradients", "release")])
+def test_a_recipes_key_that_users_also_have_is_kept_with_a_warning(key, value):
+    with pytest.warns(UserWarning, match=f"{key}: has no effect"):
+        optimizer = ds.AdamW([{"params": [torch.nn.Parameter(torch.ones(4))], key: value}])
+    assert optimizer.param_groups[0][key] == value

@@ -13,16 +13,20 @@ from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
+from downslope.config.settings import Settings
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 from downslope.schedules.base import Schedule
 from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
 from downslope.schedules.registry import parse_schedule
 from downslope.schedules.scheduler import is_progress
-from downslope.validation import Problems, brief
+from downslope.validation import Problems, brief, plain
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _WRAPPERS_KEYS = ("rho", "alpha")
 """Options of some algorithm that SAM, Lookahead and their kin put into any group."""
+_ALSO_USERS_KEYS = ("layer_decay", "gradients")
+"""Keys of a recipe that a program may also keep in its groups, for its own use."""
+_WHOLE = "holds for the whole optimizer; pass it there instead"
 
 
 class UserGroup(NamedTuple):
@@ -85,8 +89,14 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         elif key == KEY:
             with problems.gather():
                 options = parse_option_schedules(value, (*path, key))
+        elif key in _ALSO_USERS_KEYS:
+            extras[key] = value
+            if plain(value) != Settings.model_fields[key].default:
+                warnings.warn(
+                    str(Problem((*path, key), f"has no effect: it {_WHOLE}")), stacklevel=2
+                )
         elif key in SECTIONS:
-            problems.add((*path, key), "holds for the whole optimizer; pass it there instead")
+            problems.add((*path, key), _WHOLE)
         elif key in known:
             stated[key] = value
         elif key == "fallback" or _is_misspelled(key, own):

@@ -57,11 +57,11 @@ def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
 @contextmanager
 def resume_with(optimizer: Optimizer, options: OptionSource | None) -> Iterator[None]:
     """A block in which a host's call of `load_state_dict` has these `options`."""
-    vars(optimizer)["load_state_dict"] = partial(optimizer.load_state_dict, options=options)
+    before, optimizer._resumes_with = optimizer._resumes_with, options
     try:
         yield
     finally:
-        del vars(optimizer)["load_state_dict"]
+        optimizer._resumes_with = before
 
 
 def has_modes(optimizer: Optimizer) -> bool:
