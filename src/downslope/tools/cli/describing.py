@@ -45,7 +45,8 @@ def _type(kind: str, name: str, model: type[Block], implied: dict[str, Any]) -> 
 def _recipe_key(name: str, schema: dict[str, Any]) -> _Description:
     """With the keys of the block that it holds, if it holds one."""
     own = schema["properties"][name]
-    lines = [f"{name} (a key of a recipe)", "", " ".join(own.get("description", "").split()), ""]
+    own = own | {"description": " ".join(own["description"].split())}
+    lines = [f"{name} (a key of a recipe)", "", own["description"], ""]
     inner: dict[str, Any] = {}
     waiting = [own]
     while waiting:
