@@ -54,7 +54,7 @@ def test_a_shared_key_is_no_evidence_and_no_rate_is_dropped(data, key):
 @pytest.mark.parametrize(
     "data",
     [
-        {"learning_rate": 0.5, "gradient_accumulation_steps": 2},
+        {"type": "trainer", "learning_rate": 0.5, "gradient_accumulation_steps": 2},
         {"type": "dpo", "learning_rate": 0.5, "beta": 0.1},
         {"base_model": "any", "model_type": "llm", "trainer": {"learning_rate": 0.5}},
         {"training": {"learning_rate": 0.5, "should_shuffle": False, "retired_key": 1}},
@@ -65,6 +65,20 @@ def test_a_shared_key_is_no_evidence_and_no_rate_is_dropped(data, key):
 )
 def test_a_tools_own_section_keeps_its_rate(data):
     assert ds.Recipe.load(data).optimizer.options.lr == 0.5
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"optimizer": "adamw", "learning_rate": 0.5},
+        {"learning_rate": 0.5, "gradient_accumulation_steps": 2},
+        {"training": {"learning_rate": 0.5, "epochs": 3}},
+    ],
+)
+def test_keys_that_could_be_any_tools_warn_of_ludwigs_defaults(data):
+    with pytest.warns(UserWarning, match="read as Ludwig's.*clipping at 0.5"):
+        recipe = ds.Recipe.load(data)
+    assert (recipe.optimizer.options.lr, recipe.clip.global_norm) == (0.5, 0.5)
 
 
 def test_a_second_rate_in_a_tools_own_file_warns():

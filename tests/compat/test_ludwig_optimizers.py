@@ -106,7 +106,11 @@ def test_muon_needs_neither_vectors_nor_momentum():
 
 def test_lora_plus_speeds_up_the_b_matrices():
     model = nn.ModuleDict({"lora_A": nn.Linear(3, 2), "lora_B": nn.Linear(2, 3)})
-    file = {"adapter": {"type": "lora", "loraplus_lr_ratio": 16}, "trainer": {}}
+    file = {
+        "model_type": "llm",
+        "adapter": {"type": "lora", "loraplus_lr_ratio": 16},
+        "trainer": {},
+    }
     assert [group["lr"] for group in ds.build(model, file).param_groups] == [0.001, 0.016]
 
 

@@ -15,7 +15,8 @@ CASES, DEFAULTS = VECTORS["cases"], VECTORS["optimizers"]
 
 
 def build(trainer, model=None, **lengths):
-    return ds.build(model or nn.Linear(3, 2), {"trainer": trainer, "backend": "local"}, **lengths)
+    file = {"model_type": "ecd", "trainer": trainer, "backend": "local"}
+    return ds.build(model or nn.Linear(3, 2), file, **lengths)
 
 
 def native(**trainer):
@@ -25,7 +26,7 @@ def native(**trainer):
 
 
 def notes(**trainer):
-    return "\n".join(ds.Recipe.load({"trainer": trainer}).notes)
+    return "\n".join(ds.Recipe.load({"model_type": "ecd", "trainer": trainer}).notes)
 
 
 def close(expected):

@@ -21,6 +21,12 @@ _PARTICULAR = """
     learning_rate_warmup_epochs reduce_learning_rate_on_plateau effective_batch_size
     validation_metric
 """
+_PARTICULAR_IN_FILE = (*_FEATURES, "model_type", "combiner", "hyperopt")
+_GUESSED = (
+    "these keys are read as Ludwig's, though none is particular to it, so its defaults apply: "
+    "Adam, no weight decay, no schedule, and clipping at 0.5. To confirm that, add type: trainer "
+    "beside them. Otherwise write a native recipe, such as {optimizer: {type: adamw, lr: 2e-5}}"
+)
 
 
 def is_whole_file(data: Mapping[str, Any]) -> bool:
@@ -36,7 +42,7 @@ def section_name(data: Mapping[str, Any]) -> str | None:
 def _is_particular(section: Mapping[str, Any]) -> bool:
     return (
         any(key in section for key in _PARTICULAR.split())
-        or section.get("type") in _LLM_TRAINERS
+        or section.get("type") in (*_LLM_TRAINERS, "trainer")
         or isinstance(section.get("gradient_clipping"), Mapping)
     )
 
@@ -80,6 +86,8 @@ def read_section(
     file: Mapping[str, Any] | None = None,
 ) -> None:
     """Convert the training section at `path`."""
+    if not (_is_particular(section) or any(key in (file or ()) for key in _PARTICULAR_IN_FILE)):
+        builder.warn(path, _GUESSED)
     has_rate = "learning_rate" in section or any(evidence.rates(section.get("optimizer")))
     strays = evidence.report_strays(section, _KEYS, path, builder, has_rate=has_rate)
     section = builder.pick({k: section[k] for k in section if k not in strays}, _KEYS, path)
