@@ -222,6 +222,19 @@ class TestWhatRan:
         assert found == trainer.optimizer.recipe
         assert trainer.args.learning_rate == 5e-5, "the arguments can serve another run"
 
+    def test_the_record_has_the_options_from_before_their_schedules(self, tmp_path):
+        trained(
+            make(Trainer, tmp_path, recipe=NAMED | {"option_schedules": {"weight_decay": "linear"}})
+        )
+        text = (tmp_path / "checkpoint-6/downslope_recipe.yaml").read_text()
+        assert "# biases: adamw, lr 0.1, weight_decay 0.1," in text
+
+    @pytest.mark.parametrize("key", ["total_steps", "steps_per_epoch", "epochs"])
+    def test_a_length_that_is_not_the_trainers_warns(self, tmp_path, key):
+        with pytest.warns(UserWarning, match=f"the recipe's {key} is 100, but the trainer's"):
+            trainer = trained(make(Trainer, tmp_path, recipe=RECIPE | {key: 100}))
+        assert trainer.optimizer.recipe.settings.total_steps == 6
+
     def test_a_recipe_that_no_file_can_hold_does_not_stop_the_saving(self, tmp_path):
         schedule = {"type": "LambdaLR", "lr_lambda": lambda step: 0.5}
         trained(make(Trainer, tmp_path, recipe=RECIPE | {"schedule": schedule}))

@@ -4,7 +4,7 @@ from pathlib import Path
 from textwrap import indent
 
 from downslope.config.files import write_file
-from downslope.config.groups import group_names
+from downslope.config.groups import Group, group_names
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
@@ -20,15 +20,20 @@ def base_rates(optimizer: Optimizer) -> list[float | None]:
     return [plain(group.get(BASE, group["lr"])) for group in optimizer.param_groups]
 
 
+def _unscheduled(group: Group, key: str) -> float | None:
+    """An option before any schedule, without the rounding errors of its multipliers."""
+    value = plain(group.get(f"initial_{key}", group.get(key, 0)))
+    return None if value is None else float(f"{value:.12g}")
+
+
 def record(optimizer: Optimizer, recipe: Recipe, notes: list[str]) -> str:
     """The recipe as YAML, under comments on the groups, which a resume may have changed."""
     groups = optimizer.param_groups
     lines = [
-        f"{name}: {group['type']}, lr {rate}, weight_decay {plain(group.get('weight_decay', 0))}, "
+        f"{name}: {group['type']}, lr {_unscheduled(group, 'lr')}, "
+        f"weight_decay {_unscheduled(group, 'weight_decay')}, "
         f"{sum(it.requires_grad for it in group['params'])} trainable tensors"
-        for name, rate, group in zip(
-            group_names(groups), base_rates(optimizer), groups, strict=True
-        )
+        for name, group in zip(group_names(groups), groups, strict=True)
     ]
     comments = "\n".join(["The groups that ran:", *lines, *notes, ""])
     try:

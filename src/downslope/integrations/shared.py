@@ -1,5 +1,6 @@
 """What the trainers have in common: fitting a recipe to a run, and evaluation weights."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from downslope.checkpoint.options import OptionSource
 from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
+from downslope.schedules.lengths import RunLength
 
 
 def fitted(
@@ -25,7 +27,19 @@ def fitted(
     if (stated := recipe.accumulation_steps) != accumulation:
         message = f"is {stated}, but the trainer accumulates {accumulation}; make them equal"
         raise ConfigError.at("accumulation_steps", message)
+    for problem in _other_lengths(recipe.settings, total_steps, steps_per_epoch):
+        warnings.warn(f"{problem}, and the schedule follows that. Make them equal", stacklevel=2)
     return recipe.with_length(total_steps, steps_per_epoch)
+
+
+def _other_lengths(stated: RunLength, total: int | None, per_epoch: int | None) -> Iterator[str]:
+    """The recipe's lengths that are not the trainer's."""
+    for key, used in (("total_steps", total), ("steps_per_epoch", per_epoch)):
+        if used and (own := getattr(stated, key)) not in (None, used):
+            yield f"the recipe's {key} is {own}, but the trainer's is {used}"
+    epochs = None if stated.total_steps else stated.epochs
+    if epochs and total and per_epoch and abs(epochs * per_epoch - total) >= 1:
+        yield f"the recipe's epochs is {epochs:g}, but the trainer's is {total / per_epoch:.3g}"
 
 
 def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = False) -> str | None:
