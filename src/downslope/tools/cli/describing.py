@@ -42,11 +42,25 @@ def _type(kind: str, name: str, model: type[Block], implied: dict[str, Any]) -> 
     return {"type": name, "kind": kind, **schema, "implied": implied}, lines
 
 
-def _recipe_key(name: str, schema: dict[str, Any]) -> _Description:
+def _keys(schema: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The keys of a recipe, a rule and a schedule, each with its place and its schema."""
+    blocks = {
+        "schedule": schema["$defs"]["schedule.linear"],
+        "rule": schema["$defs"]["_Rule"],
+        "recipe": schema,
+    }
+    return {
+        key: (place, own)
+        for place, block in blocks.items()
+        for key, own in block["properties"].items()
+        if key.isidentifier() and key != "type"
+    }
+
+
+def _key(name: str, place: str, own: dict[str, Any], schema: dict[str, Any]) -> _Description:
     """With the keys of the block that it holds, if it holds one."""
-    own = schema["properties"][name]
-    own = own | {"description": " ".join(own["description"].split())}
-    lines = [f"{name} (a key of a recipe)", "", own["description"], ""]
+    own = own | {"description": " ".join(own.get("description", "").split())}
+    lines = [f"{name} (a key of a {place})", "", own["description"], ""]
     inner: dict[str, Any] = {}
     waiting = [own]
     while waiting:
@@ -72,9 +86,8 @@ def _described(name: str) -> _Description:
     if presets.PREFIX + name in presets.summaries():
         return _preset(presets.PREFIX + name)
     schema = json_schema()
-    keys = [key for key in schema["properties"] if key.isidentifier()]
-    if name in keys:
-        return _recipe_key(name, schema)
+    if name in (keys := _keys(schema)):
+        return _key(name, *keys[name], schema)
     hint = choices(name, [*optimizer_types(), *schedule_types(), *presets.summaries(), *keys])
     raise ConfigError.at((), f"unknown type {name!r}. {hint}")
 
