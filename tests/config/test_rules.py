@@ -116,10 +116,7 @@ def test_the_new_keys_are_in_the_schema_and_are_written_back():
         ({"groups": [NO_DECAY | {"optimizer": {"momentum": 0.9}}]}, "momentum: unknown option"),
         ({"groups": [FAST], "lr": torch.tensor(0.1)}, "lr_scale.*tensor"),
         ({"groups": [FAST], "type": "adafactor", "lr": None, "relative_step": True}, "own rate"),
-        (
-            {"groups": [FAST], "schedule": {"type": "OneCycleLR", "max_lr": 1}, "total_steps": 9},
-            "lr_scale.*max_lr",
-        ),
+        ({"groups": [{"match": {"ndim": 1}, "optimizer": {"lr_scale": 2}}]}, "belongs to a rule"),
         ({"layer_decay": 1.2}, "layer_decay.*<= 1"),
         ({"layer_decay": 0.5, "type": "lbfgs"}, "layer_decay.*lbfgs"),
         *(({"clip": bad}, "clip.*a number > 0, null") for bad in (0, True, "1,0", [1])),

@@ -66,9 +66,19 @@ def test_every_length_below_one_is_a_share(kind, key):
     assert rates({"type": kind, key: share}) == rates({"type": kind, key: steps})
 
 
-def test_a_warmup_outside_the_schedule_is_told_its_place():
-    with pytest.raises(ds.ConfigError, match=r"as in schedule: \{type: cosine, warmup: 100"):
-        ds.Recipe.load({"optimizer": "sgd", "warmup": 100})
+@pytest.mark.parametrize(
+    ("recipe", "example"),
+    [
+        ({"optimizer": "sgd", "warmup": 100}, "schedule: {type: cosine, warmup: 100}"),
+        ({"type": "sgd", "warmup": 100}, "schedule: {type: cosine, warmup: 100}"),
+        ({"type": "sgd", "min_lr": 0.1}, "schedule: {type: cosine, min_lr: 0.1}"),
+        ({"optimizer": "sgd", "lr": 0.1}, "optimizer: {type: adamw, lr: 0.1}"),
+    ],
+)
+def test_a_number_outside_its_block_is_told_its_place(recipe, example):
+    with pytest.raises(ds.ConfigError) as caught:
+        ds.Recipe.load(recipe)
+    assert f"as in {example}" in str(caught.value)
 
 
 def test_a_share_needs_the_length_of_the_run():
@@ -123,6 +133,28 @@ def test_a_floor_holds_against_a_plateau_and_raises_no_rate():
 @pytest.mark.parametrize("schedule", ["cosine", {"type": "OneCycleLR", "max_lr": 1.0}])
 def test_a_groups_lr_scale_multiplies_its_schedule(schedule):
     assert rates(schedule, lr_scale=0.25) == [it / 4 for it in rates(schedule)]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"type": "cosine", "min_lr": 0.04, "warmup": 3},
+        {"type": "exponential", "gamma": 0.5, "min_lr": 0.04},
+        {"type": "CosineAnnealingLR", "eta_min": 0.04},
+        {"type": "CyclicLR", "base_lr": 0.01, "max_lr": 1, "cycle_momentum": False},
+    ],
+)
+def test_rules_and_layer_decay_scale_the_rates_that_a_schedule_states(schedule):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    rules = [{"match": {"name": "0.bias"}, "lr_scale": 0}, {"match": {"ndim": 1}, "lr_scale": 16}]
+    recipe = {"type": "sgd", "lr": 0.1, "schedule": schedule, "groups": rules, "layer_decay": 0.25}
+    optimizer = ds.build(model, recipe, total_steps=TOTAL)
+    for step, rate in enumerate(rates(schedule)):
+        if step == TOTAL // 2:
+            saved, optimizer = optimizer.state_dict(), ds.build(model, recipe, total_steps=TOTAL)
+            optimizer.load_state_dict(saved)
+        train(optimizer, list(model.parameters()), 1)
+        assert list(optimizer.last_rates) == pytest.approx([rate, rate / 4, 0, 16 * rate])
 
 
 def test_lr_scale_is_left_to_other_schedulers_and_must_be_a_number():

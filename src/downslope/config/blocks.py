@@ -49,6 +49,16 @@ def _holds_tensor(value: object) -> bool:
     return any(isinstance(item, Tensor) for item in items)
 
 
+def misplaced(key: object, value: Any) -> str | None:
+    """Where a key goes, if it is one of a schedule or a rule that is often put elsewhere."""
+    if key in ("warmup", "min_lr"):
+        example = f"schedule: {{type: cosine, {key}: {brief(value)}}}"
+        return f"belongs to a schedule; write it there, as in {example}"
+    if key in ("lr_scale", "combine", "optional"):
+        return "belongs to a rule; write it under groups, beside the rule's match"
+    return None
+
+
 def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> OptimizerBlock:
     """Check a block. One of its parent's type, or of none, overrides the parent's options."""
     stated = {"type": data} if isinstance(data, str) else data
@@ -66,6 +76,10 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     for flag in TORCH_FLAGS:
         with problems.gather():
             check_flag(flag, stated.pop(flag, None), path)
+    for key in [key for key in stated if key not in algorithm.options.model_fields]:
+        if message := misplaced(key, stated[key]):
+            problems.add((*path, key), message)
+            del stated[key]
     aliased = set(stated)
     for alias, proper in spellings(algorithm).items():
         if alias in stated:

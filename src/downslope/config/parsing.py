@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from downslope.config.blocks import OptimizerBlock, parse_block
+from downslope.config.blocks import OptimizerBlock, misplaced, parse_block
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.errors import ConfigError, Path, choices
@@ -60,10 +60,10 @@ def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems:
     for key, value in data.items():
         if key not in valid:
             message = f"unknown section (given {brief(value)}). {choices(key, valid)}"
-            if key in ("warmup", "min_lr"):
-                example = f"schedule: {{type: cosine, {key}: {brief(value)}}}"
-                message = f"belongs to a schedule; write it there, as in {example}"
-            problems.add((*path, str(key)), message)
+            if key in ("lr", "weight_decay", "betas", "state_bits"):
+                example = f"optimizer: {{type: adamw, {key}: {brief(value)}}}"
+                message = f"belongs to the optimizer; write it there, as in {example}"
+            problems.add((*path, str(key)), misplaced(key, value) or message)
 
 
 def _sections(data: Any, problems: Problems) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from downslope.config.blocks import OptimizerBlock
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import BASE
+from downslope.schedules.bound import BASE, SHARE
 from downslope.schedules.scheduler import OWN_RATE
 
 
@@ -60,13 +60,6 @@ class RoutedGroup(NamedTuple):
         if isinstance(options["lr"], Tensor) and self.schedule is None:
             message = "would copy the rate, which is a tensor that you may change; give a number"
             raise ConfigError.at(self.scale_path, message)
-        if self.schedule is not None and _has_key(self.schedule.as_data(), "max_lr"):
-            message = "would do nothing, as the schedule's max_lr replaces the rate; use another"
-            raise ConfigError.at(self.scale_path, message)
+        if self.schedule is not None:
+            options[SHARE] = self.scale
         return options | {key: options[key] * self.scale for key in ("lr", BASE) if key in options}
-
-
-def _has_key(data: Any, key: str) -> bool:
-    if isinstance(data, dict):
-        return key in data or _has_key(list(data.values()), key)
-    return isinstance(data, list) and any(_has_key(item, key) for item in data)

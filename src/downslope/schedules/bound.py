@@ -12,6 +12,9 @@ from downslope.schedules.lengths import RunLength, Span
 from downslope.validation import brief, is_number, plain
 
 BASE, STEP, SCALE = "initial_lr", "schedule_step", "lr_scale"
+SHARE = "schedule_share"
+"""What rules and layer decay have multiplied into a group's base rate, if anything. The schedule
+works from the rate without it, so that the rates it states, such as `min_lr`, are scaled too."""
 
 
 class BoundSchedule:
@@ -46,13 +49,15 @@ class BoundSchedule:
     def point(self, progress: Mapping[str, Any]) -> Point:
         """The point of the step that comes next."""
         base, step = float(progress[BASE]), progress[STEP]
-        rate, momentum = self.at(base, step)
+        share = progress.get(SHARE, 1)
+        rate, momentum = self.at(base / share if share else base, step)
+        rate *= share
         if not -1e-12 * base <= rate < math.inf:
             message = f"gives the rate {rate} at step {step}; expected a number >= 0"
             raise ConfigError.at(self.span.path, message)
         rate = max(0.0, float(rate))
         if self.plateau:
-            floor = min(rate, self.schedule.lowest_rate())
+            floor = min(rate, self.schedule.lowest_rate() * share)
             rate = max(floor, self.plateau.lowered(rate, progress["plateau_cuts"]))
         return Point(rate, momentum)
 

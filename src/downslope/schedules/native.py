@@ -50,7 +50,7 @@ class Falling(Schedule):
     """A schedule that can be given a floor."""
 
     min_lr: NonNegative = 0.0
-    """The rate that it falls to, and not below. A group with a lower rate keeps that."""
+    """The rate that it falls to, times any `lr_scale` and `layer_decay`. A lower rate stays."""
 
     def lowest_rate(self) -> float:
         return self.min_lr

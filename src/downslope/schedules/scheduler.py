@@ -10,7 +10,7 @@ from torch import Tensor
 from downslope.algorithms.options import Options
 from downslope.errors import CheckpointError, ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import BASE, SCALE, STEP, BoundSchedule, write
+from downslope.schedules.bound import BASE, SCALE, SHARE, STEP, BoundSchedule, write
 from downslope.schedules.lengths import RunLength
 from downslope.schedules.options import BoundOption, OptionSchedule
 from downslope.validation import brief, is_number, plain
@@ -183,7 +183,8 @@ class Scheduler:
                 stacklevel=3,
             )
         if group[_SCHEDULE_ID] == first.get(_SCHEDULE_ID) and group["lr"]:
-            group[BASE] = first[BASE]
+            group.pop(SHARE, None)
+            group |= {key: first[key] for key in (BASE, SHARE) if key in first}
         self.go_on_from(group, rate * plain(group.get(SCALE, 1)) if group["lr"] else rate)
 
     def reset_rate(self, group: Group) -> None:

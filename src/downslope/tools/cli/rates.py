@@ -8,7 +8,7 @@ from downslope.config.parsing import rule_block
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import STEP, BoundSchedule
+from downslope.schedules.bound import SHARE, STEP, BoundSchedule
 from downslope.schedules.options import numbers_in
 from downslope.schedules.scheduler import OWN_RATE, Scheduler
 
@@ -61,7 +61,7 @@ def rates(recipe: Recipe, steps: list[int]) -> dict[str, list[float]]:
             if group["lr"] is None:
                 raise ConfigError.at(path, f"{block.type} {OWN_RATE}")
             bound = BoundSchedule(schedule, recipe.settings, path)
-            start = bound.start(group["lr"])
+            start = bound.start(group["lr"]) | {SHARE: scale}
             found[name] = [bound.changes(group, start | {STEP: step})["lr"] for step in steps]
         elif group["lr"] is not None:
             found[name] = [group["lr"]] * len(steps)
