@@ -102,13 +102,13 @@ def test_a_resume_after_unfreezing_is_exact_or_at_the_recipes_rate(schedule, tmp
 
 
 def test_backbone_fine_tuning_sets_each_epochs_first_rate_for_the_whole_backbone(tmp_path):
-    rule = {"match": {"ndim": 1}, "optimizer": {"momentum": 0.5}, "optional": True}
+    rule = {"match": {"ndim": 1}, "lr_scale": 2, "optional": True}
     rates = fit(Module(groups=[rule]), tmp_path, callbacks.BackboneFinetuning(1))
     assert [0.1 * it for it in SHARES] == column(rates, 0)
     # It doubles the rate each epoch until that meets the head's. In between, the schedule acts.
     expected = [0.01, 0.01 * 7 / 8, 0.02, 0.02 * 5 / 6, 0.04, 0.04 * 3 / 4, 0.025, 0.0125]
     assert expected == column(rates, 1)
-    assert expected == column(rates, 2)
+    assert [2 * it for it in expected] == column(rates, 2)
 
 
 def test_weight_averaging_takes_the_rates_over_as_from_a_scheduler(tmp_path):

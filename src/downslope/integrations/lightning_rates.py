@@ -90,12 +90,15 @@ def _fine_tune(
 
 
 def _raise_whole_backbone(module: Any, groups: list[Group], before: list[Any]) -> None:
-    """The callback sets the last group's rate, but rules may have split the backbone."""
+    """The callback sets the last group's rate, but rules may have split the backbone.
+
+    The rate is for its first part, which holds what no rule took. The rest keep their ratios.
+    """
     backbone, now = set(module.backbone.parameters()), plain(groups[-1]["lr"])
-    if before[-1] and now != before[-1]:
-        for group, rate in zip(groups[:-1], before, strict=False):
-            if backbone.issuperset(group["params"]):
-                write(group, {"lr": now * (rate / before[-1])})
+    parts = [at for at, group in enumerate(groups) if backbone.issuperset(group["params"])]
+    if now != before[-1] and (first := next(filter(None, (before[at] for at in parts)), None)):
+        for at in parts:
+            write(groups[at], {"lr": now * (before[at] / first)})
 
 
 def _take_groups_back(built: list[Group], optimizer: Any, checkpoint: Mapping[str, Any]) -> None:
