@@ -81,6 +81,12 @@ def test_keys_that_could_be_any_tools_warn_of_ludwigs_defaults(data):
     assert (recipe.optimizer.options.lr, recipe.clip.global_norm) == (0.5, 0.5)
 
 
+def test_a_bare_lr_scheduler_warns_that_it_goes_by_epoch():
+    with pytest.warns(UserWarning, match="ModelScope's.*once an epoch"):
+        recipe = ds.Recipe.load({"optimizer": SGD, "lr_scheduler": "cosine"})
+    assert recipe.schedule.interval == "epoch"
+
+
 def test_a_second_rate_in_a_tools_own_file_warns():
     data = {"task": "ocr", "framework": "pytorch", "train": {"optimizer": SGD, "head_lr": 0.1}}
     with pytest.warns(UserWarning, match=r"train\.head_lr: is not used"):

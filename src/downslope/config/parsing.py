@@ -60,7 +60,7 @@ def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems:
     for key, value in data.items():
         if key not in valid:
             message = f"unknown section (given {brief(value)}). {choices(key, valid)}"
-            if key in ("lr", "weight_decay", "betas", "state_bits"):
+            if key in ("lr", "learning_rate", "weight_decay", "betas", "state_bits"):
                 example = f"optimizer: {{type: adamw, {key}: {brief(value)}}}"
                 message = f"belongs to the optimizer; write it there, as in {example}"
             problems.add((*path, str(key)), misplaced(key, value) or message)

@@ -21,6 +21,10 @@ class _Lengths(Block):
 _MARKERS = ("lr_scheduler", "lr_scheduler_hook", "optimizer_hook", *_Lengths.model_fields)
 _KEYS = ("optimizer", *_MARKERS)
 _PARTICULAR = ("lr_scheduler_hook", "optimizer_hook", "train_iters_per_epoch")
+_GUESSED = (
+    "is read as ModelScope's, though no key is particular to it, so the rate moves once an epoch. "
+    "To confirm that, put the keys under train. In a native recipe, the key is schedule"
+)
 
 
 def is_whole_file(data: Mapping[str, Any]) -> bool:
@@ -33,13 +37,17 @@ def section_name(data: Mapping[str, Any]) -> str | None:
     return "train" if "train" in data else None
 
 
+def _is_particular(section: Mapping[str, Any]) -> bool:
+    blocks = (section.get("optimizer"), section.get("lr_scheduler"))
+    has_options = any(isinstance(block, Mapping) and "options" in block for block in blocks)
+    return has_options or any(key in section for key in _PARTICULAR)
+
+
 def foreign_key(data: Mapping[str, Any], name: str | None) -> Path | None:
     """A key which shows that the section `name`, or else the mapping itself, is another tool's."""
     section, path = (data, ()) if name is None else (data[name], (name,))
     if isinstance(section, Mapping):
-        blocks = (section.get("optimizer"), section.get("lr_scheduler"))
-        has_options = any(isinstance(block, Mapping) and "options" in block for block in blocks)
-        if has_options or any(key in section for key in _PARTICULAR):
+        if _is_particular(section):
             return None
         if stray := evidence.stray_key(section, _KEYS):
             return (*path, *stray)
@@ -67,6 +75,8 @@ def read_file(data: Mapping[str, Any], builder: RecipeBuilder) -> None:
 
 def read_section(section: Mapping[str, Any], path: Path, builder: RecipeBuilder) -> None:
     """Convert the training section at `path`."""
+    if not path and section.get("lr_scheduler") and not _is_particular(section):
+        builder.warn(("lr_scheduler",), _GUESSED)
     has_rate = any(evidence.rates(section.get("optimizer")))
     evidence.report_strays(section, _KEYS, path, builder, has_rate=has_rate)
     k = optimizer.read(section, path, builder)
