@@ -15,10 +15,18 @@ def always_runs(name, bits, dtype):
     return name == "adamw" or bits == WIDTHS[turn % len(WIDTHS)]
 
 
+def is_left_to_the_other_mode(test, name, dtype):
+    """Of an algorithm's forms, `release` takes half and `compress` the rest."""
+    modes = [at for at, mode in enumerate(["test_release", "test_compress"]) if mode in test]
+    turn = KERNEL_TYPES.index(name) // len(WIDTHS) + DTYPES.index(dtype)
+    return name != "adamw" and modes not in ([], [turn % 2])
+
+
 def pytest_collection_modifyitems(items):
     assert len(WIDTHS) <= len(DTYPES), "some width would be left out"
     for item in items:
         if "::TestBuiltIn::" in item.nodeid and "stored" in item.fixturenames:
-            params = item.callspec.params
-            if not always_runs(params["name"], *params["stored"]):
+            name, (bits, dtype) = item.callspec.params["name"], item.callspec.params["stored"]
+            is_spared = is_left_to_the_other_mode(item.originalname, name, dtype)
+            if is_spared or not always_runs(name, bits, dtype):
                 item.add_marker(pytest.mark.full)

@@ -151,6 +151,7 @@ def test_warmups(main, warmup, expected):
 
 
 @pytest.mark.parametrize("name", ["cosine", "linear", "polynomial", "wsd", "CosineAnnealingLR"])
+@pytest.mark.filterwarnings("ignore:.*never reached")
 def test_a_warmup_that_outlasts_the_run_still_rises(name):
     assert applied({"type": name, "warmup": {"steps": 8}}, 3, total_steps=3) == [0, 1 / 8, 2 / 8]
 

@@ -132,3 +132,11 @@ def test_losing_the_schedule_in_a_resume_warns():
     checkpoint = ds.SGD(make_params(), schedule={"type": "constant", **WARMUP}).state_dict()
     with pytest.warns(UserWarning, match="stays at 0"):
         ds.SGD(make_params()).load_state_dict(checkpoint)
+
+
+def test_a_warmup_that_outlasts_the_run_warns():
+    schedule = {"type": "constant", "warmup": 100}
+    with pytest.warns(UserWarning, match=r"schedule\.warmup: lasts 100 and the run only 99"):
+        ds.AdamW(make_params(), schedule=schedule, total_steps=99)
+    for total_steps in (100, None):
+        ds.AdamW(make_params(), schedule=schedule, total_steps=total_steps)

@@ -1,12 +1,14 @@
 """A schedule bound to a run's length, and the group keys that hold its position."""
 
 import math
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from downslope.errors import ConfigError, Path
+from downslope.errors import ConfigError, Path, Problem
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import RunLength, Span
 from downslope.validation import brief, is_number, plain
@@ -28,6 +30,20 @@ class BoundSchedule:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_curves": {}}
+
+    def warn_of_long_warmup(self) -> None:
+        """If the run's length is known, and the run would end before the warmup does."""
+        warmup = self.schedule.warmup
+        if warmup is None or warmup.stated_length is None:
+            return
+        with suppress(ConfigError):
+            length, total = self.span.ticks(warmup.stated_length), self.span.total
+            if length > total:
+                message = (
+                    f"lasts {length:g} and the run only {total:g}, so the full rate is never "
+                    "reached; shorten it, or give it as a share of the run"
+                )
+                warnings.warn(str(Problem((*self.span.path, "warmup"), message)), stacklevel=2)
 
     def start(self, base: float) -> dict[str, Any]:
         """The progress of a group before its first step."""

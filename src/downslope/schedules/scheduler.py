@@ -108,6 +108,7 @@ class Scheduler:
         known = [bound.schedule for bound in self._schedules]
         if schedule not in known:
             self._schedules.append(BoundSchedule(schedule, self._run, path))
+            self._schedules[-1].warn_of_long_warmup()
         index = group[_SCHEDULE_ID] = [*known, schedule].index(schedule)
         progress = self._schedules[index].start(float(group[BASE if BASE in group else "lr"]))
         progress[STEP] = max((other.get(STEP, 0) for other in others), default=0)
