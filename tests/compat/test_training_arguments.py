@@ -57,6 +57,7 @@ SAME_WEIGHTS = {
 EIGHT_BITS = ["adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "lion_8bit", "paged_lion_8bit"]
 EIGHT_BITS += ["rmsprop_bnb_8bit"]
 OTHER_BACK_ENDS = {
+    "adamw_apex_fused": 32,
     "adamw_torch_xla": 32,
     "adamw_torch_npu_fused": 32,
     "adamw_torch_8bit": 8,

@@ -5,6 +5,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
+from packaging.version import Version
 
 import downslope as ds
 from downslope.integrations.lightning import configure
@@ -14,6 +15,10 @@ from support.hosts import Recorder
 pytestmark = [
     pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch", "error:the checkpoint")
 ]
+recent = pytest.mark.skipif(
+    Version(lightning.__version__) < Version("2.6"),
+    reason="in 2.3, the rate finder's callback drops its result, and the size finder overshoots",
+)
 PER_EPOCH, EPOCHS = 2, 5
 STEPS = PER_EPOCH * EPOCHS
 LINEAR = {"type": "linear", "warmup": 2}
@@ -133,7 +138,7 @@ def test_weight_averaging_takes_the_rates_over_as_from_a_scheduler(tmp_path):
 
 
 @pytest.mark.parametrize("schedule", [LINEAR, None])
-@pytest.mark.parametrize("way", ["tuner", "callback"])
+@pytest.mark.parametrize("way", ["tuner", pytest.param("callback", marks=recent)])
 def test_the_rate_finder_sweeps_its_rates_and_the_fit_takes_its_suggestion(way, schedule, tmp_path):
     module, sweep = Module(schedule), {"min_lr": 1e-6, "max_lr": 1e-2, "early_stop_threshold": None}
     if way == "tuner":
@@ -175,6 +180,7 @@ def test_a_resume_without_the_schedule_keeps_the_unfrozen_groups_share(tmp_path)
     assert rates == [pytest.approx((0.1, 0.01))] * PER_EPOCH
 
 
+@recent
 def test_the_schedule_fits_the_batch_size_that_the_finder_chose(tmp_path):
     class Sized(Module):
         batch_size = 1
