@@ -156,3 +156,13 @@ def test_state_loaded_under_inference_mode_can_be_stepped():
         optimizer.load_state_dict(optimizer.state_dict())
     train(optimizer, params, 1)
     assert optimizer.state[params[0]]["step"] == 2
+
+
+@pytest.mark.parametrize("name", ["schedule_free_adamw", "prodigy"])
+def test_a_negative_count_of_a_groups_steps_is_refused(name):
+    optimizer = ds.build(make_params(), name)
+    train(optimizer, params_of(optimizer), 1)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["k"] = -1
+    with unchanged(optimizer), pytest.raises(ds.CheckpointError, match="-1 steps"):
+        optimizer.load_state_dict(saved)

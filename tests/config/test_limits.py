@@ -45,3 +45,8 @@ def test_a_mapping_that_contains_itself():
     block["fallback"] = block
     with pytest.raises(ds.ConfigError, match="32 deep"):
         ds.Recipe.load(block)
+
+
+def test_a_starting_value_must_fit_float32():
+    with pytest.raises(ds.ConfigError, match="initial_accumulator_value"):
+        ds.Recipe.load({"type": "adagrad", "initial_accumulator_value": 1e39})

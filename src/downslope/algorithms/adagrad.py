@@ -1,6 +1,8 @@
 """Adagrad: divides by the root of all squared gradients so far."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from downslope.algorithms.base import (
     Algorithm,
@@ -24,7 +26,7 @@ class AdagradOptions(Options):
     lr_decay: NonNegative = 0.0
     """Step t runs at lr / (1 + (t - 1) * lr_decay)."""
     weight_decay: CoupledDecay = 0.0
-    initial_accumulator_value: NonNegative = 0.0
+    initial_accumulator_value: Annotated[float, Field(ge=0, le=1e38)] = 0.0
     """Where the sum of squares starts."""
     eps: Eps = 1e-10
 

@@ -222,6 +222,9 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
                 f"the checkpoint's group {at} has {brief(value)} for {key!r}, which "
                 f"{group['type']} needs as a {type(start).__name__}. Use another checkpoint"
             )
+        if key == "k" and isinstance(value, int) and value < 0:  # The group's count of steps.
+            message = f"the checkpoint's group {at} has taken {value} steps. Use another checkpoint"
+            raise CheckpointError(message)
     return new, config
 
 
