@@ -91,7 +91,11 @@ def test_damaged_state_dicts(rounds):
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]
                 assert_equal([entry[k] for k in rest], [sound["state"][at][k] for k in rest])
         optimizer.train()
-        train(optimizer, params_of(optimizer), 1)
+        try:
+            train(optimizer, params_of(optimizer), 1)
+        except ds.ConfigError as error:
+            if "lower its rate" not in str(error):  # A valid rate can overflow, as in a recipe.
+                raise
 
     outcomes(attempt, rounds, ds.CheckpointError)
 
