@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Self, TypeVar, cast, overload
 
 import torch
@@ -15,15 +15,13 @@ from downslope.algorithms.registry import OPTIMIZERS
 from downslope.backends.selection import check_backend
 from downslope.checkpoint.options import OptionSource, Stated, note_moved, stated_for
 from downslope.checkpoint.regrouping import REGROUPED, Regrouping, groups_for
-from downslope.checkpoint.restore import FORMAT_VERSION, restore
+from downslope.checkpoint.restore import restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
-from downslope.config.groups import group_names
-from downslope.config.option_schedules import idle_schedules, schedules_for
-from downslope.config.parameters import Params, UserGroup, as_groups, read_group
+from downslope.config.option_schedules import idle_schedules
+from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
-from downslope.config.routes import RoutedGroup
 from downslope.config.routing import Router
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
@@ -36,8 +34,9 @@ from downslope.gradients.modes import MODES
 from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
+from downslope.new_groups import new_groups, steps_taken
 from downslope.schedules import scheduler
-from downslope.schedules.bound import BASE, STEP, write
+from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.validation import plain
@@ -172,9 +171,11 @@ class Optimizer(torch.optim.Optimizer):
         if any(wrapped) and (self.param_groups or not all(wrapped)):
             raise ConfigError.at(path, ALONE)
         routed = self._router.route(given, path)
-        new = self._new_groups(given, routed)
+        make = partial(new_groups, self.recipe, self._engine.scheduler, given)
+        steps = steps_taken(self.param_groups, self.state)
+        new = make(routed, self.param_groups, steps)
         if before := self._router.route_as_before(given, path):
-            way = Regrouping.of(len(self.param_groups), new, self._new_groups(given, before))
+            way = Regrouping.of(len(self.param_groups), new, make(before, self.param_groups, steps))
             self._regroupings += (way,) if way else ()
         self._stated = [*stated_for(self.param_groups, self._stated), *map(Stated.of, new)]
         self.param_groups += new
@@ -187,42 +188,6 @@ class Optimizer(torch.optim.Optimizer):
         if self in OPTIMIZERS:  # It has been built.
             self._gradients.attach()
             self._router.warn()
-
-    def _new_groups(self, given: UserGroup, routed: list[RoutedGroup]) -> list[dict[str, Any]]:
-        new: list[dict[str, Any]] = []
-        steps = self._steps_taken()
-        for way in routed:
-            group: dict[str, Any] = {"params": [route.param for route in way.routes]}
-            group |= way.options(given.extras, group_names(self.param_groups + new))
-            group |= way.block.algorithm.init_group_state(way.block.options)
-            group |= {"format_version": FORMAT_VERSION}
-            if given.names is not None:
-                group["param_names"] = [route.name for route in way.routes]
-            if way.schedule is not None:
-                attach = self._engine.scheduler.attach
-                attach(group, way.schedule, way.schedule_path, self.param_groups)
-                self._join_at_own_rate(group, given, way)
-            options = schedules_for(self.recipe, given, way)
-            self._engine.scheduler.attach_options(group, options, way.block.options, steps)
-            new.append(group)
-        return new
-
-    def _steps_taken(self) -> int:
-        """By the schedules, or else by the state."""
-        counts = [group[STEP] for group in self.param_groups if STEP in group]
-        return int(
-            max(
-                counts or [it.get("step", 0) for it in self.state.values() if isinstance(it, dict)],
-                default=0,
-            )
-        )
-
-    def _join_at_own_rate(self, group: dict[str, Any], given: UserGroup, way: RoutedGroup) -> None:
-        """A trainer's callback knows of no schedule, and gives the rate that it wants now."""
-        is_callbacks = "lr" in given.block.stated and not (given.schedule or BASE in given.extras)
-        is_inherited = plain(way.block.values()["lr"]) == plain(given.block.values()["lr"])
-        if self._engine.scheduler.is_taken_over and is_callbacks and is_inherited:
-            self._engine.scheduler.join_at_own_rate(group, self.param_groups[0])
 
     @property
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
@@ -324,7 +289,7 @@ class Optimizer(torch.optim.Optimizer):
             groups, engine = self.param_groups, self._engine
             finish(packed, groups, engine, self.state, state_bits)
             # A fresh optimizer's state dict tells a distributed checkpoint which keys to load.
-            if engine.rates or self._steps_taken():
+            if engine.rates or steps_taken(groups, self.state):
                 note_moved(packed["param_groups"], groups, self._stated, engine.scheduler)
 
         # As the first hook, so that the user's own see the finished state dict.

@@ -8,7 +8,7 @@ from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.routes import RoutedGroup
 from downslope.errors import Problem
-from downslope.schedules.bound import SHARE
+from downslope.schedules.bound import BASE, SHARE
 from downslope.schedules.options import OptionSchedule, numbers_in
 from downslope.schedules.scheduler import Scheduler
 from downslope.validation import plain
@@ -73,7 +73,7 @@ def idle_schedules(
     for group in groups:
         if (rates := scheduler.schedule_of(group)) and (floor := rates.lowest_rate()):
             own = floor * group.get(SHARE, 1)
-            is_above = group["initial_lr"] > own or bool(getattr(rates, "peak", None))
+            is_above = group[BASE] > own or bool(getattr(rates, "peak", None))
             above[floor] = above.get(floor, False) or is_above
     for floor in (floor for floor, is_above in above.items() if not is_above):
         yield f"min_lr is {floor:g}, and no group's rate is above that, so none falls. Lower it"

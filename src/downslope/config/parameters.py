@@ -77,8 +77,9 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     module = group["params"] if isinstance(group["params"], nn.Module) else None
     algorithm = ALGORITHMS[find_type(group.get("type", main.type), (*path, "type"))[0]]
     known = {"type", *TORCH_FLAGS, *_option_keys(algorithm)}
+    of_any = {key for it in ALGORITHMS.values() for key in _option_keys(it)} - {*_WRAPPERS_KEYS}
     if algorithm.fallback:  # Any algorithm may be the fallback, whose options these then are.
-        known |= {"fallback", *_every_option_key().difference(_WRAPPERS_KEYS)}
+        known |= {"fallback", *of_any}
     own = algorithm.options.offered()
     problems, stated, extras = Problems(), {}, {}
     schedule, options = None, {}
@@ -109,7 +110,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     problems.check()
     if options:
         check_names(options, (*path, KEY), [it.options for it in (block, block.fallback) if it])
-    if unused := [key for key in extras if key in _every_option_key() - {*_WRAPPERS_KEYS}]:
+    if unused := [key for key in extras if key in of_any]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
@@ -122,10 +123,6 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
 
 def _option_keys(algorithm: Algorithm[Any]) -> set[str]:
     return {*algorithm.options.model_fields, *spellings(algorithm)}
-
-
-def _every_option_key() -> set[str]:
-    return {key for algorithm in ALGORITHMS.values() for key in _option_keys(algorithm)}
 
 
 def _is_misspelled(key: object, options: list[str]) -> bool:

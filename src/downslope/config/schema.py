@@ -63,7 +63,6 @@ class _Recipe(Settings):
     multiplies the option's value, or goes `from` one value `to` another."""
     clip: Clip | Positive | None = None
     """A number is short for a `global_norm`."""
-    """Gradient clipping."""
     schema_file: str = Field(default_factory=str, alias="$schema")
 
 

@@ -163,11 +163,6 @@ class HookedMode(GradientMode, ABC):
             for mode in others:
                 mode.is_paused = False
 
-    def label(self, param: Tensor) -> str:
-        """What messages call a parameter."""
-        places = ((at, position) for at, position, it in members(self.groups) if it is param)
-        return label(self.groups, *next(places))
-
     def notes(self) -> list[str]:
         about = "DDP's buckets hold a whole copy of them, unlike FSDP2."
         # Not `in_ddp`, which would remember that DDP has yet to wrap the model.

@@ -1,7 +1,7 @@
 """A step that runs inside backward passes, and waits for `step` to end it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -109,6 +109,10 @@ class OpenStep:
         pairs = zip(self._groups, self._engine.configs(self._groups), strict=True)
         return [(identity(group["params"]), it.algorithm, it.options) for group, it in pairs]
 
+    def _label(self, param: Tensor) -> str:
+        places = ((at, position) for at, position, it in members(self._groups) if it is param)
+        return label(self._groups, *next(places))
+
     @property
     def is_in_pass(self) -> bool:
         """Whether a backward pass is running, or has failed."""
@@ -158,9 +162,8 @@ class OpenStep:
         if id(param) not in measured or (
             size is not None and first is not None and abs(size - first) > first / 50 + self._slack
         ):
-            place = next(it[:2] for it in members(self._groups) if it[2] is param)
             raise StepError(
-                f"the gradient of {label(self._groups, *place)} differs between the two backward "
+                f"the gradient of {self._label(param)} differs between the two backward "
                 "passes of gradients: release, as with kernels that overwrite their saved "
                 "tensors; use gradients: compress"
             )
@@ -228,7 +231,7 @@ class OpenStep:
                 "updating, do it inside optimizer.accumulating()"
             )
 
-    def check_before_end(self, name: Callable[[Tensor], str]) -> None:
+    def check_before_end(self) -> None:
         """Refuse what the loop has changed since backward, and `keep` would have obeyed."""
         self.require_whole_pass()
         if any(self._cleared()):
@@ -249,7 +252,7 @@ class OpenStep:
         late = next(filter(has_whole_gradient, self._params), None)
         if late is not None and self.needs_all_gradients:
             raise StepError(
-                f"{name(late)} got its gradient after backward, too late for the norm under "
+                f"{self._label(late)} got its gradient after backward, too late for the norm under "
                 "gradients: release; assign it before backward, or use gradients: compress"
             )
 

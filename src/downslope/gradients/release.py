@@ -277,7 +277,7 @@ class Release(HookedMode):
         unused = [it for it in params if it.grad is None] if self._zeroes_unused else []
         unused = [it for it in unused if self.state.get(it, {}).get("step")]
         if self._open is not None:
-            self._open.check_before_end(self.label)
+            self._open.check_before_end()
             step, self._open = self._open, None
             if self._is_first:
                 self._stepped |= self._trainable()

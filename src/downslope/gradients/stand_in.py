@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from downslope.distributed.sharding import local, sharded_like
 from downslope.errors import StepError
@@ -178,7 +179,7 @@ class StandIn(Tensor):
             for grad in first if isinstance(first, list) else [first]:
                 _opened(grad).zero_()
             return None if isinstance(first, list) else first
-        ours = [it.contents for it in _flattened([args, [*kwargs.values()]]) if type(it) is StandIn]
+        ours = [it.contents for it in tree_leaves((args, kwargs)) if type(it) is StandIn]
         if in_backward() and len(ours) == 1:
             (contents,), is_first = ours, isinstance(first, StandIn)
             if func is aten.add_.Tensor and is_first and not kwargs:
@@ -196,12 +197,6 @@ class StandIn(Tensor):
                     "backward pass; wrap it earlier, or build a new optimizer afterwards"
                 )
         raise ours[0].refusal(func)
-
-
-def _flattened(values: Any) -> list[Any]:
-    if not isinstance(values, list | tuple):
-        return [values]
-    return [item for value in values for item in _flattened(value)]
 
 
 def put_stand_in(param: Tensor, part: Tensor, contents: Contents) -> None:

@@ -9,6 +9,7 @@ from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
 from downslope.checkpoint.options import OptionSource
+from downslope.compat.training_arguments.keys import Axolotl
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, choices, nearest
 from downslope.integrations.arguments import IN_THE_RECIPE, as_arguments, defaults
@@ -18,8 +19,7 @@ from downslope.validation import Problems, brief
 __all__ = ["Plugin"]
 
 _RECIPE = "downslope_recipe"
-_RENAMED = {"optim": "optimizer", "lr_scheduler_type": "lr_scheduler"}
-_IN_THE_RECIPE = {_RENAMED.get(name, name): key for name, key in IN_THE_RECIPE.items()} | {
+_IN_THE_RECIPE = {Axolotl.renamed.get(name, name): key for name, key in IN_THE_RECIPE.items()} | {
     "warmup_ratio": "schedule.warmup",
     **dict.fromkeys(("adam_beta3", "adam_epsilon2", "dion_lr", "dion_momentum"), "optimizer"),
     **dict.fromkeys(("embedding_lr", "embedding_lr_scale", "lr_groups"), "groups"),

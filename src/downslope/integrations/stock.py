@@ -12,13 +12,12 @@ from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from downslope.compat.training_arguments import KEYS
+from downslope.config.groups import Group
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError
 from downslope.integrations.arguments import changed
 from downslope.optimizer import Optimizer
 from downslope.schedules.bound import BASE
-
-Group = dict[str, Any]
 
 
 def overrider(kind: type, method: str) -> type | None:

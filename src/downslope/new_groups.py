@@ -1,0 +1,52 @@
+"""Turns routed parameters into torch's parameter groups, and puts those on their schedules."""
+
+from collections.abc import Sequence
+
+from downslope.checkpoint.restore import FORMAT_VERSION
+from downslope.config.groups import Group, State, group_names
+from downslope.config.option_schedules import schedules_for
+from downslope.config.parameters import UserGroup
+from downslope.config.recipe import Recipe
+from downslope.config.routes import RoutedGroup
+from downslope.schedules.bound import BASE, STEP
+from downslope.schedules.scheduler import Scheduler
+from downslope.validation import plain
+
+
+def steps_taken(groups: Sequence[Group], state: State) -> int:
+    """By the schedules, or else by the state."""
+    counts = [group[STEP] for group in groups if STEP in group]
+    counts = counts or [it.get("step", 0) for it in state.values() if isinstance(it, dict)]
+    return int(max(counts, default=0))
+
+
+def new_groups(
+    recipe: Recipe,
+    scheduler: Scheduler,
+    given: UserGroup,
+    routed: Sequence[RoutedGroup],
+    others: Sequence[Group],
+    steps: int,
+) -> list[Group]:
+    """The groups that are to follow the `others`, which have taken so many steps."""
+    new: list[Group] = []
+    for way in routed:
+        group: Group = {"params": [route.param for route in way.routes]}
+        group |= way.options(given.extras, group_names([*others, *new]))
+        group |= way.block.algorithm.init_group_state(way.block.options)
+        group |= {"format_version": FORMAT_VERSION}
+        if given.names is not None:
+            group["param_names"] = [route.name for route in way.routes]
+        if way.schedule is not None:
+            scheduler.attach(group, way.schedule, way.schedule_path, others)
+            if scheduler.is_taken_over and _has_callbacks_rate(given, way):
+                scheduler.join_at_own_rate(group, others[0])
+        scheduler.attach_options(group, schedules_for(recipe, given, way), way.block.options, steps)
+        new.append(group)
+    return new
+
+
+def _has_callbacks_rate(given: UserGroup, way: RoutedGroup) -> bool:
+    """A trainer's callback knows of no schedule, and gives the rate that it wants now."""
+    is_stated = "lr" in given.block.stated and not (given.schedule or BASE in given.extras)
+    return is_stated and plain(way.block.values()["lr"]) == plain(given.block.values()["lr"])
