@@ -80,6 +80,9 @@ class Transform:
         """The update to go on with, or None if this transform has applied it."""
         return step
 
+    def moved(self, state: State, hp: Hyperparameters, before: Value) -> None:
+        """Act at the end of a pass that has moved the weights from `before` to `state.p`."""
+
 
 class Codec(Protocol):
     """How a buffer's values lie in memory."""
@@ -230,6 +233,10 @@ def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
     result = rule(state, hp)
     if context.returns_update:
         _apply(state, hp, result, context)
+    if "p" in state._assigned:
+        before = state._codecs["p"].load(graph, "p").to(context.compute)
+        for transform in context.transforms:
+            transform.moved(state, hp, before)
     noise, assigned = context.noise(graph), dict(state._assigned)
     for key, other in context.relative:
         if other in assigned:  # Its new codes change what this one's mean, so this one follows.
