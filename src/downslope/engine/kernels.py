@@ -17,13 +17,12 @@ from downslope.algorithms.base import (
 from downslope.backends.launch import Kernel
 from downslope.backends.selection import Backends
 from downslope.engine.cohorts import Cohorts, PassKey
+from downslope.engine.transforms import transforms_of
 from downslope.ir.graph import Level, Program
 from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, trace
 from downslope.state.codecs import base
 from downslope.state.codecs.half import float_codec
 from downslope.state.codecs.noise import draws
-from downslope.transforms.decay import WeightDecay
-from downslope.transforms.maximize import Maximize
 
 _LEVELS = {"row": Level.ROW, "column": Level.COLUMN}
 _MOST_KEPT = 1024
@@ -70,18 +69,15 @@ def _trace(
         broadcast = {name: Level.ROW for name, per in factors.items() if per == "matrix"}
         sums = {"matrix_sum": Level.ROW}
     config, returns_update = cohorts.each[0].config, issubclass(key.type, Update)
-    maximize = [Maximize()] * config.options.maximize
     decays = config.decays if key.decays is None else key.decays
-    decay = [WeightDecay(config.decay_mode)] * (
-        decays and (returns_update or config.decay_mode == "coupled")
-    )
+    decays = decays and (returns_update or config.decay_mode == "coupled")
     context = Context(
         base.FLOAT_NAMES[kind.format.compute],
         float_codec(kind.grad_dtype) if kind.grad_dtype and over == "element" else None,
         tuple(buffers.items()),
         tuple(broadcast.items()) if key.every == 1 else (),
         tuple(sums.items()) if kind.algorithm.row_and_column_sums and key.every == 1 else (),
-        (*clipping, *maximize, *decay, *kind.algorithm.update_transforms),
+        transforms_of(config, clipping, decays=decays),
         returns_update,
         max((codec.resolution for _, _, codec in slots), default=0.0),
         draws,
