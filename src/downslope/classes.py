@@ -17,8 +17,8 @@ from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
+from downslope.algorithms.other_names import Alias, Argument, other_names
 from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type, default_fallback
-from downslope.compat.aliases import ALIASES, Alias
 from downslope.compat.arguments import ARGUMENTS, translated
 from downslope.config.blocks import spellings
 from downslope.config.parameters import Params
@@ -102,12 +102,18 @@ def _own_form(algorithm: Algorithm[Any]) -> Alias:
     first = (name for name in _arguments_of(algorithm.options, Options) if name not in later)
     replaces = vars(type(algorithm)).get("replaces", "")
     positional = *first, *algorithm.positional_flags
-    return Alias(type(algorithm).__name__, replaces, algorithm.name, "{}", positional)
+    keywords = (*other_names(algorithm).arguments,)
+    return Alias(type(algorithm).__name__, replaces, "{}", positional, keywords)
+
+
+def _foreign_arguments(algorithm: Algorithm[Any]) -> dict[str, Argument]:
+    return {**ARGUMENTS, **other_names(algorithm).arguments}
 
 
 def _signature(algorithm: Algorithm[Any], form: Alias) -> Signature:
     own = _arguments_of(algorithm.options, Options)
-    known = {name: (it.annotation, it.default) for name, it in ARGUMENTS.items()} | _SHARED | own
+    foreign = _foreign_arguments(algorithm).items()
+    known = {name: (it.annotation, it.default) for name, it in foreign} | _SHARED | own
     known |= {name: (known[name][0], default) for name, default in form.defaults.items()}
     positional = {name: known[name] for name in form.positional}
     keywords: _Arguments = {"fallback": (_Block, algorithm.fallback)} if algorithm.fallback else {}
@@ -194,13 +200,13 @@ def _about(algorithm: Algorithm[Any], form: Alias) -> str:
     )
 
 
-def _make_class(form: Alias) -> type[Named]:
-    algorithm = BUILT_IN[form.algorithm]
+def _make_class(algorithm: Algorithm[Any], form: Alias) -> type[Named]:
+    arguments = _foreign_arguments(algorithm)
     title, signature = form.name, _signature(algorithm, form)
     foreign = {
         name: argument.default
         for name, argument in signature.parameters.items()
-        if name in ARGUMENTS and name not in algorithm.options.model_fields
+        if name in arguments and name not in algorithm.options.model_fields
     }
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -216,7 +222,7 @@ def _make_class(form: Alias) -> type[Named]:
         # A subclass may name another algorithm.
         name = built_in_type(algorithm.name) if self.type_name == algorithm.name else self.type_name
         given = {key: it for key, default in foreign.items() if (it := own.pop(key)) != default}
-        options, origins = translated(given, shared)
+        options, origins = translated(given, shared, arguments)
         recipe = _recipe(name, own | options, shared) | {"type": form.storage.format(name)}
         with _reported_as(origins):
             super(made, self).__init__(params, recipe)
@@ -231,6 +237,10 @@ def _make_class(form: Alias) -> type[Named]:
     return made  # type: ignore[no-any-return]
 
 
-CLASSES = {form.name: _make_class(form) for form in (*map(_own_form, BUILT_IN.values()), *ALIASES)}
+CLASSES = {
+    form.name: _make_class(it, form)
+    for it in BUILT_IN.values()
+    for form in (_own_form(it), *other_names(it).classes)
+}
 """Each class by its name: that of its algorithm's class, or of another library's."""
 globals().update(CLASSES)  # pickle looks for them here.

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import downslope as ds
+from downslope.algorithms.other_names import other_names
 from downslope.algorithms.registry import BUILT_IN
-from downslope.compat.aliases import ALIASES
 
 from support.helpers import assert_equal, clones, make_params, train
 
+ALIASES = [alias for it in BUILT_IN.values() for alias in other_names(it).classes]
 REPLACED = [
     *((alias.name, alias.replaces) for alias in ALIASES),
     *((type(it).__name__, it.replaces) for it in BUILT_IN.values() if "replaces" in vars(type(it))),

@@ -30,6 +30,7 @@ from downslope.algorithms.options import (
     Options,
     Positive,
 )
+from downslope.algorithms.other_names import OtherNames
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 from downslope.ir.graph import Value
@@ -143,6 +144,7 @@ class Adafactor(Algorithm[AdafactorOptions]):
     elementwise = False
     row_and_column_sums = True
     replaces = "transformers.Adafactor"
+    other_names = OtherNames(trainer=lambda _: {"scale_parameter": False, "relative_step": False})
     contract_hints = ContractHints(
         needs={"lr": {"relative_step": False, "lr": 0.01}, "relative_step": {"lr": 0.1}},
         values={"eps": [(0.1, 1e-3), (1e-30, 2.0)]},

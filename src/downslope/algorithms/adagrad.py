@@ -14,11 +14,16 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
+from downslope.algorithms.other_names import OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import equal, sqrt, where
 from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.decay import DecayMode
+
+_BITSANDBYTES = (
+    "lr lr_decay weight_decay initial_accumulator_value eps optim_bits args min_8bit_size"
+)
 
 
 class AdagradOptions(Options):
@@ -52,6 +57,13 @@ class Adagrad(Algorithm[AdagradOptions]):
     name = "adagrad"
     options = AdagradOptions
     replaces = "torch.optim.Adagrad"
+    other_names = OtherNames(
+        classes=[
+            *bitsandbytes("Adagrad8bit", _BITSANDBYTES, optim_bits=8),
+            *bitsandbytes("Adagrad32bit", _BITSANDBYTES),
+        ],
+        trainer=lambda keys: keys.optim_args("lr_decay", "eps"),
+    )
     positional_flags = ("foreach",)
 
     def decay_mode(self, options: AdagradOptions) -> DecayMode:

@@ -1,6 +1,6 @@
 """Adam and AdamW."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
+from downslope.algorithms.other_names import Alias, OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, maximum, sqrt
@@ -91,6 +92,19 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return corrected(hp, *moments(state, hp, state.g, hp.amsgrad))
 
 
+def _classes(stem: str, last_if_paged: str, **defaults: Any) -> list[Alias]:
+    """Those of bitsandbytes and torchao. Both have `8bit`."""
+    own, torchao = "lr betas eps weight_decay amsgrad", ("block_size", "bf16_stochastic_round")
+    arguments = f"{own} optim_bits args min_8bit_size"
+    paged = f"Paged{stem} Paged{stem}8bit Paged{stem}32bit"
+    return [
+        *bitsandbytes(f"{stem}8bit", f"{arguments} is_paged", torchao, **defaults),
+        *bitsandbytes(f"{stem}32bit", f"{arguments} is_paged", **defaults),
+        *bitsandbytes(paged, f"{arguments} {last_if_paged}", **defaults),
+        Alias(f"{stem}4bit", f"torchao.optim.{stem}4bit", "{}_4bit", (*own.split(),), torchao),
+    ]
+
+
 @register_optimizer
 class Adam(Algorithm[AdamOptions]):
     """Divides a running mean of the gradient by its running root mean square.
@@ -108,6 +122,7 @@ class Adam(Algorithm[AdamOptions]):
     replaces = "torch.optim.Adam"
     keyword_only = ("decoupled_weight_decay",)
     contract_hints = ContractHints(needs={"amsgrad": {"betas": (0.9, 0.9)}})
+    other_names = OtherNames(classes=_classes("Adam", "is_paged", decoupled_weight_decay=True))
 
     def decay_mode(self, options: AdamOptions) -> DecayMode:
         return "decoupled" if options.decoupled_weight_decay else "coupled"
@@ -135,3 +150,11 @@ class AdamW(Adam):
     name = "adamw"
     options = AdamWOptions
     replaces = "torch.optim.AdamW"
+    other_names = OtherNames(
+        types={
+            f"adamw_{it}": {}
+            for it in ("torch", "torch_fused", "torch_npu_fused", "torch_xla", "apex_fused", "bnb")
+        },
+        classes=_classes("AdamW", ""),
+        trainer=lambda keys: keys.adam(),
+    )

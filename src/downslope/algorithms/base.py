@@ -11,6 +11,7 @@ from torch import Tensor
 
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Options
+from downslope.algorithms.other_names import OtherNames
 from downslope.ir.tracing import Rule, Transform
 from downslope.transforms.decay import DecayMode
 
@@ -202,6 +203,8 @@ class Algorithm(Generic[O]):
     """Options that cannot be given by position. The others come in the order of `options`."""
     positional_flags: ClassVar[tuple[str, ...]] = ()
     """What follows those by position: `foreach`, say, or an argument of the replaced class."""
+    other_names: ClassVar[OtherNames] = OtherNames()
+    """A built-in algorithm's names in other libraries, and what they pass it."""
 
     @property
     def works_on_matrices(self) -> bool:

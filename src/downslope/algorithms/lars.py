@@ -11,6 +11,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Eps, NonNegative, Positive, Rate
+from downslope.algorithms.other_names import REQUIRED, OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.algorithms.sgd import SGDOptions, momentum_values, step_momentum, with_momentum
 from downslope.algorithms.trust import MaxUnorm, measure_norms, norms, trusted
@@ -57,6 +58,17 @@ class LARS(Algorithm[LARSOptions]):
     name = "lars"
     options = LARSOptions
     elementwise = False
+    other_names = OtherNames(
+        classes=[
+            *bitsandbytes(
+                "LARS32bit",
+                "lr momentum dampening weight_decay nesterov args min_8bit_size max_unorm",
+                lr=REQUIRED,
+                momentum=0.0,
+                max_unorm=0.02,
+            )
+        ]
+    )
     uses_step_count = False
     keyword_only = ("trust_coeff", "eps", "max_unorm")
     contract_hints = ContractHints(needs={"max_unorm": {"weight_decay": 0.1}})

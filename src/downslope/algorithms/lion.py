@@ -10,6 +10,7 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Options, Rate
+from downslope.algorithms.other_names import OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sign
@@ -47,6 +48,18 @@ class Lion(Algorithm[LionOptions]):
     uses_step_count = False
     replaces = "lion_pytorch.Lion"
     positional_flags = ("use_triton", "decoupled_weight_decay")
+    other_names = OtherNames(
+        classes=[
+            *bitsandbytes(
+                "Lion8bit Lion32bit", "lr betas weight_decay args min_8bit_size is_paged"
+            ),
+            *bitsandbytes(
+                "PagedLion8bit PagedLion32bit", "lr betas weight_decay args min_8bit_size"
+            ),
+            *bitsandbytes("PagedLion", "lr betas weight_decay optim_bits args min_8bit_size"),
+        ],
+        trainer=lambda keys: keys.betas(),
+    )
 
     def slots(self, options: LionOptions, shape: Shape) -> Slots:
         # At 4 bits a slow average is half noise, and the sign makes full steps of that.

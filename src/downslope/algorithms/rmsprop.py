@@ -14,6 +14,7 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
+from downslope.algorithms.other_names import OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, maximum, sqrt
@@ -62,6 +63,20 @@ class RMSprop(Algorithm[RMSpropOptions]):
     name = "rmsprop"
     options = RMSpropOptions
     replaces = "torch.optim.RMSprop"
+    other_names = OtherNames(
+        types={"rmsprop_bnb": {}},
+        classes=[
+            *bitsandbytes(
+                "RMSprop8bit RMSprop32bit",
+                "lr alpha eps weight_decay momentum centered args min_8bit_size",
+            )
+        ],
+        trainer=lambda keys: (
+            keys.all_optim_args()
+            if "bnb" in keys.args.optim
+            else keys.optim_args("momentum", "alpha", "eps", "centered")
+        ),
+    )
     positional_flags = ("capturable", "foreach", "maximize", "differentiable")
 
     def decay_mode(self, options: RMSpropOptions) -> DecayMode:

@@ -24,6 +24,7 @@ from downslope.algorithms.options import (
     Options,
     Rate,
 )
+from downslope.algorithms.other_names import Alias, OtherNames, TrainerKeys
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sqrt
@@ -51,6 +52,23 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return state.g / (sqrt(state.exp_avg_sq) * hp.bias_correction2_rsqrt + hp.eps)
 
 
+def _from_trainer(keys: TrainerKeys) -> dict[str, Any]:
+    warmup = {} if keys.args.tool == "axolotl" else {"warmup_steps": int(keys.args.warmup_steps)}
+    return keys.adam() | keys.optim_args("r", "weight_lr_power") | warmup
+
+
+_POSITIONAL = (
+    "lr",
+    "betas",
+    "eps",
+    "weight_decay",
+    "warmup_steps",
+    "r",
+    "weight_lr_power",
+    "foreach",
+)
+
+
 @register_optimizer
 class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
     """AdamW that averages its path instead of decaying its rate.
@@ -66,6 +84,11 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
     """
 
     name = "schedule_free_adamw"
+    other_names = OtherNames(
+        types={"adamw_schedule_free": {}},
+        classes=[Alias("AdamWScheduleFree", "schedulefree.AdamWScheduleFree", "{}", _POSITIONAL)],
+        trainer=_from_trainer,
+    )
     options = ScheduleFreeOptions
     update_transforms = (ScheduleFree(),)
     modes = (to_evaluation, to_training)

@@ -15,6 +15,7 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
+from downslope.algorithms.other_names import REQUIRED, OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 from downslope.ir.graph import Value
@@ -83,6 +84,16 @@ class SGD(Algorithm[SGDOptions]):
     options = SGDOptions
     uses_step_count = False
     replaces = "torch.optim.SGD"
+    other_names = OtherNames(
+        classes=[
+            *bitsandbytes(
+                "SGD8bit SGD32bit",
+                "lr momentum dampening weight_decay nesterov args min_8bit_size",
+                lr=REQUIRED,
+            )
+        ],
+        trainer=lambda keys: keys.optim_args("momentum", "dampening", "nesterov"),
+    )
     contract_hints = ContractHints(
         needs={"dampening": {"momentum": 0.9}, "nesterov": {"momentum": 0.9}}
     )

@@ -1,28 +1,17 @@
 """Other libraries' spellings: type names such as `PagedAdamW8bit`, and torch's flags."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from downslope.algorithms.registry import ALGORITHMS, built_in_type, type_names
+from downslope.algorithms.other_names import other_names
+from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type, type_names
 from downslope.errors import ConfigError, Path, choices, squeezed
 from downslope.validation import brief
 
 TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """torch's choices of implementation. We have one, which is fused, so only two can be true."""
 
-_SYNONYMS = {
-    "adamw": (
-        "adamw_torch",
-        "adamw_torch_fused",
-        "adamw_torch_npu_fused",
-        "adamw_torch_xla",
-        "adamw_apex_fused",
-        "adamw_bnb",
-    ),
-    "rmsprop": ("rmsprop_bnb",),
-    "schedule_free_adamw": ("adamw_schedule_free",),
-}
-"""What transformers' `optim` and kohya call the built-in algorithms, before any width."""
 _LOW_RANK = "To save memory, use adamw_8bit or adamw_4bit"
 _LACKING = {
     "galore.*": f"GaLore. {_LOW_RANK}",
@@ -39,12 +28,21 @@ _LACKING = {
         "schedule-free SGD and RAdam. Use schedule_free_adamw"
     ),
 }
-"""Other libraries' algorithms that we lack, as patterns of squeezed names, with the remedy."""
+"""Other libraries' algorithms that we lack, as patterns of squeezed names, with the remedy.
+An entry lapses when a built-in algorithm has a name that it matches."""
+
+
+def _other_types() -> dict[str, tuple[str, Mapping[str, Any]]]:
+    return {
+        other: (built_in_type(name), implied)
+        for name, algorithm in BUILT_IN.items()
+        for other, implied in other_names(algorithm).types.items()
+    }
 
 
 def synonyms() -> dict[str, str]:
     """Other libraries' names for algorithms, each with the `type` that it means now."""
-    return {other: built_in_type(name) for name, others in _SYNONYMS.items() for other in others}
+    return {other: name for other, (name, _) in _other_types().items()}
 
 
 def _parts(name: str) -> tuple[str, dict[str, Any]]:
@@ -58,22 +56,23 @@ def _parts(name: str) -> tuple[str, dict[str, Any]]:
 def why_lacking(name: str) -> str | None:
     """For an optimizer of another library that has no counterpart here: what to use instead."""
     stem = _parts(name)[0]
-    found = (text for pattern, text in _LACKING.items() if re.fullmatch(pattern, stem))
+    relatives = [item for it in BUILT_IN.values() for item in other_names(it).lacking.items()]
+    ours = [squeezed(it) for it in (*BUILT_IN, *synonyms())]
+    others = [it for it in _LACKING.items() if not any(re.fullmatch(it[0], our) for our in ours)]
+    found = (text for pattern, text in (*relatives, *others) if re.fullmatch(pattern, stem))
     return next((f"{brief(name)} is not supported: downslope lacks {it}" for it in found), None)
 
 
 def find_type(name: object, path: Path) -> tuple[str, dict[str, Any]]:
     """The registered name for a type, however it is spelled, and the options that it implies."""
     if isinstance(name, str):
-        names = synonyms() | type_names()
+        names = _other_types()
+        names |= {key: (it, {}) for key, it in type_names().items()}
         known = {squeezed(key): value for key, value in names.items()} | names
-        if name in known:
-            return known[name], {}
-        stem, implied = _parts(name)
-        if stem in known:
-            return known[stem], implied
-        if squeezed(name) in known:  # An outside algorithm's name may end in a width.
-            return known[squeezed(name)], {}
+        # An outside algorithm's name may end in a width.
+        for key, storage in ((name, {}), _parts(name), (squeezed(name), {})):
+            if key in known:
+                return known[key][0], {**known[key][1], **storage}
         if reason := why_lacking(name):
             raise ConfigError.at(path, reason)
     raise ConfigError.at(

@@ -18,11 +18,19 @@ class Arguments(Block):
     """The tool's key for a field, where that is another."""
     refused: ClassVar[dict[str, str]] = {}
     """Keys that ask for what we do not offer, with what that is."""
-    unused: ClassVar[tuple[str, ...]] = ("optim_target_modules",)
+    unused: ClassVar[tuple[str, ...]] = ()
     """Keys that the tool too leaves unused, with any optimizer that we offer."""
+    for_some: ClassVar[tuple[str, ...]] = (
+        "adam_beta1",
+        "adam_beta2",
+        "adam_epsilon",
+        "optim_target_modules",
+    )
+    """Keys that only some optimizers take."""
 
     optim: str = "adamw_torch_fused"
     optim_args: str | dict[str, Any] = ""
+    optim_target_modules: str | tuple[str, ...] | None = None
     learning_rate: NonNegative = 5e-5
     weight_decay: NonNegative = 0.0
     adam_beta1: Beta = 0.9
@@ -98,11 +106,13 @@ class Axolotl(WithLoraPlus):
         "jagged_restart_steps": "a schedule with jagged restarts",
     }
     unused = (
-        *Arguments.unused,
-        *("adam_beta3", "adam_epsilon2", "dion_lr", "dion_momentum", "lr_div_factor"),
+        *("dion_lr", "dion_momentum", "lr_div_factor"),
         *("jagged_restart_warmup_steps", "jagged_restart_anneal_steps"),
     )
+    for_some = (*Arguments.for_some, "adam_beta3", "adam_epsilon2")
 
+    adam_beta3: Beta | None = None
+    adam_epsilon2: NonNegative | None = None
     lr_scheduler_type: str = "cosine"
     num_train_epochs: NonNegative = 1.0
     batch_size: PositiveCount | None = None

@@ -1,24 +1,24 @@
 """The optimizer that `optim` names, with the arguments that Trainer gives it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from downslope.algorithms.options import Options
+from downslope.algorithms.other_names import TrainerKeys, other_names
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.builder import RecipeBuilder
 from downslope.compat.names import find_type
-from downslope.compat.training_arguments.keys import Arguments, Axolotl
-from downslope.errors import ConfigError
+from downslope.compat.training_arguments.keys import Arguments
+from downslope.errors import ConfigError, Path
 from downslope.validation import brief
 
-_ADAM_KEYS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
-_TAKEN = {
-    "sgd": ("momentum", "dampening", "nesterov"),
-    "adagrad": ("lr_decay", "eps"),
-    "rmsprop": ("momentum", "alpha", "eps", "centered"),
-    "schedule_free_adamw": ("r", "weight_lr_power"),
-    **dict.fromkeys(("adamw", "lion", "adafactor"), ()),
-}
-"""The algorithms that Trainer has too, with the keys of `optim_args` that it passes to each."""
-_FIXED = {"adafactor": {"scale_parameter": False, "relative_step": False}}
+_OWN_KEYS = ("type", "lr", "learning_rate")
+
+
+class Taken(NamedTuple):
+    """A value with the key that it came from, at which a mistake in it is reported."""
+
+    value: Any
+    path: Path
 
 
 def _optim_args(args: Arguments, builder: RecipeBuilder) -> dict[str, Any]:
@@ -32,13 +32,80 @@ def _optim_args(args: Arguments, builder: RecipeBuilder) -> dict[str, Any]:
     return {}
 
 
-def _passed_on(name: str, args: Arguments, key: str) -> bool:
-    """Whether Trainer hands a key of `optim_args` to the optimizer. Our own types take any."""
-    if key == "weight_decay":  # Trainer's groups override it.
-        return False
-    if name == "rmsprop" and "bnb" in args.optim:
-        return True
-    return key in _TAKEN.get(name, (key,))
+class _Keys(TrainerKeys):
+    """Notes which keys an algorithm takes."""
+
+    def __init__(self, args: Arguments, options: type[Options], builder: RecipeBuilder) -> None:
+        self.args, self.builder = args, builder
+        self._options = options
+        self._optim_args = _optim_args(args, builder)
+        self._taken: set[Path] = set()
+
+    def _take(self, value: Any, *path: str) -> Taken:
+        self._taken.add(path)
+        return Taken(value, path)
+
+    def key(self, name: str) -> Taken:
+        return self._take(getattr(self.args, name), name)
+
+    def is_stated(self, name: str) -> bool:
+        return name in self.args.model_fields_set
+
+    def stated(self, name: str, default: Any) -> Any:
+        return self.key(name) if self.is_stated(name) else default
+
+    def optim_arg(self, name: str, default: Any) -> Any:
+        return self.optim_args(name).get(name, default)
+
+    def optim_args(self, *names: str) -> dict[str, Any]:
+        given = (name for name in names if name in self._optim_args)
+        return {name: self._take(self._optim_args[name], "optim_args", name) for name in given}
+
+    def all_optim_args(self) -> dict[str, Any]:
+        return self.optim_args(*(it for it in self._optim_args if it != "weight_decay"))
+
+    def betas(self) -> dict[str, Any]:
+        return {"betas": (self.key("adam_beta1"), self.key("adam_beta2"))}
+
+    def adam(self) -> dict[str, Any]:
+        return self.betas() | {"eps": self.key("adam_epsilon")}
+
+    def as_our_own(self) -> dict[str, Any]:
+        fields, changed = self._options.model_fields, self.args.changed
+        block: dict[str, Any] = {}
+        if "betas" in fields and (changed("adam_beta1") or changed("adam_beta2")):
+            block |= self.betas()
+        if "betas" in fields and "eps" in fields and changed("adam_epsilon"):
+            block["eps"] = self.key("adam_epsilon")
+        return block | self.all_optim_args()
+
+    def report_the_rest(self) -> None:
+        """Warn of each key that was set and not taken."""
+        args = self.args
+        for key in filter(args.changed, args.for_some):
+            if (key,) not in self._taken:
+                message = f"is not used: as in {args.tool}, {args.optim} does not take it"
+                self.builder.warn((key,), message)
+        for key in self._optim_args:
+            if key in _OWN_KEYS:
+                self.builder.problems.add(
+                    ("optim_args", key), "has a key of its own; give it there"
+                )
+            elif ("optim_args", key) not in self._taken:
+                message = f"is not used with {args.optim}; a native recipe takes every option"
+                self.builder.warn(("optim_args", key), message)
+
+
+def _unwrapped(value: Any, path: Path, builder: RecipeBuilder) -> Any:
+    """The plain value. Each `Taken` in it leaves its key in the builder's origins."""
+    if isinstance(value, Taken):
+        builder.origins[path] = value.path
+        return value.value
+    if isinstance(value, tuple):
+        return tuple(_unwrapped(it, (*path, at), builder) for at, it in enumerate(value))
+    if isinstance(value, dict):
+        return {key: _unwrapped(it, (*path, key), builder) for key, it in value.items()}
+    return value
 
 
 def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
@@ -49,31 +116,16 @@ def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
     except ConfigError as error:
         builder.problems.add(path, f"in {args.tool} arguments, {error.problems[0].message}")
         return "", {}
-    if ALGORITHMS[name].fallback:
+    algorithm = ALGORITHMS[name]
+    passed = other_names(algorithm).trainer
+    if algorithm.fallback and not passed:
         message = f"{args.tool} arguments do not say how our {name} is to run"
         message += "; write a native recipe, with its rate and its fallback's"
         builder.problems.add(path, message)
-    block = {"type": args.optim, "lr": args.learning_rate, "weight_decay": args.weight_decay}
-    options = ALGORITHMS[name].options.model_fields
-    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    for key, option in _ADAM_KEYS.items():
-        builder.origins["optimizer", option] = (key,)
-        if option in options and "betas" in options:
-            if name in _TAKEN or args.changed(key):  # Our own types keep their own defaults.
-                block[option] = adam[option]
-        elif args.changed(key):
-            builder.warn((key,), f"is not used: as in {args.tool}, {args.optim} does not take it")
-    block |= _FIXED.get(name, {})
-    if name == "schedule_free_adamw" and not isinstance(args, Axolotl):
-        block["warmup_steps"] = int(args.warmup_steps)
-    for key, value in _optim_args(args, builder).items():
-        if key in ("type", "lr", "learning_rate"):
-            builder.problems.add(("optim_args", key), "has a key of its own; give it there")
-        elif _passed_on(name, args, key):
-            block[key], builder.origins["optimizer", key] = value, ("optim_args", key)
-        else:
-            message = f"is not used with {args.optim}; a native recipe takes every option"
-            builder.warn(("optim_args", key), message)
-    builder.put("optimizer", block, path)
-    builder.origins["optimizer", "lr"] = ("learning_rate",)
+    keys = _Keys(args, algorithm.options, builder)
+    options = (passed or _Keys.as_our_own)(keys)
+    keys.report_the_rest()
+    block = {"type": args.optim, "lr": keys.key("learning_rate"), "weight_decay": args.weight_decay}
+    block |= {key: value for key, value in options.items() if key not in _OWN_KEYS}
+    builder.put("optimizer", _unwrapped(block, ("optimizer",), builder), path)
     return name, implied
