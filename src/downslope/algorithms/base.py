@@ -119,7 +119,10 @@ class ColumnPass(Pass):
 
 @dataclass(frozen=True)
 class Sample:
-    """A stage that runs a pass over every so-many-th weight, as it was before the step."""
+    """A stage that runs a pass over every so-many-th weight, as it was before the step.
+
+    Beside the slots of that size, it may read the full-size ones that hold `weights`.
+    """
 
     every: int
     inner: Pass
@@ -222,6 +225,11 @@ class Algorithm(Generic[O]):
     def stages(self, o: O, step: Step) -> Sequence[Stage]:
         """What this step does, in order. All of it is compiled before any of it runs."""
         raise NotImplementedError
+
+    def scratch_for(self, options: O, shape: Shape) -> tuple[str, ...]:
+        """The scratch buffers of one parameter, where only some need any. They may differ only
+        where the slots do."""
+        return self.scratch
 
     def shared_with_fallback(self, options: O) -> tuple[str, ...]:
         """The options that mean the same to the default `fallback`, which then inherits them."""

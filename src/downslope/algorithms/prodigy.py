@@ -40,6 +40,8 @@ from downslope.ir.ops import difference, ema, sqrt
 from downslope.ir.tracing import Hyperparameters, Scaled, State
 from downslope.transforms.decay import DecayMode
 
+_ESTIMATOR = "d0", "d_coef", "growth_rate", "beta3"
+
 
 class ProdigyOptions(Options):
     lr: NonNegative = 1.0
@@ -106,11 +108,12 @@ def moments_and_update(state: State, hp: Hyperparameters) -> Scaled:
     return update(state, hp)
 
 
-def _beta3(options: ProdigyOptions) -> float:
+def beta3_of(options: Any) -> float:
+    """The decay of the estimate's sums."""
     return math.sqrt(options.betas[1]) if options.beta3 is None else options.beta3
 
 
-def _total(sums: list[Any]) -> float:
+def total(sums: list[Any]) -> float:
     """In sorted order, so that it does not matter how the tensors were batched."""
     return sum(sorted(np.concatenate(sums).tolist()))
 
@@ -118,10 +121,10 @@ def _total(sums: list[Any]) -> float:
 def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
     """Move one estimate on, from the sums of the batches that share it."""
     options, now = steps[0].options, dict(steps[0].group)
-    denominator = _total([step.values["s_norm"] for step in steps])
+    denominator = total([step.values["s_norm"] for step in steps])
     if denominator != 0:
-        progress = _total([it.group["effective_lr"] * it.values["progress"] for it in steps])
-        numerator = _beta3(options) * now["d_numerator"] + now["d"] / options.d0 * progress
+        progress = total([it.group["effective_lr"] * it.values["progress"] for it in steps])
+        numerator = beta3_of(options) * now["d_numerator"] + now["d"] / options.d0 * progress
         d_hat = options.d_coef * numerator / denominator
         d = max(now["d"], d_hat) if now["d"] == options.d0 else now["d"]
         d_max = max(now["d_max"], d_hat)
@@ -132,11 +135,16 @@ def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
         step.values.update(new_d=step.group["d"], moves=float(denominator != 0))
 
 
-def estimate(steps: Sequence[Step]) -> None:
+def by_pool(steps: Sequence[Step]) -> list[list[Step]]:
+    """The steps of each estimate. A group's `pool` lists the groups that share its estimate."""
     pools: dict[int, list[Step]] = {}
     for step in steps:
         pools.setdefault(id(step.group["pool"]), []).append(step)
-    for pool in pools.values():
+    return list(pools.values())
+
+
+def estimate(steps: Sequence[Step]) -> None:
+    for pool in by_pool(steps):
         _estimate(pool, pool[0].group["pool"])
 
 
@@ -195,7 +203,7 @@ class Prodigy(Algorithm[ProdigyOptions]):
         eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
         for options, group in groups:
             if options.shared_estimate:
-                _check_same_estimator(options, sharing[0][0])
+                check_same_estimator(options, sharing[0][0], _ESTIMATOR, "shared_estimate=False")
                 group.update({key: eldest[key] for key in ("d", "d_max", "d_numerator", "k")})
             t = group["k"] + 1
             rate = group["d"] * options.lr * min(1, t / max(1, options.warmup_steps))
@@ -211,7 +219,7 @@ class Prodigy(Algorithm[ProdigyOptions]):
         if rate == 0:  # A group at lr 0 rests, and takes no part in the estimate.
             return []
         take = d / options.d0 * (d if options.safeguard_warmup else rate)
-        sums = {"keep": _beta3(options), "take": take}
+        sums = {"keep": beta3_of(options), "take": take}
         sample = Sample(options.slice_p, Pass(measure, **sums))
         reduce = GlobalReduce(estimate, gives=("new_d", "moves"))
         if self.holds_gradients(options):
@@ -230,11 +238,14 @@ class Prodigy(Algorithm[ProdigyOptions]):
         return "use state_bits 4 or 32" if options.state_bits in (8, 16) else None
 
 
-def _check_same_estimator(options: ProdigyOptions, first: ProdigyOptions) -> None:
-    for name in ("d0", "d_coef", "growth_rate", "beta3"):
+def check_same_estimator(
+    options: Options, first: Options, names: Sequence[str], apart: str
+) -> None:
+    """Groups that share an estimate must agree in these options, or else be set `apart`."""
+    for name in names:
         if (own := getattr(options, name)) != (theirs := getattr(first, name)):
             raise ConfigError.at(
                 name,
                 f"got {own} and {theirs} in Prodigy groups that share one estimate; "
-                "make them equal, or set shared_estimate=False",
+                f"make them equal, or set {apart}",
             )

@@ -44,11 +44,11 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return mean * (1 / hp.bias_correction1) * where(hp.rectifier > 0, adaptive, 1.0)
 
 
-def _rectifier(beta2: float, t: int) -> float:
-    """The paper's r, or 0 while the step is plain momentum."""
+def rectifier(beta2: float, t: int, least_length: float = 5) -> float:
+    """The paper's r, or 0 while the second moment averages too few steps to be used."""
     most = 2 / (1 - beta2) - 1
     length = most - 2 * t * beta2**t / (1 - beta2**t)
-    if length <= 5:
+    if length <= least_length:
         return 0.0
     return math.sqrt((length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length))
 
@@ -75,5 +75,5 @@ class RAdam(Algorithm[RAdamOptions]):
         return moment_slots()
 
     def stages(self, options: RAdamOptions, step: Step) -> list[Pass]:
-        rectifier = _rectifier(options.betas[1], step.t)
-        return [Update(update, rectifier=rectifier, **bias_corrections(options.betas, step.t))]
+        r = rectifier(options.betas[1], step.t)
+        return [Update(update, rectifier=r, **bias_corrections(options.betas, step.t))]

@@ -56,13 +56,11 @@ def first_index(param: Tensor, shape: Shape) -> int:
     )
 
 
-def sampled(tensor: Tensor, every: int, sharding: Sharding | None, shape: Shape) -> Tensor:
-    """A copy of every so-many-th element of a tensor of `shape`.
+def sampled(tensor: Tensor, every: int, sharding: Sharding, shape: Shape) -> Tensor:
+    """A shard's share of every so-many-th element of a tensor of `shape`.
 
-    A shard's samples would be uneven, so it keeps its size, with zeros for the other elements.
+    Such samples would be uneven, so it keeps its size, with zeros for the other elements.
     """
-    if not (sharding and sharding.cuts):
-        return tensor.view(-1)[::every].contiguous()
     index = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for size, side in zip(shape, sharding.box(shape), strict=True):
         index = index[..., None] * size + torch.arange(side.start, side.stop, device=tensor.device)

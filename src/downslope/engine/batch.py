@@ -1,7 +1,8 @@
 """A bucket's tensors in one step, as the columns that kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from downslope.backends.selection import Backends
 from downslope.distributed.state import sampled
 from downslope.engine.gradients import SparseRows
 from downslope.engine.plan import Bucket
-from downslope.state.codecs.base import Plain, rows_and_columns
+from downslope.state.codecs.base import Plain
 from downslope.state.tensors import as_real, is_dense, is_in_order_of
 
 
@@ -71,14 +72,28 @@ class Batch:
         part.new = {at: self.new[old] for at, old in enumerate(members) if old in self.new}
         return part
 
-    def sample(self, every: int) -> tuple[Extent, dict[str, Column]]:
-        """Copies of every so-many-th weight and gradient, beside the slots of that size."""
-        columns, kind = dict(self.columns), self.kind
-        for key in ("g", *kind.format.weight.keys("p")):
-            here = (as_real(transfers.stack([x], kind.device)[0]) for x in columns[key].tensors)
-            pairs = zip(here, (form.layout.whole_shape for form in self.bucket.forms), strict=True)
-            columns[key] = Column.of([sampled(x, every, kind.sharding, it) for x, it in pairs])
-        return Extent([rows_and_columns(x.shape) for x in columns["g"].tensors]), columns
+    def sample(self, every: int, read: Container[str]) -> tuple[Extent, dict[str, Column]]:
+        """The slots of every so-many-th weight, and such a sample of each full-size buffer that is
+        `read`."""
+        columns, kind, layout = dict(self.columns), self.kind, self.bucket.form.layout
+        is_cut = bool(kind.sharding and kind.sharding.cuts)
+        counts = -(-self.extent.counts // every)
+        copies = (key for key, _ in layout.read_in_samples)
+        for key in filter(read.__contains__, ("g", *kind.format.weight.keys("p"), *copies)):
+            tensors = columns[key].tensors
+            if transfers.is_remote(tensors[0], kind.device):
+                tensors = [transfers.stack([x], kind.device)[0] for x in tensors]
+            tensors = [as_real(x) if x.is_complex() else x for x in tensors]
+            if kind.sharding and is_cut:
+                pairs = zip(
+                    tensors, (it.layout.whole_shape for it in self.bucket.forms), strict=True
+                )
+                columns[key] = Column.of([sampled(x, every, kind.sharding, it) for x, it in pairs])
+            else:
+                views = map(Tensor.as_strided, tensors, zip(counts.tolist()), repeat((every,)))
+                columns[key] = Column.within(torch.cat(list(views)), counts)
+        sizes = self.extent.sizes if is_cut else np.stack([np.ones_like(counts), counts], 1)
+        return Extent(sizes), columns
 
     def staged(self, backends: Backends, *, clips: bool = False) -> list["Batch"]:
         """This batch made fit for kernels: one of dense gradients, and one of sparse ones."""

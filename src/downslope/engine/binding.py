@@ -28,7 +28,7 @@ class Kind(NamedTuple):
     is_flat: bool
     is_paged: bool
     shape: Shape | None
-    """Set if the algorithm has scratch buffers, which stack the tensors."""
+    """Set if there are scratch buffers, which stack the tensors."""
 
     @classmethod
     def of(
@@ -50,7 +50,7 @@ class Kind(NamedTuple):
             Sharding.of(param),
             is_flat(param),
             layout.page_folder is not None,
-            layout.whole_shape if config.algorithm.scratch else None,
+            layout.whole_shape if layout.format.scratch else None,
         )
 
 

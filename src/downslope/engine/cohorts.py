@@ -174,7 +174,7 @@ def cohorts_of(
         cohort = Cohort(batch, member, configs[groups[member]], group_states[groups[member]])
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
         signature = cohort.take_stages(its_stages)
-        if cohort.read_shape and not (by_shape or algorithm.scratch):
+        if cohort.read_shape and not (by_shape or batch.kind.format.scratch):
             yield from cohorts_of(batch, configs, group_states, by_shape=True)
             return
         alike.setdefault(signature, {})[key] = cohort

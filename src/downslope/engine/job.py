@@ -49,13 +49,13 @@ class Job:
             compiled and self._arguments_of(at, compiled, clipping)
             for at, compiled in enumerate(kernels.stages)
         ]
-        self._samples = {
-            it.every: self.batch.sample(it.every) for it in kernels.stages if it and it.every > 1
-        }
+        sampled = [it for it in kernels.stages if it and it.every > 1]
+        read = {name for it in sampled for name in it.program.buffers}
+        self._samples = {it.every: self.batch.sample(it.every, read) for it in sampled}
         self._scratch: dict[str, Tensor] = {}
         self._whole: WholeFactors | None = None
         self.scratch_sizes: dict[str, Any] = dict.fromkeys(
-            kind.algorithm.scratch, self.batch.extent.counts
+            kind.format.scratch, self.batch.extent.counts
         )
         """The elements of each scratch buffer, for each parameter."""
         for name, per in kernels.factors.items():
@@ -166,11 +166,12 @@ class Job:
 
 
 def share_workspace(jobs: Sequence[Job]) -> None:
-    """Jobs that run in turn share their device's workspace. Those that pause have their own."""
+    """Jobs that run in turn share their device's workspace. Those that pause, and then go on,
+    have their own."""
     users: dict[object, list[Job]] = {}
     for job in jobs:
         if job.scratch_sizes:
-            pauses = job.sharding or any(isinstance(stage, GlobalReduce) for stage in job.stages)
+            pauses = job.sharding or any(isinstance(it, GlobalReduce) for it in job.stages[:-1])
             users.setdefault(job if pauses else job.device, []).append(job)
     for sharing in users.values():
         size = max(8, *(job.scratch_bytes() for job in sharing))

@@ -61,7 +61,8 @@ def _trace(
         weight = base.ParamOnly(kind.format.weight) if eval_weights else kind.format.weight
         buffers: dict[str, Codec] = {"p": weight}
         buffers |= {name: codec for name, slot, codec in slots if slot.every == every}
-        buffers |= dict.fromkeys(kind.algorithm.scratch if every == 1 else (), plain)
+        buffers |= dict.fromkeys(kind.format.scratch if every == 1 else (), plain)
+        buffers |= cohorts.batch.bucket.form.layout.read_in_samples if every > 1 else ()
         broadcast = {name: _LEVELS[per] for name, per in factors.items() if per in _LEVELS}
         sums = {f"{per}_sum": level for per, level in _LEVELS.items()}
     else:  # Each matrix's values are one row of this pass's tensor.
@@ -107,8 +108,9 @@ def _compile(
         result, over = _trace(key, cohorts, factors, clipping, eval_weights)
         program = result.program
         traced.append(result)
-        if key.every > 1 and result.moves_weights:
-            raise TypeError("a Sample cannot assign the weights")
+        copies = (name for name, _ in batch.bucket.form.layout.read_in_samples)
+        if key.every > 1 and (result.moves_weights or program.stores.keys() & copies):
+            raise TypeError("a Sample cannot assign the weights, or a full-size slot")
         if given is not None:
             known = given.union(key.numbers, first.config.values.numbers)
             for name in program.arguments:
@@ -117,7 +119,7 @@ def _compile(
             given.update(program.reductions)
         for name in program.sums:
             per = program.buffers[name].level.name.lower() if over == "element" else "matrix"
-            taken = "p", "g", *slots, *batch.kind.keys, *algorithm.scratch
+            taken = "p", "g", *slots, *batch.kind.keys, *batch.kind.format.scratch
             if name in taken or factors.setdefault(name, per) != per:
                 raise TypeError(f"{algorithm.name} sums into {name!r}, which is taken; rename it")
         if batch.indexed:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from downslope.algorithms.base import Algorithm
 from downslope.backends.launch import Extent
 from downslope.config.groups import GroupConfig, Place
 from downslope.engine.binding import Form
@@ -85,10 +84,10 @@ def scratch_limit(device: torch.device) -> int:
     return SCRATCH_ELEMENTS * (1 if device.type == "cpu" else 16)
 
 
-def scratch_elements(algorithm: Algorithm[Any], layout: Layout) -> int:
+def scratch_elements(layout: Layout) -> int:
     """What one parameter counts towards that limit."""
     arrays = [math.prod(layout.tensors[key].shape) for key in layout.arrays]
-    return max([0, *arrays, math.prod(layout.shape) * bool(algorithm.scratch)])
+    return max([0, *arrays, math.prod(layout.shape) * bool(layout.format.scratch)])
 
 
 def _within_scratch(table: BindingTable, rows: Indices) -> Iterator[slice]:
@@ -97,7 +96,7 @@ def _within_scratch(table: BindingTable, rows: Indices) -> Iterator[slice]:
     if kind.algorithm.works_on_matrices and kind.sharding is None:
         most = scratch_limit(kind.device)
         for at, form in enumerate(table.forms[rows]):
-            size = scratch_elements(kind.algorithm, form.layout)
+            size = scratch_elements(form.layout)
             if used and used + size > most:
                 yield slice(start, at)
                 start, used = at, 0

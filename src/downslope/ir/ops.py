@@ -35,6 +35,21 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1.0, where(x < 0, -1.0, 0.0)).to(x.dtype)
 
 
+def arctan2(y: Value, x: Value) -> Value:
+    """The angle of the point (x, y), where x is not negative. At the origin it is 0."""
+    size = maximum(abs(y), x)
+    is_origin = equal(size, 0.0)
+    scale = where(is_origin, 1.0, size)
+    y, x = y / scale, where(is_origin, 1.0, x / scale)
+    for _ in range(2):  # Each halves the angle, so that the series soon reaches full precision.
+        x = x + sqrt(x**2 + y**2)
+    tangent, terms = y / x, 20 if y.dtype == "f64" else 9
+    series = tangent.graph.constant(0.0, tangent.dtype)
+    for n in reversed(range(terms)):
+        series = 4 / (2 * n + 1) - series * tangent**2
+    return tangent * series
+
+
 def ema(old: Value, new: Value, beta: Value | float) -> Value:
     """One step of an exponential moving average, which keeps the share `beta` of `old`."""
     return old * beta + new * (1 - beta)
@@ -43,6 +58,21 @@ def ema(old: Value, new: Value, beta: Value | float) -> Value:
 def to_float64(x: Value) -> Value:
     """`x` in float64, so that a product that is about to be summed cannot overflow."""
     return x.to("f64")
+
+
+def bfloat16_bits(x: Value, increment: Value) -> Value:
+    """The top 16 bits, after adding to the rest. That could turn a NaN into a number."""
+    return where(equal(x, x), (x.view("i32") + increment) >> 16, 0x7FC0)
+
+
+def nearest_bfloat16_bits(x: Value) -> Value:
+    """Those of the nearest bfloat16."""
+    return bfloat16_bits(x, ((x.view("i32") >> 16) & 1) + 0x7FFF)
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """A float32 value at the nearest bfloat16."""
+    return (nearest_bfloat16_bits(x) << 16).view("f32")
 
 
 def difference(a: Value, b: Value) -> Value:

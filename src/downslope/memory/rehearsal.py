@@ -57,7 +57,7 @@ class _Step:
         self.t, self.shape, self._copies = 1, layout.shape, copies
         self.options = config.options.model_copy(update=algorithm.contract_hints.all_stages)
         self.group, self.scalars = dict(config.initial_state), dict(algorithm.scalars)
-        shapes = dict.fromkeys(algorithm.scratch, layout.shape)
+        shapes = dict.fromkeys(layout.format.scratch, layout.shape)
         shapes |= {key: layout.tensors[key].shape for key in layout.arrays}
         empty: Callable[..., Tensor] = torch.empty
         self._stacks = {key: empty(count, *shape, **like) for key, shape in shapes.items()}

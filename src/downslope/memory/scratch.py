@@ -44,7 +44,7 @@ class _Stack(NamedTuple):
 
     def buffers(self, layout: Layout) -> int:
         """The scratch buffers of one parameter."""
-        return len(self.config.algorithm.scratch) * self.bytes_of(layout.shape)
+        return len(layout.format.scratch) * self.bytes_of(layout.shape)
 
     def arrays(self, layout: Layout) -> int:
         """The `Array` slots of one parameter."""
@@ -61,7 +61,7 @@ class _Stack(NamedTuple):
     @property
     def in_one_batch(self) -> int:
         """How many of them are stepped at a time, unless they are sharded."""
-        size = scratch_elements(self.config.algorithm, self.layout)
+        size = scratch_elements(self.layout)
         return min(self.length, max(1, scratch_limit(self.device) // max(1, size)))
 
 
@@ -126,7 +126,7 @@ class Scratch:
             # Whole factors and sums, and a row of float64 sums from each rank.
             held += 3 * stack.length * stack.factors
             exchanged += (2 + 4 * len(ranks.ranks)) * stack.length * stack.factors
-            if stack.config.algorithm.scratch:
+            if part.format.scratch:
                 team = stack.sharding.team, stack.config.algorithm
                 load = loads.setdefault(team, [0.0] * len(ranks.ranks))
                 owned = [next_owner(load, whole.shape) for _ in range(stack.length)].count(ranks.me)
@@ -140,7 +140,7 @@ class Scratch:
 
     def _temporaries(self, stack: _Stack, count: int, copies: bool) -> int:
         config, layout = stack.config, stack.layout
-        if not (count and config.algorithm.scratch):
+        if not (count and layout.format.scratch):
             return 0
         from downslope.memory.rehearsal import temporaries  # Fake tensors are slow to import.
 

@@ -36,6 +36,7 @@ class Format:
     compute: torch.dtype
     weight: Codec
     slots: tuple[tuple[str, Slot, Codec], ...]
+    scratch: tuple[str, ...]
 
     @property
     def stochastic(self) -> bool:
@@ -95,6 +96,15 @@ class Layout(NamedTuple):
         """Rows and columns."""
         return rows_and_columns(self.shape)
 
+    @property
+    def read_in_samples(self) -> list[tuple[str, Codec]]:
+        """The full-size slots that a `Sample` gets a sample of."""
+        return [
+            (key, codec)
+            for key, slot, codec in self.format.slots
+            if slot.holds == "weights" and key not in self.sampled
+        ]
+
     def describe(self) -> str:
         """How the state and the weights are stored, in a few words."""
         kinds = (str(codec).removesuffix(" stochastic") for _, _, codec in self.format.slots)
@@ -131,6 +141,7 @@ def layout_of(
         tuple(cut),
         has_history=o.percentile_clipping < 100,
         on_matrices=algorithm.works_on_matrices,
+        scratch=tuple(algorithm.scratch_for(o, shape)),
     )
     return layout._replace(page_folder=page_folder(o.page_dir)) if o.paged else layout
 
@@ -146,6 +157,7 @@ def _layout(
     *,
     has_history: bool,
     on_matrices: bool,
+    scratch: tuple[str, ...],
 ) -> Layout:
     real_shape, real = (*shape, 2) if dtype.is_complex else shape, dtype.to_real()
     weight, compute = precision.weight_codec(real), torch.promote_types(real, torch.float32)
@@ -168,8 +180,8 @@ def _layout(
         tensors |= {it.key: Spec.of(it, _slot_shape(real_shape, slot)) for it in codec.buffers(key)}
         if dtype.is_complex and slot.every == 1 and isinstance(codec, Plain):
             tensors[key] = Spec(shape, dtype)
-    kind = _format(compute, weight, tuple((key, slots[key], codecs[key]) for key in slots))
+    kind = _format(compute, weight, tuple((key, slots[key], codecs[key]) for key in slots), scratch)
     if kind.stochastic:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
-    ordered = kind.stochastic or on_matrices or bool(sampled)
+    ordered = kind.stochastic or on_matrices or bool(sampled or scratch)
     return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled)

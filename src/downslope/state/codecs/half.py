@@ -6,20 +6,18 @@ from typing import ClassVar
 import torch
 
 from downslope.ir.graph import Graph, Value, apply
-from downslope.ir.ops import equal, maximum, where
+from downslope.ir.ops import (
+    bfloat16_bits,
+    equal,
+    maximum,
+    nearest_bfloat16_bits,
+    round_to_bfloat16,
+    where,
+)
 from downslope.state.codecs.base import Buffer, Codec, Noise, Plain
 
 _MASTER, _COMPENSATION = "master_weights", "compensation"
 _SMALLEST_NORMAL_F16 = 2.0**-14
-
-
-def _to_bfloat16(x: Value, increment: Value) -> Value:
-    """The top 16 bits, after adding to the rest. That could turn a NaN into a number."""
-    return where(equal(x, x), (x.view("i32") + increment) >> 16, 0x7FC0)
-
-
-def _nearest_bfloat16(x: Value) -> Value:
-    return _to_bfloat16(x, ((x.view("i32") >> 16) & 1) + 0x7FFF)
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,12 @@ class Half(Codec):
         if self.dtype == torch.float16:
             graph.store(key, "f16", value)
         else:
-            graph.store(key, "i16", _nearest_bfloat16(value))
+            graph.store(key, "i16", nearest_bfloat16_bits(value))
 
     def _rounded(self, x: Value) -> Value:
         if self.dtype == torch.float16:
             return apply("round_f16", x)
-        return (_nearest_bfloat16(x) << 16).view("f32")
+        return round_to_bfloat16(x)
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class Stochastic(Half):
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
         x = value.to("f32")
         if self.dtype == torch.bfloat16:
-            bits = _to_bfloat16(x, noise())
+            bits = bfloat16_bits(x, noise())
             graph.store(key, "i16", maximum(bits, (value > 0).to("i32")) if self.positive else bits)
             return
         # Subnormal float16 values have the spacing of the first normal binade, so they go there.
