@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 import downslope as ds
-from downslope.algorithms.muon import has_fast_bfloat16
+from downslope.algorithms.newton_schulz import has_fast_bfloat16
 from examples.cpu_matmul import multiply_in_float32
 from examples.lora import data
 

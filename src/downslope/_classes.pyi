@@ -38,6 +38,7 @@ __all__ = [
     'Lion8bit',
     'Muon',
     'NAdam',
+    'NorMuon',
     'PagedAdam',
     'PagedAdam32bit',
     'PagedAdam8bit',
@@ -703,7 +704,7 @@ class Muon(Named):
     - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
-      2024.
+      2024. For Polar Express, Amsel and others, arXiv 2505.16932.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
@@ -718,14 +719,14 @@ class Muon(Named):
         weight_decay: float | Tensor = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[float, float, float] | tuple[tuple[float, float, float], ...] | Literal['polar_express'] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-07,
         ns_steps: int = 5,
         adjust_lr_fn: Literal['original', 'match_rms_adamw', 'sqrt_max'] | None = None,
         *,
         fallback: str | Mapping[str, Any] | None = 'adamw',
         stacked: bool = False,
-        split: int = 1,
+        split: int | tuple[int, ...] = 1,
         split_along: Literal['rows', 'columns'] = 'rows',
         precision: Literal['auto', 'full', 'bfloat16'] = 'auto',
         **shared: Unpack[Shared],
@@ -757,6 +758,48 @@ class NAdam(Named):
         weight_decay: float | Tensor = 0.0,
         momentum_decay: float = 0.004,
         decoupled_weight_decay: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class NorMuon(Named):
+    """Muon, with each neuron's update divided by its running size, so that all move alike.
+
+    - Use: As Muon, whose options and `fallback` it takes. It differs most on tall matrices, whose
+      rows Muon leaves uneven.
+    - Memory: One slot, and one value for each neuron.
+    - Tuning: Keep Muon's rate. With `update_scale="match_rms"` use AdamW's, which an `adamw`
+      fallback then inherits with the decay.
+    - Pitfalls: Those of Muon. The default rate and decay are not Muon's, and Muon's `eps` is
+      `ns_eps` here.
+    - Paper: Li and others, arXiv 2510.05491.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe normuon` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.02,
+        momentum: float = 0.95,
+        beta2: float = 0.95,
+        weight_decay: float | Tensor = 0.0,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw',
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] | tuple[tuple[float, float, float], ...] | Literal['polar_express'] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-10,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'sqrt_max'] | None = None,
+        stacked: bool = False,
+        split: int | tuple[int, ...] = 1,
+        split_along: Literal['rows', 'columns'] = 'rows',
+        precision: Literal['auto', 'full', 'bfloat16'] = 'auto',
+        ns_eps: float = 1e-07,
+        update_scale: Literal['preserve_norm', 'match_rms'] = 'preserve_norm',
+        neurons: Literal['rows', 'columns', 'long_side'] = 'rows',
         **shared: Unpack[Shared],
     ) -> None: ...
 

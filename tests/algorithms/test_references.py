@@ -92,7 +92,7 @@ def test_float32_against_the_float64_reference(name, backend):
     recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-2} if name == "prodigy" else {})
     ours, theirs = make_params(shapes_for(name)), make_params(shapes_for(name))
     theirs = clones(param.double() for param in theirs)
-    recipe |= {"precision": "full"} if name == "muon" else {}
+    recipe |= {"precision": "full"} if "precision" in ALGORITHMS[name].options.model_fields else {}
     optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
     train(optimizer, ours, 100)
     train(other, theirs, 100)

@@ -78,6 +78,16 @@ class LARS(Formula):
         p -= o.lr * ratio(p, u, 1, o.max_unorm) * u
 
 
+POLAR_EXPRESS = [
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+]
+"""For five steps, as nanochat has them."""
+
+
 class Muon(Formula):
     """The Newton-Schulz steps are a polynomial in the singular values, and are taken as one."""
 
@@ -102,19 +112,53 @@ class Muon(Formula):
         u = o.momentum * m + (1 - o.momentum) * g if o.nesterov else m
         stack = u.reshape(-1, *u.shape[-2:]) if o.stacked else u.reshape(1, len(u), -1)
         dim = ["rows", "columns"].index(o.split_along)
-        steps = [
-            torch.cat([self.of(x, o) for x in whole.chunk(o.split, dim)], dim) for whole in stack
-        ]
+        cut = torch.chunk if isinstance(o.split, int) else torch.split
+        parts = [[self.of(x, o) for x in cut(whole, o.split, dim)] for whole in stack]
+        steps = [torch.cat(row, dim) for row in self.scaled(parts, state, o)]
         p.copy_(p * (1 - o.lr * o.weight_decay) - o.lr * torch.stack(steps).view_as(p))
 
     def of(self, x, o):
-        (a, b, c), (rows, columns) = o.ns_coefficients, x.shape
-        left, s, right = torch.linalg.svd(x / max(x.norm(), o.eps), full_matrices=False)
-        for _ in range(o.ns_steps):
+        least, triples = getattr(o, "ns_eps", o.eps), o.ns_coefficients
+        triples = POLAR_EXPRESS if triples == "polar_express" else triples
+        left, s, right = torch.linalg.svd(x / max(x.norm(), least), full_matrices=False)
+        for a, b, c in torch.tensor(triples, dtype=x.dtype).expand(o.ns_steps, 3):
             s = a * s + b * s**3 + c * s**5
+        return (left * s) @ right
+
+    def factor(self, x, o):
         factor = {"match_rms_adamw": 0.2, "sqrt_max": 1}.get(o.adjust_lr_fn)
-        factor = factor * max(x.shape) ** 0.5 if factor else max(1, rows / columns) ** 0.5
-        return factor * (left * s) @ right
+        return factor * max(x.shape) ** 0.5 if factor else max(1, x.shape[0] / x.shape[1]) ** 0.5
+
+    def scaled(self, parts, state, o):
+        return [[self.factor(x, o) * x for x in row] for row in parts]
+
+
+class NorMuon(Muon):
+    DEFAULTS = Muon.DEFAULTS | dict(
+        lr=0.02,
+        weight_decay=0,
+        beta2=0.95,
+        eps=1e-10,
+        ns_eps=1e-7,
+        update_scale="preserve_norm",
+        neurons="rows",
+    )
+
+    def scaled(self, parts, state, o):
+        old, new, start = state.get("second_momentum_buffer"), [], 0
+        for row in parts:
+            for at, x in enumerate(row):
+                is_wide = x.shape[0] < x.shape[1]
+                turned = o.neurons == "columns" or (o.neurons == "long_side" and is_wide)
+                y = x.T if turned else x
+                v = 0 if old is None else old[start : start + len(y)]
+                new.append(o.beta2 * v + (1 - o.beta2) * (y**2).mean(1, keepdim=True))
+                y, start = y / (new[-1].sqrt() + o.eps), start + len(y)
+                is_rms = o.update_scale == "match_rms"
+                norm = 0.2 * x.numel() ** 0.5 if is_rms else x.norm() * self.factor(x, o)
+                row[at] = (y.T if turned else y) * norm / (y.norm() + o.eps)
+        state["second_momentum_buffer"] = torch.cat(new)
+        return parts
 
 
 class SOAP(Formula):

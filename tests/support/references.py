@@ -49,6 +49,7 @@ REFERENCES = {
     "lamb": formulas.LAMB,
     "lars": formulas.LARS,
     "muon": formulas.Muon,
+    "normuon": formulas.NorMuon,
     "soap": formulas.SOAP,
 }
 

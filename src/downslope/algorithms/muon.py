@@ -1,11 +1,12 @@
 """Muon: momentum, made orthogonal by Newton-Schulz steps."""
 
 import math
-from functools import cache
-from typing import Annotated, Literal
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor
 
 from downslope.algorithms.base import (
@@ -20,6 +21,12 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.newton_schulz import (
+    Triple,
+    has_fast_bfloat16,
+    newton_schulz,
+    polar_express,
+)
 from downslope.algorithms.options import (
     Beta,
     DecoupledDecay,
@@ -29,9 +36,16 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.registry import register_optimizer
+from downslope.errors import ConfigError
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema
 from downslope.ir.tracing import Hyperparameters, State
+
+_Sizes = Annotated[tuple[PositiveCount, ...], Field(min_length=2)]
+
+
+def _is_list(coefficients: Any) -> bool:
+    return isinstance(coefficients, tuple) and all(isinstance(it, tuple) for it in coefficients)
 
 
 class MuonOptions(Options):
@@ -41,11 +55,16 @@ class MuonOptions(Options):
     """Decay of the momentum."""
     nesterov: bool = True
     """Orthogonalise a blend of the momentum and the gradient."""
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315)
-    """The polynomial of each Newton-Schulz step."""
+    ns_coefficients: Triple | tuple[Triple, ...] | Literal["polar_express"] = (
+        3.4445,
+        -4.7750,
+        2.0315,
+    )
+    """The polynomial of the Newton-Schulz steps: one for all, a list with one for each, or those
+    of Polar Express, which are computed for `ns_steps`."""
     eps: Positive = 1e-7
     """The least norm that a matrix is divided by."""
-    ns_steps: Annotated[int, Field(ge=0, lt=100)] = 5
+    ns_steps: Annotated[int, Field(ge=0, lt=100, validate_default=True)] = 5
     """The number of Newton-Schulz steps."""
     adjust_lr_fn: Literal["original", "match_rms_adamw", "sqrt_max"] | None = None
     """The rate's factor for an r by c matrix: sqrt(max(1, r / c)), the default; then
@@ -53,13 +72,22 @@ class MuonOptions(Options):
     stacked: bool = False
     """Take the last two dimensions as the matrix, as for a stack of experts. Otherwise the
     first dimension stands against all the rest, as for a convolution."""
-    split: PositiveCount = 1
-    """Cut each matrix into this many equal ones: 3 for a fused QKV."""
+    split: PositiveCount | _Sizes = 1
+    """Cut each matrix into this many equal ones, as 3 for a fused QKV, or into these sizes, as
+    [4096, 1024, 1024] under grouped-query attention. Each part has its own factor for the rate."""
     split_along: Literal["rows", "columns"] = "rows"
     """Which way to cut. transformers' Conv1D needs `columns`."""
     precision: Literal["auto", "full", "bfloat16"] = "auto"
     """Of the matrix products. `auto` is bfloat16 where the hardware has it, but never for
     float64 weights."""
+
+    @field_validator("ns_steps")
+    @classmethod
+    def _one_step_for_each_triple(cls, steps: int, info: ValidationInfo) -> int:
+        if _is_list(given := info.data.get("ns_coefficients")) and len(given) != steps:
+            message = f"is {steps}, but ns_coefficients lists {len(given)} steps; make them agree"
+            raise ConfigError.at((), message)
+        return steps
 
 
 def _matrix(options: MuonOptions, shape: Shape) -> tuple[int, int]:
@@ -67,64 +95,59 @@ def _matrix(options: MuonOptions, shape: Shape) -> tuple[int, int]:
     return (shape[-2], shape[-1]) if options.stacked else (shape[0], math.prod(shape[1:]))
 
 
-@cache
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 matrices in hardware."""
-    if device.type == "cuda":
-        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+def _triples(options: MuonOptions) -> Sequence[Triple]:
+    given: Any = options.ns_coefficients
+    if given == "polar_express":
+        return polar_express(options.ns_steps)
+    return given if _is_list(given) else options.ns_steps * [given]  # type: ignore[no-any-return]
 
 
-def _factor(gram: Tensor, options: MuonOptions, steps: int) -> Tensor:
-    """What so many steps multiply a matrix by, worked out from its Gram matrix alone."""
-    a, b, c = options.ns_coefficients
-    for step in range(steps):
-        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # The step multiplies by a + rest.
-        if step == 0:
-            factor = rest.clone()
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            factor = torch.baddbmm(factor, factor, rest, beta=a)
-        if step < steps - 1:
-            half = torch.baddbmm(gram, gram, rest, beta=a)
-            gram = torch.baddbmm(half, rest, half, beta=a)
-    return factor
+def part_shapes(options: MuonOptions, shape: Shape) -> list[tuple[int, int, int]]:
+    """How a matrix is split: the count, rows and columns of each run of equal parts."""
+    (rows, columns), split = _matrix(options, shape), options.split
+    by_rows = options.split_along == "rows"
+    if isinstance(split, int):
+        runs = [(split, (rows if by_rows else columns) // split)]
+    else:
+        runs = [(len(list(run)), size) for size, run in groupby(split)]
+    return [(count, size, columns) if by_rows else (count, rows, size) for count, size in runs]
 
 
-def newton_schulz(x: Tensor, options: MuonOptions) -> Tensor:
-    """Push each matrix's singular values towards 1, working on its short side.
+def rate_factor(options: MuonOptions, rows: int, columns: int) -> float:
+    """What `adjust_lr_fn` multiplies the rate of such a matrix by."""
+    return {
+        "match_rms_adamw": 0.2 * math.sqrt(max(rows, columns)),
+        "sqrt_max": math.sqrt(max(rows, columns)),
+    }.get(options.adjust_lr_fn or "", math.sqrt(max(1, rows / columns)))
 
-    An oblong matrix takes several steps at once on its Gram matrix, which is smaller. Each of
-    those magnifies that matrix's rounding errors twelvefold. So it takes three at first, while
-    the errors are small beside a norm of 1, and later two.
-    """
-    a, b, c = options.ns_coefficients
-    tall, oblong, done = x.shape[1] > x.shape[2], max(x.shape[1:]) > 1.5 * min(x.shape[1:]), 0
-    while done < options.ns_steps:
-        steps = min(options.ns_steps - done, 2 if done else 3) if oblong else 1
-        gram = x.mT @ x if tall else x @ x.mT
-        if steps == 1:
-            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            x = torch.baddbmm(x, *((x, rest) if tall else (rest, x)), beta=a)
-        else:
-            x = x @ _factor(gram, options, steps) if tall else _factor(gram, options, steps) @ x
-        done += steps
-    return x
+
+def orthogonal_parts(step: Step, least_norm: float) -> Iterator[Tensor]:
+    """Orthogonalise `work` in place. Yields each run of parts: (matrices, count, rows, columns)."""
+    options, work = step.options, step.scratch("work")
+    automatic = options.precision == "auto" and work.dtype == torch.float32
+    narrow = options.precision == "bfloat16" or (automatic and has_fast_bfloat16(work.device))
+    matrices, start = work.view(-1, *_matrix(options, step.shape)), 0
+    dim = 1 if options.split_along == "rows" else 2
+    for count, *sides in part_shapes(options, step.shape):
+        run = matrices.narrow(dim, start, count * sides[dim - 1])
+        parts, start = run.unflatten(dim, (count, -1)).movedim(dim, 1), start + run.shape[dim]
+        x = parts.flatten(0, 1)
+        norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+        x *= norms.clamp_(min=least_norm).reciprocal_()
+        x = newton_schulz(x.bfloat16() if narrow else x, _triples(options))
+        parts.copy_(x.view(parts.shape))
+        del x
+        yield parts
 
 
 def orthogonalise(step: Step) -> None:
-    options, work = step.options, step.scratch("work")
-    rows, columns = _matrix(options, step.shape)
-    if options.split_along == "rows":
-        parts = work.view(-1, 1, rows // options.split, columns)
-    else:
-        parts = work.view(-1, rows, options.split, columns // options.split).transpose(1, 2)
-    x = parts.flatten(0, 1)
-    automatic = options.precision == "auto" and x.dtype == torch.float32
-    narrow = options.precision == "bfloat16" or (automatic and has_fast_bfloat16(x.device))
-    x *= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=options.eps).reciprocal_()
-    parts.copy_(newton_schulz(x.bfloat16() if narrow else x, options).view(parts.shape))
+    """The update applies the first part's factor to all, so other parts make up for that here."""
+    first = None
+    for parts in orthogonal_parts(step, step.options.eps):
+        factor = rate_factor(step.options, *parts.shape[2:])
+        first = first or factor
+        if factor != first:
+            parts *= factor / first
 
 
 def blend(state: State, hp: Hyperparameters) -> None:
@@ -152,7 +175,7 @@ class Muon(Algorithm[MuonOptions]):
     - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
-      2024.
+      2024. For Polar Express, Amsel and others, arXiv 2505.16932.
     """
 
     name = "muon"
@@ -165,16 +188,25 @@ class Muon(Algorithm[MuonOptions]):
     keyword_only = ("stacked", "split", "split_along", "precision")
     contract_hints = ContractHints(
         needs={"split_along": {"split": 2}},
-        values={"eps": [50.0], "adjust_lr_fn": ["match_rms_adamw", "sqrt_max"], "precision": []},
+        values={
+            "eps": [50.0],
+            "adjust_lr_fn": ["match_rms_adamw", "sqrt_max"],
+            "ns_coefficients": [(3.0, -3.2, 1.2), "polar_express"],
+            "precision": [],
+        },
         shapes=[(8, 20), (20, 6), (8, 20), (4, 6, 4)],
     )
 
     def check_shape(self, options: MuonOptions, shape: Shape) -> str | None:
         if len(shape) < 2:
-            return "muon takes matrices only; give it a fallback, or use another type"
-        if (length := _matrix(options, shape)[options.split_along == "columns"]) % options.split:
-            sides = f"{length} {options.split_along}"
-            return f"its {sides} do not split {options.split} ways; change split"
+            return f"{self.name} takes matrices only; give it a fallback, or use another type"
+        length, split = _matrix(options, shape)[options.split_along == "columns"], options.split
+        sides = f"its {length} {options.split_along}"
+        if isinstance(split, int):
+            return f"{sides} do not split {split} ways; change split" if length % split else None
+        if sum(split) != length:
+            remedy = "change split, or give it in a rule that matches only the fused matrices"
+            return f"{sides} are not the {sum(split)} that {list(split)} adds up to; {remedy}"
         return None
 
     def shared_with_fallback(self, options: MuonOptions) -> tuple[str, ...]:
@@ -187,12 +219,7 @@ class Muon(Algorithm[MuonOptions]):
     def stages(self, options: MuonOptions, step: Step) -> list[Stage]:
         if 0 in step.shape:
             return []
-        sides = list(_matrix(options, step.shape))
-        sides[options.split_along == "columns"] //= options.split
-        factor = {
-            "match_rms_adamw": 0.2 * math.sqrt(max(sides)),
-            "sqrt_max": math.sqrt(max(sides)),
-        }.get(options.adjust_lr_fn or "", math.sqrt(max(1, sides[0] / sides[1])))
+        factor = rate_factor(options, *part_shapes(options, step.shape)[0][1:])
         return [
             Pass(blend),
             TorchStage(orthogonalise, same_at_every_step=True),

@@ -1,0 +1,123 @@
+"""NorMuon: Muon, with each neuron's update divided by its running size."""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from pydantic import ValidationInfo, field_validator
+from torch.linalg import vector_norm
+
+from downslope.algorithms.base import Array, Pass, Shape, Slots, Stage, Step, TorchStage, Update
+from downslope.algorithms.muon import (
+    Muon,
+    MuonOptions,
+    blend,
+    orthogonal_parts,
+    part_shapes,
+    rate_factor,
+    update,
+)
+from downslope.algorithms.options import Beta, DecoupledDecay, Positive, Rate
+from downslope.algorithms.registry import register_optimizer
+
+_SECOND = "second_momentum_buffer"
+
+
+class NorMuonOptions(MuonOptions):
+    lr: Rate = 0.02
+    weight_decay: DecoupledDecay = 0.0
+    eps: Positive = 1e-10
+    """Added to each neuron's size, and to the update's norm, before dividing by them."""
+    beta2: Beta = 0.95
+    """Decay of each neuron's mean square."""
+    ns_eps: Positive = 1e-7
+    """The least norm that a matrix is divided by: Muon's `eps`."""
+    update_scale: Literal["preserve_norm", "match_rms"] = "preserve_norm"
+    """Scale the update back to the norm of Muon's, or to a root mean square of 0.2."""
+    neurons: Literal["rows", "columns", "long_side"] = "rows"
+    """What has a mean square of its own. `long_side` is the rows of a tall or square matrix and
+    the columns of a wide one, as in nanochat. transformers' Conv1D has its neurons in `columns`."""
+
+    @field_validator("update_scale")
+    @classmethod
+    def _one_scale(cls, scale: str, info: ValidationInfo) -> str:
+        if scale == "match_rms" and info.data.get("adjust_lr_fn"):
+            raise ValueError("that sets the update's size, as adjust_lr_fn does; give only one")
+        return scale
+
+
+def _by_rows(options: NorMuonOptions, rows: int, columns: int) -> bool:
+    return rows >= columns if options.neurons == "long_side" else options.neurons == "rows"
+
+
+def _neurons(options: NorMuonOptions, shape: Shape) -> list[int]:
+    """How many each run of parts has."""
+    return [
+        count * (rows if _by_rows(options, rows, columns) else columns)
+        for count, rows, columns in part_shapes(options, shape)
+    ]
+
+
+def normalise(step: Step) -> None:
+    options, second = step.options, step.read(_SECOND)
+    counts = _neurons(options, step.shape)
+    runs = second.view(-1, sum(counts)).split(counts, 1)
+    for parts, means in zip(orthogonal_parts(step, options.ns_eps), runs, strict=True):
+        rows, columns = parts.shape[2:]
+        dim = 3 if _by_rows(options, rows, columns) else 2
+        norms = vector_norm(parts, dim=dim, keepdim=True)
+        means = means.view(norms.shape).mul_(options.beta2)
+        means.addcmul_(norms, norms, value=(1 - options.beta2) / parts.shape[dim])
+        sizes = means.sqrt().add_(options.eps)
+        wanted: torch.Tensor | float = 0.2 * math.sqrt(rows * columns)
+        if options.update_scale == "preserve_norm":
+            factor = rate_factor(options, rows, columns)
+            wanted = vector_norm(norms, dim=(2, 3), keepdim=True).mul_(factor)
+        found = vector_norm(norms / sizes, dim=(2, 3), keepdim=True).add_(options.eps)
+        parts /= sizes.mul_(found / wanted).clamp_(min=torch.finfo(parts.dtype).tiny)
+    step.write(_SECOND, second)
+
+
+@register_optimizer
+class NorMuon(Muon):
+    """Muon, with each neuron's update divided by its running size, so that all move alike.
+
+    - Use: As Muon, whose options and `fallback` it takes. It differs most on tall matrices, whose
+      rows Muon leaves uneven.
+    - Memory: One slot, and one value for each neuron.
+    - Tuning: Keep Muon's rate. With `update_scale="match_rms"` use AdamW's, which an `adamw`
+      fallback then inherits with the decay.
+    - Pitfalls: Those of Muon. The default rate and decay are not Muon's, and Muon's `eps` is
+      `ns_eps` here.
+    - Paper: Li and others, arXiv 2510.05491.
+    """
+
+    name = "normuon"
+    options = NorMuonOptions
+    keyword_only = tuple(NorMuonOptions.model_fields)
+    positional_flags = ("lr", "momentum", "beta2", "weight_decay")
+    contract_hints = replace(
+        Muon.contract_hints,
+        values={
+            **Muon.contract_hints.values,
+            "eps": [0.1],
+            "ns_eps": [50.0],
+            "ns_coefficients": ["polar_express"],
+        },
+    )
+
+    def shared_with_fallback(self, options: NorMuonOptions) -> tuple[str, ...]:  # type: ignore[override]
+        is_adamws = options.update_scale == "match_rms"
+        return ("lr", "weight_decay") if is_adamws else super().shared_with_fallback(options)
+
+    def slots(self, options: NorMuonOptions, shape: Shape) -> Slots:  # type: ignore[override]
+        matrices = math.prod(shape[:-2]) if options.stacked else 1
+        neurons = matrices * sum(_neurons(options, shape))
+        return super().slots(options, shape) | {_SECOND: Array((neurons, 1))}
+
+    def stages(self, options: MuonOptions, step: Step) -> list[Stage]:
+        if 0 in step.shape:
+            return []
+        stage = TorchStage(normalise, same_at_every_step=True)
+        return [Pass(blend), stage, Update(update, factor=1.0)]
