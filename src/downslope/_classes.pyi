@@ -75,6 +75,9 @@ class SharedWithoutForeach(TypedDict, total=False):
     clip: float | Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -99,6 +102,9 @@ class Shared(TypedDict, total=False):
     clip: float | Mapping[str, float | None] | None
     maximize: bool
     percentile_clipping: int
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -131,6 +137,9 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     groups: Sequence[Mapping[str, Any]] | None
     clip: float | Mapping[str, float | None] | None
     percentile_clipping: int
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -150,8 +159,9 @@ class Adadelta(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adadelta` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    adadelta` explains the options.
     """
 
     def __init__(
@@ -179,8 +189,9 @@ class Adafactor(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adafactor` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    adafactor` explains the options.
     """
 
     def __init__(
@@ -211,8 +222,9 @@ class Adagrad(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adagrad` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    adagrad` explains the options.
     """
 
     def __init__(
@@ -282,8 +294,9 @@ class Adam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adam` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe adam`
+    explains the options.
     """
 
     def __init__(
@@ -381,8 +394,9 @@ class AdamW(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adamw` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    adamw` explains the options.
     """
 
     def __init__(
@@ -493,8 +507,9 @@ class Adamax(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe adamax` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    adamax` explains the options.
     """
 
     def __init__(
@@ -521,8 +536,9 @@ class LAMB(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe lamb` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lamb`
+    explains the options.
     """
 
     def __init__(
@@ -553,8 +569,9 @@ class LARS(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe lars` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lars`
+    explains the options.
     """
 
     def __init__(
@@ -637,8 +654,9 @@ class Lion(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe lion` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lion`
+    explains the options.
     """
 
     def __init__(
@@ -708,8 +726,9 @@ class Muon(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe muon` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe muon`
+    explains the options.
     """
 
     def __init__(
@@ -745,8 +764,9 @@ class NAdam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe nadam` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    nadam` explains the options.
     """
 
     def __init__(
@@ -1006,8 +1026,9 @@ class Prodigy(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe prodigy` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    prodigy` explains the options.
     """
 
     def __init__(
@@ -1044,8 +1065,9 @@ class RAdam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe radam` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    radam` explains the options.
     """
 
     def __init__(
@@ -1072,8 +1094,9 @@ class RMSprop(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe rmsprop` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    rmsprop` explains the options.
     """
 
     def __init__(
@@ -1148,8 +1171,9 @@ class SGD(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe sgd` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe sgd`
+    explains the options.
     """
 
     def __init__(
@@ -1219,8 +1243,9 @@ class SOAP(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe soap` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe soap`
+    explains the options.
     """
 
     def __init__(
@@ -1256,8 +1281,9 @@ class ScheduleFreeAdamW(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe schedule_free_adamw` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    schedule_free_adamw` explains the options.
     """
 
     def __init__(

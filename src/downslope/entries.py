@@ -26,6 +26,8 @@ def check_flat(config: GroupConfig) -> str | None:
         return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
     if config.options.percentile_clipping < 100:
         return "percentile clipping needs each tensor's whole norm"
+    if transform := config.options.measures_update:
+        return f"{transform} needs a sum over each tensor's whole update"
     slots = config.algorithm.slots(config.options, (1,)).values()
     if any(getattr(slot, "every", 1) > 1 for slot in slots):
         return "sampled slots need each tensor whole"
@@ -91,7 +93,7 @@ def state_needs(config: GroupConfig, shape: Shape) -> object:
     algorithm, options = config.algorithm, config.options
     storage = [getattr(options, name) for name in (*WIDTHS, *PLACES)]
     slots = algorithm.check_shape(options, shape) or algorithm.slots(options, shape)
-    return storage, options.percentile_clipping < 100, slots
+    return storage, options.percentile_clipping < 100, options.measures_update, slots
 
 
 class _Reads:
@@ -111,6 +113,7 @@ class _Reads:
 def deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
     """The options that `state_needs` reads. Comparing those is quicker than calling it."""
     algorithm, names = config.algorithm, {"percentile_clipping", *WIDTHS, *PLACES}
+    names.update(config.options.transforms())
     reads, slots = _Reads(config.options, names), algorithm.slots(config.options, shape)
     with suppress(TypeError):  # It may need the real thing.
         if not algorithm.check_shape(reads, shape) and algorithm.slots(reads, shape) == slots:

@@ -23,6 +23,7 @@ from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
+from downslope.config.transforms import idle_transforms
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
 from downslope.engine.outcome import StepInfo
@@ -77,7 +78,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(as_groups(params), self.recipe.optimizer.values())
         self._router.check_every_rule_was_used()
         self._router.warn()
-        for message in idle_schedules(self.recipe, self._engine.scheduler, self.param_groups):
+        idle = idle_schedules(self.recipe, self._engine.scheduler, self.param_groups)
+        for message in (*idle, *idle_transforms(self.param_groups)):
             warnings.warn(message, stacklevel=2)
         self._register()
 

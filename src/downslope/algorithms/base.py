@@ -261,6 +261,10 @@ class Algorithm(Generic[O]):
         """
         return None
 
+    def updates_last(self, options: O) -> bool:
+        """Whether an `Update` comes after a `GlobalReduce`. `cautious` then holds the gradients."""
+        return self.joint
+
     def sparse(self, o: O) -> Literal["entries", "rows", "dense"] | None:
         """How sparse gradients are taken, if at all.
 

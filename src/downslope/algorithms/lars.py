@@ -38,7 +38,7 @@ def update(state: State, hp: Hyperparameters) -> Value | Scaled:
     p_norm, g_norm = norms(hp)
     ratio = trusted(hp, hp.trust_coeff * p_norm / (g_norm + hp.weight_decay * p_norm + hp.eps))
     if hp.capped:
-        return Scaled(step_momentum(state, hp, state.g), hp.lr * ratio)
+        return Scaled(step_momentum(state, hp, state.g), hp.lr * ratio, decay_lr=hp.lr)
     return step_momentum(state, hp, state.g * ratio)
 
 

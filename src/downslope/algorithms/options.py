@@ -1,7 +1,9 @@
 """The options that all algorithms share, and the types that their own are made of."""
 
+import inspect
 import os
-from typing import Annotated, Literal
+from functools import cache
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -33,6 +35,12 @@ class Options(Block):
     """Climb the objective instead of descending it."""
     percentile_clipping: Annotated[int, Field(ge=0, le=100)] = 100
     """Clip each gradient's norm to this percentile of its last 100. At 100 it is off."""
+    cautious: bool = False
+    """Update only the weights whose update has the gradient's sign, and scale those up."""
+    cautious_decay: bool = False
+    """Decay only the weights that the update does not move away from zero."""
+    update_clip: Positive | None = None
+    """The largest root mean square of a tensor's update, before the rate."""
     state_bits: Literal[4, 8, 16, 32] = 32
     """The width of each slot. 32 means float64 for float64 weights."""
     min_quantized_size: Count = 4096
@@ -50,6 +58,26 @@ class Options(Block):
     def _path_as_text(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """An older pickle lacks the transforms."""
+        super().__setstate__(state)
+        for name in _TRANSFORMS.difference(vars(self)):
+            vars(self)[name] = Options.model_fields[name].default
+
+    @classmethod
+    def transforms(cls) -> tuple[str, ...]:
+        """The `TRANSFORMS` that it has, without any whose name an option of its own has taken."""
+        return _transforms(cls)
+
+    def transform(self, name: str) -> Any:
+        """The option of one of the `TRANSFORMS`, or None if the algorithm has taken its name."""
+        return getattr(self, name) if name in _transforms(type(self)) else None
+
+    @property
+    def measures_update(self) -> str | None:
+        """A transform that is on, and needs a sum over each tensor's whole update."""
+        return next(filter(self.transform, ("cautious", "update_clip")), None)
+
     @property
     def is_8bit(self) -> bool:
         """Whether the state is kept in 8-bit codes."""
@@ -61,9 +89,20 @@ class Options(Block):
         return self.paged
 
 
+@cache
+def _transforms(options: type[Options]) -> tuple[str, ...]:
+    kinds = options.__mro__[: options.__mro__.index(Options)]
+    own = {name for kind in kinds for name in inspect.get_annotations(kind)}
+    return tuple(name for name in TRANSFORMS if name in options.offered() and name not in own)
+
+
+TRANSFORMS = ("cautious", "cautious_decay", "update_clip")
+"""The options that turn a transform on. A group has only those that were given, because a
+distributed checkpoint cannot be loaded into a group with a key that it lacks."""
+_TRANSFORMS = frozenset(TRANSFORMS)
 WIDTHS = ("state_bits", "min_quantized_size", "rounding")
 """The storage options that decide what a checkpoint holds."""
 PLACES = ("paged", "page_dir")
 """The storage options that only decide where it lies."""
 INHERITED = ("percentile_clipping", *WIDTHS, *PLACES)
-"""The options that a block takes over from a parent of another type."""
+"""The options that a block takes over from a parent of another type, beside its transforms."""

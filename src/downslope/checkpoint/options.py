@@ -45,10 +45,11 @@ class Stated(NamedTuple):
 
 def _unscheduled(group: Mapping[str, Any]) -> Values:
     """A schedule keeps the value that it works from as `initial_lr`, and so on."""
-    names = ALGORITHMS[group["type"]].options.offered()
+    options = ALGORITHMS[group["type"]].options
+    group = {name: options.model_fields[name].default for name in options.transforms()} | {**group}
     return {SCALE: plain(group.get(SCALE, 1))} | {
         name: plain(group.get(f"initial_{name}", group[name]))
-        for name in names
+        for name in options.offered()
         if name in group and name not in (*WIDTHS, *PLACES)
     }
 
@@ -139,7 +140,8 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
     follows_outside = BASE in group and not has_schedule(group)
     scales = follows_outside and all(map(is_number, (reached, rate, started["lr"], new[BASE])))
     first = new.get(BASE)
-    for name, value in stated.built.items():
+    unused = set(ALGORITHMS[stated.type].options.transforms()).difference(group, new)
+    for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.
         new[name] = group[name] if name in group and plain(group[name]) == value else value
         if f"initial_{name}" in new:

@@ -10,6 +10,7 @@ from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
+from downslope.config.transforms import check_cautious_decay
 from downslope.errors import ConfigError, Path, choices
 from downslope.validation import Problems, brief, is_null, plain, validate
 
@@ -35,7 +36,8 @@ class OptimizerBlock:
 
     def values(self) -> dict[str, Any]:
         """Every option, as a parameter group holds it."""
-        offered = self.options.offered()
+        absent = set(self.options.transforms()).difference(self.given)
+        offered = (name for name in self.options.offered() if name not in absent)
         return {name: self.given.get(name, getattr(self.options, name)) for name in offered}
 
 
@@ -88,7 +90,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
             stated[proper] = stated.pop(alias)
     inherited = parent.given if parent else {}
     if parent and parent.type != name:
-        inherited = {key: inherited[key] for key in INHERITED if key in inherited}
+        passed_on = *INHERITED, *parent.options.transforms()
+        inherited = {key: inherited[key] for key in passed_on if key in inherited}
     given = inherited | implied | stated
     default = default_fallback(algorithm)
     routing = {"fallback": given.pop("fallback", default)} if default else {}
@@ -101,6 +104,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
                 problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
         if stated.get("page_dir") and not options.paged:
             problems.add((*path, "page_dir"), "needs paged; set that, or leave this out")
+        check_cautious_decay(algorithm, options, path, stated="cautious_decay" in stated)
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}

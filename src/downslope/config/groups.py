@@ -11,6 +11,7 @@ from torch import Tensor
 
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.transforms import check_cautious_decay
 from downslope.errors import ConfigError, Path, choices
 from downslope.ir.tracing import Values
 from downslope.transforms.decay import DecayMode
@@ -52,6 +53,7 @@ class GroupConfig:
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
         self._keys = _keys_of(algorithm.options)
         options = validate(algorithm.options, stated, path)
+        check_cautious_decay(algorithm, options, path)
         self._flags = Values.of(vars(options)).flags
         self._take(options, self._look(group))
         self._is_frozen = not cycled and all(map(_is_immutable, self._seen))
@@ -92,7 +94,15 @@ class GroupConfig:
             True,
         )
         new._take(options, seen)
-        return new
+        return new if new.decays == self.decays else None
+
+    @property
+    def holds_gradients(self) -> str | None:
+        """If the gradients are needed until the end of the step, what to change."""
+        algorithm, options = self.algorithm, self.options
+        waits = options.transform("cautious") and algorithm.updates_last(options)
+        remedies = algorithm.holds_gradients(options), "turn cautious off" if waits else None
+        return ", and ".join(filter(None, remedies)) or None
 
 
 def read_configs(

@@ -80,7 +80,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     of_any = {key for it in ALGORITHMS.values() for key in _option_keys(it)} - {*_WRAPPERS_KEYS}
     if algorithm.fallback:  # Any algorithm may be the fallback, whose options these then are.
         known |= {"fallback", *of_any}
-    own = algorithm.options.offered()
+    own, transforms = algorithm.options.offered(), list(algorithm.options.transforms())
     problems, stated, extras = Problems(), {}, {}
     schedule, options = None, {}
     for key, value in group.items():
@@ -100,11 +100,14 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
             problems.add((*path, key), _WHOLE)
         elif key in known:
             stated[key] = value
-        elif key == "fallback" or _is_misspelled(key, own):
+        elif key == "fallback" or _is_misspelled(key, [it for it in own if it not in transforms]):
             hint = choices(key, own)
             problems.add((*path, key), f"unknown option (given {brief(value)}). {hint}")
         elif key not in ("params", "param_names") and not is_progress(key):
             extras[key] = value
+            if _is_misspelled(key, transforms):  # A program may keep such a key for its own use.
+                message = f"is no option, so it has no effect. {choices(key, transforms)}"
+                warnings.warn(str(Problem((*path, key), message)), stacklevel=2)
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()

@@ -48,4 +48,4 @@ def usable_gradient(
     indices = grad._indices()
     if indices.is_cpu and indices.numel() and indices.numpy().view("u8").max() >= len(weight):
         raise StepError(f"the sparse gradient of {name} names a row that it does not have")
-    return SparseRows(grad, way == "entries")
+    return SparseRows(grad, way == "entries" and not config.options.measures_update)

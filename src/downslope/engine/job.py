@@ -71,6 +71,8 @@ class Job:
         self, at: int, stage: Compiled, clipping: Mapping[str, Any]
     ) -> dict[str, Any]:
         batch, cohorts, names = self.batch, self.cohorts, stage.program.arguments
+        if stage.measuring:
+            names += stage.measuring.program.arguments
         own, options = cohorts.each[0].numbers[at], cohorts.each[0].config.values.numbers
         arguments = {**options, **own, **clipping}
         if cohorts.of_member is not None:
@@ -129,6 +131,8 @@ class Job:
         self.batch.stage_out()
 
     def _launch(self, at: int, stage: Compiled) -> Iterator[PartialSums]:
+        if stage.measuring:
+            yield from self._launch(at, stage.measuring)
         extent, columns = self._samples.get(stage.every) or (self.batch.extent, self.columns)
         if stage.over != "element":
             extent = self.batch.bucket.whole_extent.of_factors(stage.over)
@@ -139,6 +143,8 @@ class Job:
             if name not in arguments:
                 raise missing_value(PassKey(*self.cohorts.signature[at]).rule, name)
         results = stage.kernel(extent, columns, arguments)
+        for name in stage.measuring.program.reductions if stage.measuring else ():
+            del self.values[name]
         if PEAK in results:
             self.clipped_values.append((results.pop(PEAK) > arguments[LIMIT]).any())
         if self.sharding and stage.over == "element" and (results or stage.program.sums):

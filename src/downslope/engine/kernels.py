@@ -17,7 +17,7 @@ from downslope.algorithms.base import (
 from downslope.backends.launch import Kernel
 from downslope.backends.selection import Backends
 from downslope.engine.cohorts import Cohorts, PassKey
-from downslope.engine.transforms import transforms_of
+from downslope.engine.transforms import refuse_without_update, transforms_of
 from downslope.ir.graph import Level, Program
 from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, trace
 from downslope.state.codecs import base
@@ -36,6 +36,8 @@ class Compiled(NamedTuple):
     over: str
     """What it runs over: `element`, `row` or `column`."""
     every: int
+    measuring: "Compiled | None" = None
+    """The pass that comes just before it, with the same values, to sum its update."""
 
 
 class Kernels(NamedTuple):
@@ -97,6 +99,12 @@ def _compile(
     stages: list[Compiled | None] = []
     given: set[str] | None = set()
     traced: list[Traced] = []
+
+    def compiled(program: Program, over: str, every: int) -> Compiled:
+        if batch.indexed:
+            program = replace(program, indexed=batch.indexed.intersection(program.buffers))
+        return Compiled(backends.kernel(program, batch.kind.device), program, over, every)
+
     for fields, stage in zip(cohorts.signature, first.stages, strict=True):
         if isinstance(stage, GlobalReduce | TorchStage):
             if isinstance(stage, GlobalReduce) and not algorithm.joint:
@@ -122,15 +130,13 @@ def _compile(
             taken = "p", "g", *slots, *batch.kind.keys, *batch.kind.format.scratch
             if name in taken or factors.setdefault(name, per) != per:
                 raise TypeError(f"{algorithm.name} sums into {name!r}, which is taken; rename it")
-        if batch.indexed:
-            program = replace(program, indexed=batch.indexed.intersection(program.buffers))
-        stages.append(
-            Compiled(backends.kernel(program, batch.kind.device), program, over, key.every)
-        )
+        measuring = compiled(result.measuring, over, 1) if result.measuring else None
+        stages.append(compiled(program, over, key.every)._replace(measuring=measuring))
     modes = algorithm.modes or ()
     swaps_weights = any(isinstance(it, Pass) and it.rule in modes for it in first.stages)
     if not swaps_weights and not any(isinstance(stage, Update) for stage in first.stages):
         if any(it.moves_weights for it in traced):
+            refuse_without_update(first.config)
             declares_mode = type(algorithm).decay_mode is not Algorithm.decay_mode
             if declares_mode and first.config.decays and first.config.decay_mode != "coupled":
                 raise TypeError(f"{algorithm.name} has no Update for its weight decay to act on")

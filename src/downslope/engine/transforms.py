@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 from downslope.config.groups import GroupConfig
+from downslope.errors import ConfigError
 from downslope.ir.tracing import Transform
+from downslope.transforms.cautious import Cautious
+from downslope.transforms.cautious_decay import CautiousDecay
 from downslope.transforms.decay import WeightDecay
 from downslope.transforms.maximize import Maximize
+from downslope.transforms.update_clip import UpdateClip
 
 
 def transforms_of(
@@ -18,7 +22,22 @@ def transforms_of(
     options, transforms = config.options, list(clipping)
     if options.maximize:
         transforms.append(Maximize())
+    if options.transform("update_clip"):
+        transforms.append(UpdateClip())
+    if options.transform("cautious"):
+        transforms.append(Cautious())
     if decays:
-        transforms.append(WeightDecay(config.decay_mode))
+        decay = CautiousDecay if options.transform("cautious_decay") else WeightDecay
+        transforms.append(decay(config.decay_mode))
     transforms += config.algorithm.update_transforms
     return tuple(transforms)
+
+
+def refuse_without_update(config: GroupConfig) -> None:
+    """Refuse the transforms that need an `Update`, for a step that assigns the weights itself."""
+    for name in filter(config.options.transform, ("cautious", "cautious_decay", "update_clip")):
+        raise ConfigError.at(
+            name,
+            f"{config.algorithm.name} assigns the weights itself, so there is no update for this "
+            "to act on. Turn it off, or have the algorithm's rule return its update in an Update",
+        )

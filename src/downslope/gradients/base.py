@@ -176,7 +176,7 @@ class HookedMode(GradientMode, ABC):
             f"gradients: {self.name} saves no memory for {it.algorithm.name}, which needs whole "
             f"gradients until step(); {remedy}"
             for it in self.engine.configs(self.groups)
-            if (remedy := it.algorithm.holds_gradients(it.options))
+            if (remedy := it.holds_gradients)
         )
         return list(dict.fromkeys(notes))
 

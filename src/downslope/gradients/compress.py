@@ -29,7 +29,7 @@ CODEC = GradientQuantizer()
 def is_compressed(param: Tensor, config: GroupConfig) -> bool:
     """Whether the parameter is large, and its gradient can be decoded, used and freed in one go."""
     is_large = param.numel() >= max(1, config.options.min_quantized_size)
-    return is_large and not config.algorithm.holds_gradients(config.options)
+    return is_large and not config.holds_gradients
 
 
 def sum_bytes(count: int) -> int:

@@ -145,6 +145,10 @@ class Graph:
         self._buffers[name] = Buffer(value.dtype, level)
         self._sums[name] = value.index
 
+    def forget_results(self) -> None:
+        """Drop the stores and sums so far, and keep their values for other results."""
+        self._stores, self._reductions, self._sums = {}, {}, {}
+
     def finish(self) -> Program:
         """The program, without whatever no result depends on."""
         live = {*self._stores.values(), *(index for _, index in self._reductions.values())}

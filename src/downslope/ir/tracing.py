@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from downslope.ir.graph import Graph, Level, Program, Value
+from downslope.ir.ops import where
 
 # The spaces keep these kernel arguments apart from any name that a rule can use.
 SIZES = {"numel": "tensor size", "num_rows": "matrix rows", "num_columns": "matrix columns"}
@@ -62,7 +63,13 @@ class Scaled(NamedTuple):
     update: Value
     lr: Value | float
     decay_lr: Value | None = None
-    """The rate of decoupled weight decay, if that is not `lr`."""
+    """The rate of decoupled weight decay, and the unit of `update_clip`, if that is not `lr`."""
+
+    def direction(self) -> Value:
+        """The update, with the sign of what will be subtracted from the weights."""
+        if not isinstance(self.lr, Value):
+            return -self.update if self.lr < 0 else self.update
+        return self.update * where(self.lr < 0, -1.0, 1.0)
 
 
 Rule = Callable[[State, Hyperparameters], Value | Scaled | None]
@@ -75,6 +82,12 @@ class Transform:
     def gradient(self, state: State, hp: Hyperparameters, g: Value) -> Value:
         """The gradient that the rule will see."""
         return g
+
+    def measure(self, state: State, hp: Hyperparameters, step: Scaled) -> None:
+        """Take `state.total`s of the rule's own update, which `update` then finds in `hp`.
+
+        That costs a pass before the `Update`, which runs the same rule and stores nothing.
+        """
 
     def update(self, state: State, hp: Hyperparameters, step: Scaled) -> Scaled | None:
         """The update to go on with, or None if this transform has applied it."""
@@ -200,10 +213,14 @@ class _State:
         self._graph.reduce(name, "sum", value)
 
 
-def _apply(state: State, hp: Hyperparameters, update: Any, context: Context) -> None:
+def _scaled(hp: Hyperparameters, update: Any) -> Scaled:
     if not isinstance(update, Value | Scaled):
         raise TypeError(f"the rule of an Update must return the update, not {update!r}")
-    step: Scaled | None = update if isinstance(update, Scaled) else Scaled(update, hp.lr)
+    return update if isinstance(update, Scaled) else Scaled(update, hp.lr)
+
+
+def _apply(state: State, hp: Hyperparameters, update: Any, context: Context) -> None:
+    step: Scaled | None = _scaled(hp, update)
     for transform in context.transforms:
         step = step and transform.update(state, hp, step)
     if step:
@@ -216,11 +233,11 @@ class Traced(NamedTuple):
     program: Program
     moves_weights: bool
     returned: bool
+    measuring: Program | None = None
+    """What must run first, to take the transforms' sums of the update."""
 
 
-@lru_cache(1024)
-def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
-    """Decode, transform the gradient, run the rule, transform and apply its update, and encode."""
+def _run(rule: Rule, flags: Flags, context: Context) -> tuple[Graph, Any, Hyperparameters, Any]:
     graph = Graph()
     state: Any = _State(graph, context)
     hp = _Hyperparameters(graph, flags)
@@ -230,7 +247,24 @@ def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
         for transform in context.transforms:
             g = transform.gradient(state, hp, g)
         vars(state)["g"] = g.to(context.compute)
-    result = rule(state, hp)
+    return graph, state, hp, rule(state, hp)
+
+
+def _measuring(rule: Rule, flags: Flags, context: Context) -> Program | None:
+    transforms = [it for it in context.transforms if type(it).measure is not Transform.measure]
+    if not (context.returns_update and transforms):
+        return None
+    graph, state, hp, result = _run(rule, flags, context)
+    graph.forget_results()
+    for transform in transforms:
+        transform.measure(state, hp, _scaled(hp, result))
+    return graph.finish()
+
+
+@lru_cache(1024)
+def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
+    """Decode, transform the gradient, run the rule, transform and apply its update, and encode."""
+    graph, state, hp, result = _run(rule, flags, context)
     if context.returns_update:
         _apply(state, hp, result, context)
     if "p" in state._assigned:
@@ -244,4 +278,5 @@ def trace(rule: Rule, flags: Flags, context: Context) -> Traced:
             assigned[key] = getattr(state, key)
     for key, value in assigned.items():
         state._codecs[key].store(graph, key, value, noise.__next__)
-    return Traced(graph.finish(), "p" in state._assigned, isinstance(result, Value | Scaled))
+    moves, returned = "p" in state._assigned, isinstance(result, Value | Scaled)
+    return Traced(graph.finish(), moves, returned, _measuring(rule, flags, context))

@@ -91,9 +91,7 @@ def _release(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]
             yield _Moment(waiting + held + _arriving(weight))
             held += weight.gradient_bytes
         yield _Moment(waiting + held, bucket)
-        waiting += _whole(
-            [x for x in bucket if x.config.algorithm.holds_gradients(x.config.options)]
-        )
+        waiting += _whole([x for x in bucket if x.config.holds_gradients])
 
 
 def _compressed(weight: Weight) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from downslope.config.groups import GroupConfig
 from downslope.gradients import buckets
 from downslope.gradients.stand_in import contents_of
 from downslope.optimizer import Optimizer
@@ -55,8 +56,7 @@ class GradientContract(StorageContract):
     def test_compress_steps_with_its_sum_as_keep_would(self, stored: Stored) -> None:
         recipe, dtype = stored
         ours, kept = (self._start(recipe | {"gradients": it}, dtype) for it in ("compress", "keep"))
-        block = ours.recipe.optimizer
-        holds = bool(block.algorithm.holds_gradients(block.options))
+        holds = bool(GroupConfig(ours.param_groups[0], ()).holds_gradients)
         for step in range(3):
             parts = [gradients_at(2 * step + part) for part in range(2)]
             for part in parts:
