@@ -19,11 +19,11 @@ def check_cautious_decay(
     decay = getattr(options, "weight_decay", None)
     if algorithm.decay_mode(options) == "coupled" and (decay or stated):
         problem = (
-            f"{algorithm.name}'s weight_decay is an L2 penalty here, which joins the gradient "
-            "before there is an update to compare with. Use a decoupled decay, as adamw's"
+            f"needs a decoupled decay, and {algorithm.name}'s is an L2 penalty here, which joins "
+            "the gradient before there is an update to compare with. Use an algorithm such as adamw"
         )
     elif stated and not hasattr(options, "weight_decay"):
-        problem = f"{algorithm.name} has no weight_decay. Use another algorithm"
+        problem = f"needs the option weight_decay, which {algorithm.name} lacks. Use another type"
     else:
         return
     raise ConfigError.at((*path, "cautious_decay"), f"{problem}, or set this to false")
