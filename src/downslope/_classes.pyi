@@ -795,8 +795,9 @@ class NorMuon(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe normuon` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
+    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
+    normuon` explains the options.
     """
 
     def __init__(
