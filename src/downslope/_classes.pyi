@@ -29,6 +29,7 @@ __all__ = [
     'AdamW8bit',
     'AdamWScheduleFree',
     'Adamax',
+    'KLShampoo',
     'LAMB',
     'LARS',
     'LARS32bit',
@@ -521,6 +522,45 @@ class Adamax(Named):
         weight_decay: float | Tensor = 0.0,
         foreach: bool | None = None,
         **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
+class KLShampoo(Named):
+    """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
+
+    - Use: Hidden matrices, when fewer steps pay for a slower optimizer. Given the model, it hands
+      all other parameters to `fallback`, as Muon does.
+    - Memory: One slot, and two n by n matrices for each dimension of length n up to
+      `max_precond_dim`.
+    - Tuning: Start from AdamW's rate and decay, which an `adamw` fallback inherits. Raise
+      `precondition_frequency` to save time.
+    - Pitfalls: The first call only sets the factors up, and moves no matrix. A matrix with a side
+      of length n above `max_precond_dim` is whitened on the other side alone, which makes its
+      steps sqrt(n) times shorter: raise the limit, or that matrix's rate. Unlike HeavyBall's, it
+      adds no noise to the gradient, uses the second beta where `shampoo_beta` is unset, and fits
+      the factors to each other also for tensors that keep three or more dimensions.
+    - Paper: Lin and others, arXiv 2509.03378.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe kl_shampoo` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.003,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.95),
+        shampoo_beta: float | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw',
+        precondition_frequency: int = 2,
+        max_precond_dim: int = 2048,
+        merge_dims: bool = True,
+        init_factor: float = 0.1,
+        **shared: Unpack[Shared],
     ) -> None: ...
 
 class LAMB(Named):

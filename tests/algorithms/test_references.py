@@ -93,7 +93,9 @@ def test_float32_against_the_float64_reference(name, backend):
     ours, theirs = make_params(shapes_for(name)), make_params(shapes_for(name))
     theirs = clones(param.double() for param in theirs)
     recipe |= {"precision": "full"} if "precision" in ALGORITHMS[name].options.model_fields else {}
-    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
+    like_float32 = {"resolution": 2**-23} if name == "kl_shampoo" else {}
+    optimizer = ds.build(ours, recipe | {"backend": backend})
+    other = reference(theirs, recipe | like_float32)
     train(optimizer, ours, 100)
     train(other, theirs, 100)
     assert_same_state(optimizer, other, 1e-4)

@@ -1,6 +1,7 @@
 """Algorithms stated from their formulas, one tensor at a time, sharing no code with ours."""
 
 import math
+from functools import reduce
 from types import SimpleNamespace
 
 import torch
@@ -159,6 +160,60 @@ class NorMuon(Muon):
                 row[at] = (y.T if turned else y) * norm / (y.norm() + o.eps)
         state["second_momentum_buffer"] = torch.cat(new)
         return parts
+
+
+class KLShampoo(Formula):
+    """With whole inverses, and Kronecker products of them."""
+
+    DEFAULTS = dict(
+        lr=3e-3,
+        betas=(0.9, 0.95),
+        shampoo_beta=None,
+        eps=1e-8,
+        weight_decay=0.01,
+        precondition_frequency=2,
+        max_precond_dim=2048,
+        merge_dims=True,
+        init_factor=0.1,
+        resolution=0,  # Of the dtype that is imitated.
+    )
+
+    def update(self, p, g, state, o):
+        t, shape = state["step"], list(p.shape)
+        while o.merge_dims and len(shape) > 2 and shape[-2] * shape[-1] <= o.max_precond_dim:
+            shape[-2:] = [shape[-2] * shape[-1]]
+        eyes = [torch.eye(n, dtype=p.dtype) for n in shape]
+        dims = [d for d, n in enumerate(shape) if n <= o.max_precond_dim]
+        if t == 1:
+            state["exp_avg"] = torch.zeros_like(p)
+            for d in dims:
+                state[f"gram_{d}"], state[f"basis_{d}"] = o.init_factor * eyes[d], eyes[d]
+            return
+
+        def values(d):
+            return torch.diag(state[f"basis_{d}"].T @ state[f"gram_{d}"] @ state[f"basis_{d}"])
+
+        def power(d, exponent):
+            q = state.get(f"basis_{d}")
+            return eyes[d] if q is None else q * values(d).clamp(min=o.eps) ** exponent @ q.T
+
+        m = state["exp_avg"] = o.betas[0] * state["exp_avg"] + (1 - o.betas[0]) * g
+        u = reduce(torch.kron, [power(d, -0.5) for d in range(len(shape))]) @ m.flatten()
+        p.copy_(p * (1 - o.lr * o.weight_decay) - o.lr * u.view_as(p))
+        inverses = [power(d, -1) / (n if d in dims else 1) for d, n in enumerate(shape)]
+        beta = o.shampoo_beta or o.betas[1]
+        for d in dims:
+            flat = g.reshape(shape).movedim(d, 0).reshape(shape[d], -1)
+            new = flat @ reduce(torch.kron, inverses[:d] + inverses[d + 1 :]) @ flat.T
+            gram = state[f"gram_{d}"] = state[f"gram_{d}"].lerp(new, (1 - beta) / (1 - beta**t))
+            if t % o.precondition_frequency == 0:
+                q = state[f"basis_{d}"][:, values(d).argsort(descending=True)]
+                shifted = gram + max(o.eps, 64 * len(q) * o.resolution) * values(d).max() * eyes[d]
+                state[f"basis_{d}"] = torch.linalg.qr(shifted @ q)[0]
+        peak = math.prod(state[f"gram_{d}"].abs().max() for d in dims) ** (1 / len(dims))
+        for d in dims:
+            state[f"gram_{d}"] *= peak / state[f"gram_{d}"].abs().max()
+            state[f"eigenvalues_{d}"] = values(d)
 
 
 class SOAP(Formula):

@@ -48,6 +48,7 @@ REFERENCES = {
     "schedule_free_adamw": _schedule_free,
     "lamb": formulas.LAMB,
     "lars": formulas.LARS,
+    "kl_shampoo": formulas.KLShampoo,
     "muon": formulas.Muon,
     "normuon": formulas.NorMuon,
     "soap": formulas.SOAP,

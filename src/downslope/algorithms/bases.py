@@ -1,4 +1,4 @@
-"""The matrix work of SOAP, on a stack of tensors: dimension 0 is the stack's."""
+"""The matrix work of SOAP and KL-Shampoo, on a stack of tensors: dimension 0 is the stack's."""
 
 import math
 from collections.abc import Mapping
@@ -59,10 +59,17 @@ def eigenvectors(grams: Tensor) -> Tensor:
     return vectors.flip(-1).to(grams.device)
 
 
-def refine(grams: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """One power iteration. Returns the new bases, and which old column each new one came from."""
+def refine(grams: Tensor, basis: Tensor, shift: float = 0.0) -> tuple[Tensor, Tensor]:
+    """One power iteration. Returns the new bases, and which old column each new one came from.
+
+    `shift` is added to all eigenvalues, as a share of the largest.
+    """
     product = grams @ basis
-    order = (basis * product).sum(1).argsort(dim=1, descending=True, stable=True)
+    values = (basis * product).sum(1)
+    order = values.argsort(dim=1, descending=True, stable=True)
+    if shift:
+        largest = values.abs().amax(1).clamp_(min=torch.finfo(values.dtype).tiny ** 0.5)
+        product.addcmul_(basis, largest[:, None, None], value=shift)
     ordered = product.gather(2, order.unsqueeze(1).expand_as(product))
     return torch.linalg.qr(_decomposable(ordered)).Q.to(grams.device), order
 

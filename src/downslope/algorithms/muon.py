@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator
@@ -84,7 +84,7 @@ class MuonOptions(Options):
     @field_validator("ns_steps")
     @classmethod
     def _one_step_for_each_triple(cls, steps: int, info: ValidationInfo) -> int:
-        if _is_list(given := info.data.get("ns_coefficients")) and len(given) != steps:
+        if _is_list(given := info.data.get("ns_coefficients", "")) and len(given) != steps:
             message = f"is {steps}, but ns_coefficients lists {len(given)} steps; make them agree"
             raise ConfigError.at((), message)
         return steps
@@ -99,7 +99,7 @@ def _triples(options: MuonOptions) -> Sequence[Triple]:
     given: Any = options.ns_coefficients
     if given == "polar_express":
         return polar_express(options.ns_steps)
-    return given if _is_list(given) else options.ns_steps * [given]  # type: ignore[no-any-return]
+    return given if _is_list(given) else options.ns_steps * [given]
 
 
 def part_shapes(options: MuonOptions, shape: Shape) -> list[tuple[int, int, int]]:
@@ -185,7 +185,7 @@ class Muon(Algorithm[MuonOptions]):
     scratch = ("work",)
     fallback = "adamw"
     replaces = "torch.optim.Muon"
-    keyword_only = ("stacked", "split", "split_along", "precision")
+    keyword_only: ClassVar[tuple[str, ...]] = ("stacked", "split", "split_along", "precision")
     contract_hints = ContractHints(
         needs={"split_along": {"split": 2}},
         values={

@@ -75,7 +75,8 @@ def _factor(gram: Tensor, triples: Sequence[Triple]) -> Tensor:
 def _is_coarse(x: Tensor) -> bool:
     """Whether products may keep fewer bits than float32 has. A GPU's may be in TF32."""
     if x.dtype == torch.float32 and x.device.type == "cpu":
-        return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        return precision not in ("none", "ieee")
     return x.dtype != torch.float64
 
 

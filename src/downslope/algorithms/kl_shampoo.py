@@ -1,0 +1,225 @@
+"""KL-Shampoo: Shampoo, with each Gram matrix taken of the gradient as the others whiten it.
+
+`gram_N`, `basis_N` and `eigenvalues_N` belong to dimension N. The eigenvalues are the diagonal of
+the Gram matrix in its basis. They are kept, as it takes a matrix product to find them.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from downslope.algorithms.base import (
+    Algorithm,
+    Array,
+    Pass,
+    Shape,
+    Slot,
+    Slots,
+    Stage,
+    Step,
+    TorchStage,
+    Update,
+)
+from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
+from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.options import (
+    Beta,
+    Betas,
+    DecoupledDecay,
+    NonNegative,
+    Options,
+    Positive,
+    PositiveCount,
+    Rate,
+)
+from downslope.algorithms.registry import register_optimizer
+from downslope.ir.graph import Value
+from downslope.ir.ops import ema
+from downslope.ir.tracing import Hyperparameters, State
+
+
+class KLShampooOptions(Options):
+    lr: Rate = 3e-3
+    betas: Betas = (0.9, 0.95)
+    shampoo_beta: Beta | None = None
+    """Decay of the Gram matrices. Unset, it is the second beta."""
+    eps: Positive = 1e-8
+    """The least eigenvalue that is divided by."""
+    weight_decay: DecoupledDecay = 0.01
+    precondition_frequency: PositiveCount = 2
+    """Steps between refreshes of the bases."""
+    max_precond_dim: PositiveCount = 2048
+    """Longer dimensions are not preconditioned."""
+    merge_dims: bool = True
+    """Join the dimensions after the first for as long as they stay within `max_precond_dim`."""
+    init_factor: NonNegative = 0.1
+    """The Gram matrices start as this times the identity. At 0, as the first gradient's."""
+
+
+class _Factor(NamedTuple):
+    """One dimension's state, for a stack of tensors."""
+
+    gram: Tensor
+    basis: Tensor
+    eigenvalues: Tensor
+
+
+def _view(options: KLShampooOptions, shape: Shape) -> tuple[Shape, list[int]]:
+    """The shape to work in, and its dimensions that have a factor."""
+    if 0 in shape:
+        return shape, []
+    if options.merge_dims:
+        shape = (shape[0], *merged(shape[:0:-1], options.max_precond_dim)[::-1])
+    return shape, [dim for dim, size in enumerate(shape) if 1 < size <= options.max_precond_dim]
+
+
+def _scaled(x: Tensor, scales: Mapping[int, Tensor]) -> Tensor:
+    """`x`, multiplied in place along some dimensions."""
+    for dim, scale in scales.items():
+        x *= scale.view(len(x), *(-1 if at == dim else 1 for at in range(x.dim() - 1)))
+    return x
+
+
+def _measure(factor: _Factor) -> None:
+    torch.sum((factor.gram @ factor.basis).mul_(factor.basis), 1, out=factor.eigenvalues)
+
+
+def _start(factor: _Factor, g: Tensor, dim: int, init_factor: float) -> None:
+    if init_factor:
+        factor.gram.zero_().diagonal(dim1=1, dim2=2).fill_(init_factor)
+        factor.basis.zero_().diagonal(dim1=1, dim2=2).fill_(1)
+        factor.eigenvalues.fill_(init_factor)
+    else:
+        average_gram(factor.gram, g, dim, 0)
+        factor.basis.copy_(eigenvectors(factor.gram))
+        _measure(factor)
+
+
+def _observe(factors: Mapping[int, _Factor], g: Tensor, beta: float, eps: float) -> None:
+    """Move each factor towards the Gram matrix of `g`, whitened along its other dimensions."""
+    scales = {
+        dim: it.eigenvalues.clamp(min=eps).mul_(g.shape[dim + 1]).rsqrt_()
+        for dim, it in factors.items()
+    }
+    for dim in sorted(factors, key=lambda dim: -g.shape[dim + 1]):
+        others = [other for other in factors if other != dim]
+        white = rotate(g, {other: factors[other].basis for other in others})
+        white = _scaled(white, {other: scales[other] for other in others})
+        average_gram(factors[dim].gram, white, dim, beta)
+    # The shortest dimension came last, as it is the cheapest to rotate as well.
+    squares = _scaled(rotate(white, {dim: factors[dim].basis}), {dim: scales[dim]}).square_()
+    for dim, factor in factors.items():
+        sums = squares.sum([at for at in range(1, g.dim()) if at != dim + 1])
+        factor.eigenvalues.lerp_(sums / scales[dim] / scales[dim], 1 - beta)
+
+
+def _refresh(factor: _Factor, eps: float) -> None:
+    """The shift keeps rounding from choosing the basis where the Gram matrix is singular."""
+    rounding = 64 * factor.gram.shape[1] * torch.finfo(factor.gram.dtype).eps
+    factor.basis.copy_(refine(factor.gram, factor.basis, max(eps, min(rounding, 0.125)))[0])
+    _measure(factor)
+
+
+def _balance(factors: Mapping[int, _Factor]) -> None:
+    """Only the factors' product is defined. Give them one size, so that none drifts off."""
+    peaks = torch.stack([it.gram.diagonal(dim1=1, dim2=2).amax(1) for it in factors.values()])
+    logs = peaks.clamp_(min=torch.finfo(peaks.dtype).tiny).log_()
+    for factor, scale in zip(factors.values(), (logs.mean(0) - logs).exp_(), strict=True):
+        factor.gram.mul_(scale[:, None, None])
+        factor.eigenvalues.mul_(scale[:, None])
+
+
+def precondition(step: Step) -> None:
+    """Whiten the momentum in `work`, and then learn from the gradient in `spare`."""
+    options, (shape, dims) = step.options, _view(step.options, step.shape)
+    m, g = (step.scratch(name).view(-1, *shape) for name in ("work", "spare"))
+    factors = {dim: _Factor(*(step.read(f"{it}_{dim}") for it in _Factor._fields)) for dim in dims}
+    for dim, factor in factors.items():
+        if step.is_new(f"basis_{dim}"):
+            _start(factor, g, dim, options.init_factor)
+    if step.t > 1:
+        bases = {dim: it.basis for dim, it in factors.items()}
+        roots = {dim: it.eigenvalues.clamp(min=options.eps).rsqrt_() for dim, it in factors.items()}
+        m.copy_(rotate(_scaled(rotate(m, bases), roots), bases, back=True))
+        beta = options.betas[1] if options.shampoo_beta is None else options.shampoo_beta
+        _observe(factors, g, 1 - (1 - beta) / (1 - beta**step.t), options.eps)
+        if step.t % options.precondition_frequency == 0:
+            for factor in factors.values():
+                _refresh(factor, options.eps)
+        if len(factors) > 1:
+            _balance(factors)
+    for dim, factor in factors.items():
+        for name, stacked in factor._asdict().items():
+            step.write(f"{name}_{dim}", stacked)
+
+
+def take_gradient(state: State, hp: Hyperparameters) -> None:
+    state.spare = state.g
+    if hp.moves:
+        state.exp_avg = ema(state.exp_avg, state.g, hp.betas[0])
+        state.work = state.exp_avg
+
+
+def update(state: State, hp: Hyperparameters) -> Value:
+    return state.work
+
+
+@register_optimizer
+class KLShampoo(Algorithm[KLShampooOptions]):
+    """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
+
+    - Use: Hidden matrices, when fewer steps pay for a slower optimizer. Given the model, it hands
+      all other parameters to `fallback`, as Muon does.
+    - Memory: One slot, and two n by n matrices for each dimension of length n up to
+      `max_precond_dim`.
+    - Tuning: Start from AdamW's rate and decay, which an `adamw` fallback inherits. Raise
+      `precondition_frequency` to save time.
+    - Pitfalls: The first call only sets the factors up, and moves no matrix. A matrix with a side
+      of length n above `max_precond_dim` is whitened on the other side alone, which makes its
+      steps sqrt(n) times shorter: raise the limit, or that matrix's rate. Unlike HeavyBall's, it
+      adds no noise to the gradient, uses the second beta where `shampoo_beta` is unset, and fits
+      the factors to each other also for tensors that keep three or more dimensions.
+    - Paper: Lin and others, arXiv 2509.03378.
+    """
+
+    name = "kl_shampoo"
+    options = KLShampooOptions
+    elementwise = False
+    scratch = ("work", "spare")
+    fallback = "adamw"
+    keyword_only = ("precondition_frequency", "max_precond_dim", "merge_dims", "init_factor")
+    contract_hints = ContractHints(
+        values={"max_precond_dim": [7], "eps": [0.5], "init_factor": [1.0]},
+        shapes=[(6, 8), (6, 8), (8, 5), (4, 3, 2)],
+    )
+
+    def check_shape(self, options: KLShampooOptions, shape: Shape) -> str | None:
+        if len(shape) < 2:
+            return f"{self.name} takes matrices only; give it a fallback, or use another type"
+        sides, dims = _view(options, shape)
+        if not dims and 0 not in sides and (long := [side for side in sides if side > 1]):
+            return (
+                f"max_precond_dim={options.max_precond_dim} leaves none of its sides "
+                f"preconditioned; raise it to {min(long)} at least, or use another type"
+            )
+        return None
+
+    def shared_with_fallback(self, options: KLShampooOptions) -> tuple[str, ...]:
+        return "lr", "weight_decay"
+
+    def slots(self, options: KLShampooOptions, shape: Shape) -> Slots:
+        sides, dims = _view(options, shape)
+        # Whitening would raise the noise of 4 bits to the size of the signal.
+        slots: Slots = {"exp_avg": Slot(min_bits=8)}
+        for dim in dims:
+            slots |= {f"{name}_{dim}": Array((sides[dim],) * 2) for name in ("gram", "basis")}
+            slots[f"eigenvalues_{dim}"] = Array((sides[dim],))
+        return slots
+
+    def stages(self, options: KLShampooOptions, step: Step) -> list[Stage]:
+        stages: list[Stage] = [Pass(take_gradient, moves=step.t > 1)]
+        if _view(options, step.shape)[1]:
+            stages.append(TorchStage(precondition))
+        return [*stages, Update(update)] if step.t > 1 else stages
