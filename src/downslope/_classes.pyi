@@ -79,6 +79,8 @@ class SharedWithoutForeach(TypedDict, total=False):
     cautious: bool
     cautious_decay: bool
     update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -106,6 +108,8 @@ class Shared(TypedDict, total=False):
     cautious: bool
     cautious_decay: bool
     update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -141,6 +145,8 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     cautious: bool
     cautious_decay: bool
     update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
     min_quantized_size: int
     rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
@@ -160,9 +166,9 @@ class Adadelta(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    adadelta` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adadelta` explains the options.
     """
 
     def __init__(
@@ -190,9 +196,9 @@ class Adafactor(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    adafactor` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adafactor` explains the options.
     """
 
     def __init__(
@@ -223,9 +229,9 @@ class Adagrad(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    adagrad` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adagrad` explains the options.
     """
 
     def __init__(
@@ -295,9 +301,9 @@ class Adam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe adam`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adam` explains the options.
     """
 
     def __init__(
@@ -395,9 +401,9 @@ class AdamW(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    adamw` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adamw` explains the options.
     """
 
     def __init__(
@@ -508,9 +514,9 @@ class Adamax(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    adamax` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adamax` explains the options.
     """
 
     def __init__(
@@ -542,8 +548,9 @@ class KLShampoo(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe kl_shampoo` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe kl_shampoo` explains the options.
     """
 
     def __init__(
@@ -576,9 +583,9 @@ class LAMB(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lamb`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lamb` explains the options.
     """
 
     def __init__(
@@ -609,9 +616,9 @@ class LARS(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lars`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lars` explains the options.
     """
 
     def __init__(
@@ -694,9 +701,9 @@ class Lion(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe lion`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe lion` explains the options.
     """
 
     def __init__(
@@ -766,9 +773,9 @@ class Muon(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe muon`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe muon` explains the options.
     """
 
     def __init__(
@@ -804,9 +811,9 @@ class NAdam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    nadam` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe nadam` explains the options.
     """
 
     def __init__(
@@ -835,9 +842,9 @@ class NorMuon(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    normuon` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe normuon` explains the options.
     """
 
     def __init__(
@@ -1067,9 +1074,9 @@ class Prodigy(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    prodigy` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe prodigy` explains the options.
     """
 
     def __init__(
@@ -1106,9 +1113,9 @@ class RAdam(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    radam` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe radam` explains the options.
     """
 
     def __init__(
@@ -1135,9 +1142,9 @@ class RMSprop(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    rmsprop` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe rmsprop` explains the options.
     """
 
     def __init__(
@@ -1212,9 +1219,9 @@ class SGD(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe sgd`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe sgd` explains the options.
     """
 
     def __init__(
@@ -1284,9 +1291,9 @@ class SOAP(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe soap`
-    explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe soap` explains the options.
     """
 
     def __init__(
@@ -1322,9 +1329,9 @@ class ScheduleFreeAdamW(Named):
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, cautious, cautious_decay, update_clip, state_bits, min_quantized_size,
-    rounding, paged, page_dir, foreach, fused, capturable, differentiable. `downslope describe
-    schedule_free_adamw` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe schedule_free_adamw` explains the options.
     """
 
     def __init__(

@@ -40,6 +40,8 @@ def _plain_type(kind: Any, number: Any) -> Any:
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return _plain_type(args[0], number)
+    if isinstance(kind, type) and origin is None and issubclass(kind, Block):
+        return Mapping[str, Any]
     if origin is None or origin is Literal:
         return number if kind is float else kind
     inner = tuple(_plain_type(arg, number) for arg in args)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Factor, Shape
+from downslope.algorithms.declared import slots_of
 from downslope.algorithms.options import PLACES, WIDTHS, Options
 from downslope.config.groups import Group, GroupConfig, Place, label
 from downslope.distributed.sharding import Sharding, is_flat, local
@@ -92,7 +93,7 @@ def state_needs(config: GroupConfig, shape: Shape) -> object:
     """All that a group's options decide about the state of a parameter of this shape."""
     algorithm, options = config.algorithm, config.options
     storage = [getattr(options, name) for name in (*WIDTHS, *PLACES)]
-    slots = algorithm.check_shape(options, shape) or algorithm.slots(options, shape)
+    slots = algorithm.check_shape(options, shape) or slots_of(algorithm, options, shape)
     return storage, options.percentile_clipping < 100, options.measures_update, slots
 
 

@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 
+from downslope.algorithms.declared import transforms_group_state
 from downslope.checkpoint.restore import FORMAT_VERSION
-from downslope.config.groups import Group, State, group_names
+from downslope.config.groups import Group, group_names
 from downslope.config.option_schedules import schedules_for
 from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.routes import RoutedGroup
-from downslope.schedules.bound import BASE, STEP
+from downslope.schedules.bound import BASE
 from downslope.schedules.scheduler import Scheduler
 from downslope.validation import plain
-
-
-def steps_taken(groups: Sequence[Group], state: State) -> int:
-    """By the schedules, or else by the state."""
-    counts = [group[STEP] for group in groups if STEP in group]
-    counts = counts or [it.get("step", 0) for it in state.values() if isinstance(it, dict)]
-    return int(max(counts, default=0))
 
 
 def new_groups(
@@ -34,6 +28,7 @@ def new_groups(
         group: Group = {"params": [route.param for route in way.routes]}
         group |= way.options(given.extras, group_names([*others, *new]))
         group |= way.block.algorithm.init_group_state(way.block.options)
+        group |= transforms_group_state(way.block.options)
         group |= {"format_version": FORMAT_VERSION}
         if given.names is not None:
             group["param_names"] = [route.name for route in way.routes]

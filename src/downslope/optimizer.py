@@ -18,6 +18,7 @@ from downslope.checkpoint.regrouping import REGROUPED, Regrouping, groups_for
 from downslope.checkpoint.restore import restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
+from downslope.config.groups import steps_taken
 from downslope.config.option_schedules import idle_schedules
 from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
@@ -28,14 +29,14 @@ from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
 from downslope.engine.outcome import StepInfo
 from downslope.errors import ConfigError
-from downslope.eval_weights import set_mode
+from downslope.eval_weights import ema_weights, set_mode
 from downslope.explanation import Explanation, explain
 from downslope.gradients.base import GradientMode
 from downslope.gradients.modes import MODES
 from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
-from downslope.new_groups import new_groups, steps_taken
+from downslope.new_groups import new_groups
 from downslope.schedules import scheduler
 from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
@@ -236,6 +237,12 @@ class Optimizer(torch.optim.Optimizer):
         with torch.no_grad():
             return master_weights(self.param_groups, configs, self.state)
 
+    def ema_weights(self) -> dict[str, Tensor]:
+        """Float32 copies of the `ema` averages by name, for the groups that have that option."""
+        self._engine.require_whole()
+        with torch.no_grad():
+            return ema_weights(self._engine, self.param_groups, self.state)
+
     def to(self, device: torch.device | str | int) -> Self:
         """Move the state, unless it is paged. A step brings it back to its parameter's device."""
         self._engine.require_between_steps()
@@ -258,7 +265,7 @@ class Optimizer(torch.optim.Optimizer):
         self._set_mode(training=True)
 
     def eval(self) -> None:
-        """Give schedule-free parameters their evaluation weights. Harmless for any algorithm."""
+        """Swap in the average of `ema` or of schedule-free training. Harmless without one."""
         self._set_mode(training=False)
 
     @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 from downslope.algorithms.base import Slot
 from downslope.config.groups import Group, GroupConfig, State, label, members
 from downslope.distributed.sharding import Sharding, local, whole
+from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
 from downslope.engine.step import commit_state
 from downslope.entries import conform
@@ -46,10 +47,11 @@ def read_slot(
     values = values.to(param.device, layout.format.compute, copy=True)
     is_complex = param.is_complex() and slot.every == 1
     values = torch.view_as_complex(values.contiguous()) if is_complex else values
-    return _like(param, values)
+    return like(param, values)
 
 
-def _like(param: Tensor, part: Tensor) -> Tensor:
+def like(param: Tensor, part: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharded as the parameter is."""
     return sharding.wrap(part, param.shape) if (sharding := Sharding.of(param)) else part
 
 
@@ -76,6 +78,14 @@ def write_slot(
     commit_state(engine, state, [(param, config, placed.state)])
 
 
+def full_precision(layout: Layout, placed: Placed, weights: Tensor) -> Tensor:
+    """This rank's weights, with what their rounding keeps in the state."""
+    if weights.itemsize > 2:
+        return weights
+    buffers = placed.parts | {"p": weights.resolve_neg()}
+    return decode(layout.format.weight, "p", buffers, weights.shape, weights.device)
+
+
 def master_weights(
     groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
 ) -> dict[str, Tensor]:
@@ -88,9 +98,7 @@ def master_weights(
         )
         if entry and ASIDE not in entry and param.dtype != weights[name].dtype:
             layout, placed = conform(configs[at], groups, (at, position), entry)
-            buffers = placed.parts | {"p": local(param).detach().resolve_neg()}
-            values = decode(layout.format.weight, "p", buffers, local(param).shape, param.device)
-            weights[name] = _like(param, values)
+            weights[name] = like(param, full_precision(layout, placed, local(param).detach()))
     return weights
 
 
@@ -101,7 +109,9 @@ def move_state(
     changes = []
     for at, _, param in members(groups):
         if (entry := state.get(param)) and not configs[at].options.paged:
-            on_host = host_keys(configs[at].algorithm)
+            on_host = host_keys(configs[at].algorithm, configs[at].options)
+            for key, slot in configs[at].added_slots.items():
+                on_host |= {key, ASIDE} if slot.paged else set()
             changes.append(
                 (entry, {key: moved(entry[key], device) for key in entry.keys() - on_host})
             )

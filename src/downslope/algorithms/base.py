@@ -12,33 +12,13 @@ from torch import Tensor
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Options
 from downslope.algorithms.other_names import OtherNames
+from downslope.ir.slots import Slot as Slot
 from downslope.ir.tracing import Rule, Transform
 from downslope.transforms.decay import DecayMode
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 T = TypeVar("T")
 Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Slot:
-    """State with one value per weight.
-
-    `holds` says how the values may be stored: `signed` or `positive` (never below zero) start at
-    `initial`; `weights` start as a copy of the weights. With `every` above 1, the slot has a
-    value only for every so-many-th weight.
-    """
-
-    holds: Literal["signed", "positive", "weights"] = "signed"
-    initial: float = 0.0
-    every: int = 1
-    min_bits: int = 0
-    """Keeps the slot at least this wide, whatever `state_bits` is."""
-    maximum: bool = False
-    """Whether a `positive` slot is a running maximum, which would keep every upward rounding."""
-    second_moment: str | None = None
-    """For a `signed` slot, the `positive` one by whose root the rule divides it. At 4 bits, the
-    ratio is what is stored. If that slot is wider, this one takes 8 bits."""
 
 
 @dataclass(frozen=True)

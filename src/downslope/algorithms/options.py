@@ -5,8 +5,10 @@ import os
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
+from downslope.transforms.ema import EMA, Decay
+from downslope.transforms.schedule_free import ScheduleFreeWrapper
 from downslope.validation import Block
 
 NonNegative = Annotated[float, Field(ge=0)]
@@ -41,6 +43,12 @@ class Options(Block):
     """Decay only the weights that the update does not move away from zero."""
     update_clip: Positive | None = None
     """The largest root mean square of a tensor's update, before the rate."""
+    schedule_free: Annotated[
+        ScheduleFreeWrapper | bool | None, BeforeValidator(ScheduleFreeWrapper.read)
+    ] = None
+    """Average the algorithm's path in place of decaying its rate: true, or a mapping of options."""
+    ema: Annotated[EMA | bool | Decay | None, BeforeValidator(EMA.read)] = None
+    """Keep a moving average of the weights: true, its decay, or a mapping of options."""
     state_bits: Literal[4, 8, 16, 32] = 32
     """The width of each slot. 32 means float64 for float64 weights."""
     min_quantized_size: Count = 4096
@@ -96,7 +104,7 @@ def _transforms(options: type[Options]) -> tuple[str, ...]:
     return tuple(name for name in TRANSFORMS if name in options.offered() and name not in own)
 
 
-TRANSFORMS = ("cautious", "cautious_decay", "update_clip")
+TRANSFORMS = ("cautious", "cautious_decay", "update_clip", "schedule_free", "ema")
 """The options that turn a transform on. A group has only those that were given, because a
 distributed checkpoint cannot be loaded into a group with a key that it lacks."""
 _TRANSFORMS = frozenset(TRANSFORMS)

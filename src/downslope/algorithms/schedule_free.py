@@ -1,9 +1,7 @@
 """Schedule-free AdamW: averaging in place of a schedule."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from downslope.algorithms.adam import bias_corrections
 from downslope.algorithms.base import (
@@ -30,21 +28,27 @@ from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sqrt
 from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.decay import DecayMode
-from downslope.transforms.schedule_free import ScheduleFree, to_evaluation, to_training
+from downslope.transforms.schedule_free import (
+    Momentum,
+    RatePower,
+    ScheduleFree,
+    StepPower,
+    to_evaluation,
+    to_training,
+    weigh_step,
+)
 
 
 class ScheduleFreeOptions(Options):
     lr: Rate = 2.5e-3
-    betas: tuple[Annotated[float, Field(gt=0, lt=1)], Beta] = (0.9, 0.999)
+    betas: tuple[Momentum, Beta] = (0.9, 0.999)
     """The average's share in the training weights, and the decay of the second moment."""
     eps: Eps = 1e-8
     weight_decay: DecoupledDecay = 0.0
     warmup_steps: Count = 0
     """Raise the rate linearly over this many steps."""
-    r: Annotated[float, Field(ge=-10, le=10)] = 0.0
-    """Step t weighs t to this power in the average."""
-    weight_lr_power: Annotated[float, Field(ge=0, le=10)] = 2.0
-    """A step also weighs the largest rate so far to this power, which discounts the warmup."""
+    r: StepPower = 0.0
+    weight_lr_power: RatePower = 2.0
 
 
 def update(state: State, hp: Hyperparameters) -> Value:
@@ -109,13 +113,9 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
         self, groups: Sequence[tuple[ScheduleFreeOptions, dict[str, Any]]]
     ) -> None:
         for options, group in groups:
-            t = group["k"] + 1
-            rate = options.lr * min(1, t / max(1, options.warmup_steps))
-            most = max(rate, group["lr_max"])
-            weight = t**options.r * most**options.weight_lr_power
-            total = group["weight_sum"] + weight
-            group.update(k=t, weight_sum=total, lr_max=most, scheduled_lr=rate)
-            group["share"] = weight / total if total else 0.0
+            warmup = min(1, (group["k"] + 1) / max(1, options.warmup_steps))
+            group["scheduled_lr"] = options.lr * warmup
+            weigh_step(group, options, group["scheduled_lr"])
 
     def rate(self, options: ScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
         return float(group["scheduled_lr"])

@@ -58,7 +58,7 @@ def _per_weight(entry: Mapping[str, Any], unpacked: Iterable[str]) -> dict[str, 
 
 
 def _slots(config: GroupConfig) -> dict[str, Slot]:
-    declared = config.algorithm.slots(config.options, (1,))
+    declared = {**config.algorithm.slots(config.options, (1,)), **config.added_slots}
     return {key: slot for key, slot in declared.items() if isinstance(slot, Slot)}
 
 

@@ -1,6 +1,7 @@
 """Whose options a resume takes: the checkpoint's, or those that the optimizer was built with."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any, Literal, NamedTuple, get_args
 
 from downslope.algorithms.options import PLACES, WIDTHS
@@ -48,7 +49,7 @@ def _unscheduled(group: Mapping[str, Any]) -> Values:
     options = ALGORITHMS[group["type"]].options
     group = {name: options.model_fields[name].default for name in options.transforms()} | {**group}
     return {SCALE: plain(group.get(SCALE, 1))} | {
-        name: plain(group.get(f"initial_{name}", group[name]))
+        name: copy(plain(group.get(f"initial_{name}", group[name])))
         for name in options.offered()
         if name in group and name not in (*WIDTHS, *PLACES)
     }
@@ -143,7 +144,7 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
     unused = set(ALGORITHMS[stated.type].options.transforms()).difference(group, new)
     for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.
-        new[name] = group[name] if name in group and plain(group[name]) == value else value
+        new[name] = group[name] if name in group and plain(group[name]) == value else copy(value)
         if f"initial_{name}" in new:
             new[f"initial_{name}"] = value
     if scales and started["lr"]:  # Most of torch's schedulers go on from the last rate.

@@ -29,7 +29,7 @@ from downslope.config.groups import Group, GroupConfig, Place, State, label
 from downslope.engine.base import Engine
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import has_schedule, is_progress
-from downslope.state.conform import StateError
+from downslope.state.conform import ASIDE, StateError
 from downslope.state.paging import PagingError
 from downslope.validation import brief, is_number, plain
 
@@ -82,6 +82,13 @@ def restore(
             pairs = zip(entries, ids, strict=True)
             entries = [as_floats(config, entry, saved[FLAT], key) for entry, key in pairs]
         result.groups.append(new)
+        pending = saved.get(PENDING)
+        pending = list(pending) if isinstance(pending, list | tuple) else []
+        if not _has_averaged(config, saved):
+            pending += [
+                *config.added_slots,
+                *config.scalars.keys() - config.algorithm.scalars.keys(),
+            ]
         for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
             name = label(groups, at, position)
             if ids[position] is None:
@@ -89,14 +96,14 @@ def restore(
             if all(value is None for value in entry.values()):
                 continue
             try:
-                entry = _restore_entry(
-                    engine, config, groups, (at, position), entry, saved.get(PENDING)
-                )
+                entry = _restore_entry(engine, config, groups, (at, position), entry, pending)
             except CheckpointError:
                 if strict:
                     raise
                 result.left_out.append(name)
                 continue
+            if "ema" in config.stateful and not new["train_mode"]:
+                _check_training_weights(entry, saved, name)
             steps = max(steps, int(entry.get("step", 0)))
             if id(param) not in engine.others:
                 result.state[param] = entry
@@ -194,6 +201,21 @@ def _check_widths(group: Group, saved: Mapping[str, Any], at: int) -> None:
             )
 
 
+def _check_training_weights(entry: Mapping[str, Any], saved: Mapping[str, Any], name: str) -> None:
+    if saved.get("ema_step") and entry.get("step") and ASIDE not in entry:
+        raise CheckpointError(
+            f"the checkpoint is from evaluation mode, and the training weights of {name} did not "
+            "come with it. torch.distributed.checkpoint loads only the keys that an optimizer "
+            "has, so call optimizer.eval() before get_state_dict, and load again"
+        )
+
+
+def _has_averaged(config: GroupConfig, saved: Mapping[str, Any]) -> bool:
+    """Whether the saved run had the group's average. If not, that starts with the resumed one."""
+    keys = (key for it in config.stateful.values() for key in it.group_state)
+    return any(plain(saved.get(key)) for key in keys)
+
+
 def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Group, GroupConfig]:
     taken = {
         key: value
@@ -210,8 +232,12 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     except ConfigError as error:
         raise CheckpointError(f"the checkpoint does not suit {group['type']}: {error}") from None
     for key, value in config.options:
-        if isinstance(new.get(key), list | str):
+        if key in config.stateful:
+            new[key] = value.model_dump()
+        elif isinstance(new.get(key), list | str) and (key != "ema" or value is not None):
             new[key] = value
+    if not _has_averaged(config, saved):
+        saved = {**config.added_group_state, **saved}
     for key, start in config.initial_state.items():
         value = new[key] = plain(saved.get(key))
         kinds = (int, float) if type(start) is float else type(start)
@@ -234,13 +260,9 @@ def _restore_entry(
     groups: Sequence[Group],
     place: Place,
     entry: Any,
-    pending: Any,
+    pending: list[Any],
 ) -> dict[str, Any]:
-    pending = (
-        [key for key in pending if isinstance(key, str)]
-        if isinstance(pending, list | tuple)
-        else []
-    )
+    pending = [key for key in pending if isinstance(key, str)]
     try:
         return engine.entries.import_entry(config, groups, place, entry, pending)
     except PagingError:

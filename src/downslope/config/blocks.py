@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
+from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
-from downslope.config.transforms import check_cautious_decay
+from downslope.config.transforms import check_cautious_decay, check_one_average
 from downslope.errors import ConfigError, Path, choices
 from downslope.validation import Problems, brief, is_null, plain, validate
 
@@ -38,7 +39,8 @@ class OptimizerBlock:
         """Every option, as a parameter group holds it."""
         absent = set(self.options.transforms()).difference(self.given)
         offered = (name for name in self.options.offered() if name not in absent)
-        return {name: self.given.get(name, getattr(self.options, name)) for name in offered}
+        values = {name: self.given.get(name, getattr(self.options, name)) for name in offered}
+        return values | {k: it.model_dump() for k, it in stateful_transforms(self.options).items()}
 
 
 def spellings(algorithm: Algorithm[Any]) -> dict[str, str]:
@@ -102,7 +104,9 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
         for key, value in implied.items():
             if getattr(options, key) != value:
                 problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
-        if stated.get("page_dir") and not options.paged:
+        check_one_average(algorithm, options, path)
+        is_paged = options.paged or getattr(options.transform("ema"), "paged", False)
+        if stated.get("page_dir") and not is_paged:
             problems.add((*path, "page_dir"), "needs paged; set that, or leave this out")
         check_cautious_decay(algorithm, options, path, stated="cautious_decay" in stated)
     problems.check()

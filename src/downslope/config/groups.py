@@ -2,18 +2,24 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import compress, repeat
-from operator import is_not
+from itertools import compress, repeat, starmap
+from operator import is_not, ne
 from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 
+from downslope.algorithms.declared import (
+    scalars_of,
+    stateful_transforms,
+    transforms_group_state,
+)
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.transforms import check_cautious_decay
+from downslope.config.transforms import check_cautious_decay, check_one_average, has_users_ema
 from downslope.errors import ConfigError, Path, choices
 from downslope.ir.tracing import Values
+from downslope.schedules.bound import STEP
 from downslope.transforms.decay import DecayMode
 from downslope.validation import validate, with_floats
 
@@ -28,6 +34,10 @@ _IMMUTABLE = {type(None), object, bool, int, float, str}
 
 def _is_immutable(value: object) -> bool:
     return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+def _is_flat_dict(value: object) -> bool:
+    return type(value) is dict and all(map(_is_immutable, value.values()))
 
 
 @cache
@@ -48,19 +58,35 @@ class GroupConfig:
         self.algorithm = algorithm = ALGORITHMS[name]
         fields = _keys_of(algorithm.options)[2:]
         stated = {key: group[key] for key in fields if key in group}
+        if has_users_ema(group, algorithm.options, path):
+            del stated["ema"]
         cycled = mixture and "max_momentum" in group and "momentum" in group
         if cycled and "momentum" not in fields and isinstance(stated.get("betas"), tuple | list):
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
         self._keys = _keys_of(algorithm.options)
         options = validate(algorithm.options, stated, path)
         check_cautious_decay(algorithm, options, path)
+        check_one_average(algorithm, options, path)
+        self.stateful = stateful = stateful_transforms(options)
+        """The transforms with state that are on, by their options' names."""
+        self.added_slots = {k: x for it in stateful.values() for k, x in it.slots().items()}
+        self.added_group_state = transforms_group_state(options)
+        self.scalars = scalars_of(algorithm, options)
+        self.modes = next((it.modes for it in stateful.values()), algorithm.modes)
+        """The rules to evaluation weights and back, if it takes rules."""
         self._flags = Values.of(vars(options)).flags
+        self._flags += tuple((name, it.transform()) for name, it in stateful.items())
         self._take(options, self._look(group))
-        self._is_frozen = not cycled and all(map(_is_immutable, self._seen))
+        self._mappings = [(it, dict(it)) for it in self._seen if _is_flat_dict(it)]
+        """Options that may be edited in place, with what they held."""
+        fixed = (_is_immutable(it) or _is_flat_dict(it) for it in self._seen)
+        self._is_frozen = not cycled and all(fixed)
 
     def _take(self, options: Options, seen: list[Any]) -> None:
         self.options, self._seen, algorithm = options, seen, self.algorithm
         self.initial_state = algorithm.init_group_state(options)
+        if self.stateful:
+            self.initial_state = self.initial_state | self.added_group_state
         self.decays = bool(vars(options).get("weight_decay"))
         self.decay_mode = mode = algorithm.decay_mode(options)
         if mode not in _DECAY_MODES:
@@ -79,7 +105,7 @@ class GroupConfig:
 
     def updated(self, group: Group) -> "GroupConfig | None":
         """The group's config now, if at most some numbers have moved, as under a schedule."""
-        if not self._is_frozen:
+        if not self._is_frozen or (self._mappings and any(starmap(ne, self._mappings))):
             return None
         seen = self._look(group)
         if not (changed := list(compress(self._keys, map(is_not, seen, self._seen)))):
@@ -87,12 +113,8 @@ class GroupConfig:
         if (options := with_floats(self.options, {key: group.get(key) for key in changed})) is None:
             return None
         new = object.__new__(GroupConfig)
-        new.algorithm, new._keys, new._flags, new._is_frozen = (
-            self.algorithm,
-            self._keys,
-            self._flags,
-            True,
-        )
+        vars(new).update(vars(self))
+        vars(new).pop("values", None)
         new._take(options, seen)
         return new if new.decays == self.decays else None
 
@@ -114,6 +136,13 @@ def read_configs(
         or GroupConfig(group, ("param_groups", at), mixture=mixture)
         for at, group in enumerate(groups)
     ]
+
+
+def steps_taken(groups: Sequence[Group], state: State) -> int:
+    """By the schedules, or else by the state."""
+    counts = [group[STEP] for group in groups if STEP in group]
+    counts = counts or [it.get("step", 0) for it in state.values() if isinstance(it, dict)]
+    return int(max(counts, default=0))
 
 
 def identity(objects: Collection[object]) -> bytes:

@@ -14,6 +14,7 @@ from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
 from downslope.config.settings import Settings
+from downslope.config.transforms import has_users_ema
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 from downslope.schedules.base import Schedule
 from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
@@ -80,7 +81,8 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     of_any = {key for it in ALGORITHMS.values() for key in _option_keys(it)} - {*_WRAPPERS_KEYS}
     if algorithm.fallback:  # Any algorithm may be the fallback, whose options these then are.
         known |= {"fallback", *of_any}
-    own, transforms = algorithm.options.offered(), list(algorithm.options.transforms())
+    model = algorithm.options
+    own, transforms = model.offered(), list(model.transforms())
     problems, stated, extras = Problems(), {}, {}
     schedule, options = None, {}
     for key, value in group.items():
@@ -96,6 +98,8 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
                 warnings.warn(
                     str(Problem((*path, key), f"has no effect: it {_WHOLE}")), stacklevel=2
                 )
+        elif key == "ema" and "ema" not in main.given and has_users_ema(group, model, path):
+            extras[key] = value
         elif key in SECTIONS:
             problems.add((*path, key), _WHOLE)
         elif key in known:
@@ -113,7 +117,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     problems.check()
     if options:
         check_names(options, (*path, KEY), [it.options for it in (block, block.fallback) if it])
-    if unused := [key for key in extras if key in of_any]:
+    if unused := [key for key in extras if key in of_any and key != "ema"]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)

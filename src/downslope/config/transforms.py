@@ -1,13 +1,15 @@
 """Finds the transforms that would have no meaning, or nothing to act on."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from downslope.algorithms.base import Algorithm
+from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.errors import ConfigError, Path
-from downslope.validation import plain
+from downslope.errors import ConfigError, Path, Problem
+from downslope.validation import brief, plain
 
 
 def check_cautious_decay(
@@ -27,6 +29,29 @@ def check_cautious_decay(
     else:
         return
     raise ConfigError.at((*path, "cautious_decay"), f"{problem}, or set this to false")
+
+
+def check_one_average(algorithm: Algorithm[Any], options: Options, path: Path) -> None:
+    """Refuse two averages of the weights, as `eval()` can swap in only one."""
+    names = [algorithm.name] * bool(algorithm.modes) + list(stateful_transforms(options))
+    if len(names) > 1:
+        raise ConfigError.at(
+            (*path, names[1]),
+            f"cannot go with {names[0]}, which evaluates with an average of the weights already; "
+            f"use one of them, or set {names[1]} to false here",
+        )
+
+
+def has_users_ema(group: Mapping[str, Any], options: type[Options], path: Path) -> bool:
+    """Whether a group's `ema` is a program's own key, as anything there is but a mapping."""
+    value = group.get("ema")
+    is_ours = value is None or value is False or isinstance(value, Mapping)
+    if is_ours or "ema" not in options.transforms():
+        return False
+    decay = f"'decay': {value}" if isinstance(value, float) else ""
+    message = f"got {brief(value)}, which has no effect. To average this group, write {{{decay}}}"
+    warnings.warn(str(Problem((*path, "ema"), message)), stacklevel=2)
+    return True
 
 
 def idle_transforms(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -43,7 +43,7 @@ class Cohort:
         self._batch, self._member, self.config = batch, member, config
         self.options, self.group = config.options, group_state
         self.t = int(batch.counts[member]) + 1
-        keys = config.algorithm.scalars
+        keys = config.scalars
         self.scalars = {key: batch.values(key).item(member) for key in keys} if keys else {}
         self.values: dict[str, Any] = {}
         self.stages: Sequence[Stage] = ()
@@ -82,14 +82,21 @@ class Cohort:
     def write(self, slot: str, stacked: Tensor) -> None:
         self.job.write(slot, stacked)
 
+    def _transform_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for transform in self.config.stateful.values():
+            values |= transform.values(self.group, self.scalars)
+        return values
+
     def take_stages(self, stages: Iterable[Stage]) -> tuple[Any, ...]:
         """Note the stages. Cohorts can share their launches if this returns the same for them."""
         self.stages, signature = list(stages), list[Any]()
+        added = self._transform_values() if self.config.stateful else None
         for stage in self.stages:
             every, inner = (stage.every, stage.inner) if type(stage) is Sample else (1, stage)
             numbers: dict[str, Any] = {}
             if isinstance(inner, Pass):  # These are the fields of a PassKey.
-                numbers, flags = inner.values, _NO_FLAGS
+                numbers, flags = inner.values | added if added else inner.values, _NO_FLAGS
                 if self.values or not _FLOAT.issuperset(map(type, numbers.values())):
                     numbers, flags = Values.of(numbers | self.values)
                 decays = (
@@ -161,7 +168,7 @@ def cohorts_of(
     algorithm, groups = batch.kind.algorithm, batch.bucket.groups
     columns: list[list[Any]] = [groups] * (not batch.bucket.one_group)
     columns += [batch.counts] * (not batch.one_count)
-    columns += [batch.values(key).tolist() for key in algorithm.scalars]
+    columns += [batch.values(key).tolist() for key in configs[groups[0]].scalars]
     columns += [[form.shape for form in batch.bucket.forms]] if by_shape else []
     if batch.new:
         columns.append(

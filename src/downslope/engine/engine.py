@@ -12,7 +12,7 @@ from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector, fastest_inspector
-from downslope.config.groups import Group, GroupConfig, State, identity, members
+from downslope.config.groups import Group, GroupConfig, Place, State, identity, members
 from downslope.distributed.collectives import Ranks
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.base import Closure, Engine
@@ -156,7 +156,7 @@ class KernelEngine(Engine):
     ) -> None:
         configs = self.configs(groups)
         new = [
-            (param, configs[at], conform(configs[at], groups, (at, position), {})[1].state)
+            (param, configs[at], self._new_entry(configs, groups, (at, position)))
             for at, position, param in members(groups)
             if (param.grad is not None if having_grads else param.requires_grad)
             and not (
@@ -164,6 +164,15 @@ class KernelEngine(Engine):
             )
         ]
         commit_state(self, state, new)
+
+    def _new_entry(
+        self, configs: Sequence[GroupConfig], groups: Sequence[Group], place: Place
+    ) -> Any:
+        placed = conform(configs[place[0]], groups, place, {})[1]
+        # A distributed checkpoint from evaluation mode loads only the keys that are there.
+        if "ema" in configs[place[0]].stateful and not groups[place[0]].get("train_mode", True):
+            placed.set_weights_aside()
+        return placed.state
 
     def notes(self) -> list[str]:
         reason = self.inspector.slow_because

@@ -42,7 +42,8 @@ def usable_gradient(
             f"{name} has a sparse gradient, which {config.algorithm.name} does not take; "
             "use sgd or adagrad for it, or make its layer with sparse=False"
         )
-    way = "dense" if config.algorithm.works_on_matrices else way
+    # An average moves in the other rows too.
+    way = "dense" if config.algorithm.works_on_matrices or config.stateful else way
     if way == "dense" or not grad.is_sparse or grad.sparse_dim() != 1 or grad.dim() < 2:
         return grad.to_dense()
     indices = grad._indices()

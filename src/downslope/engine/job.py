@@ -166,7 +166,9 @@ class Job:
     def count(self, inspector: Inspector) -> None:
         """Write the step counts and the other scalars."""
         inspector.count(*self.batch.columns["step"])
-        for key in self.scalars:
+        for key in (
+            self.scalars if self._kernels.moves_weights else self.batch.kind.algorithm.scalars
+        ):
             values = self.cohorts.per_member([it.scalars[key] for it in self.cohorts.each])
             inspector.write(*self.batch.columns[key], np.full(len(self.batch), values, np.float64))
 

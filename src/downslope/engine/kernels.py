@@ -46,6 +46,7 @@ class Kernels(NamedTuple):
     stages: list[Compiled | None]
     factors: dict[str, str]
     """The buffers that have one value per `row`, `column` or `matrix`: slots and scratch."""
+    moves_weights: bool
 
 
 def _trace(
@@ -54,8 +55,9 @@ def _trace(
     factors: dict[str, str],
     clipping: Sequence[Transform],
     eval_weights: bool,
+    again: bool,
 ) -> tuple[Traced, str]:
-    kind = cohorts.batch.kind
+    kind, config = cohorts.batch.kind, cohorts.each[0].config
     plain, slots = base.Plain(kind.format.compute), kind.format.slots
     over = {RowPass: "row", ColumnPass: "column"}.get(key.type, "element")
     if over == "element":
@@ -71,7 +73,7 @@ def _trace(
         buffers = {name: plain for name, per in factors.items() if per == over}
         broadcast = {name: Level.ROW for name, per in factors.items() if per == "matrix"}
         sums = {"matrix_sum": Level.ROW}
-    config, returns_update = cohorts.each[0].config, issubclass(key.type, Update)
+    returns_update, swaps = issubclass(key.type, Update), key.rule in (config.modes or ())
     decays = config.decays if key.decays is None else key.decays
     decays = decays and (returns_update or config.decay_mode == "coupled")
     context = Context(
@@ -80,9 +82,11 @@ def _trace(
         tuple(buffers.items()),
         tuple(broadcast.items()) if key.every == 1 else (),
         tuple(sums.items()) if kind.algorithm.row_and_column_sums and key.every == 1 else (),
-        transforms_of(config, clipping, decays=decays),
+        () if swaps else transforms_of(config, clipping, decays=decays, again=again),
         returns_update,
-        max((codec.resolution for _, _, codec in slots), default=0.0),
+        max(
+            (it.resolution for name, _, it in slots if name not in config.added_slots), default=0.0
+        ),
         draws,
         tuple((name, codec.relative_to) for name, _, codec in slots if codec.relative_to),
     )
@@ -113,7 +117,8 @@ def _compile(
             stages.append(None)
             continue
         key = PassKey(*fields)
-        result, over = _trace(key, cohorts, factors, clipping, eval_weights)
+        again = any(it.moves_weights for it in traced)
+        result, over = _trace(key, cohorts, factors, clipping, eval_weights, again)
         program = result.program
         traced.append(result)
         copies = (name for name, _ in batch.bucket.form.layout.read_in_samples)
@@ -132,7 +137,7 @@ def _compile(
                 raise TypeError(f"{algorithm.name} sums into {name!r}, which is taken; rename it")
         measuring = compiled(result.measuring, over, 1) if result.measuring else None
         stages.append(compiled(program, over, key.every)._replace(measuring=measuring))
-    modes = algorithm.modes or ()
+    modes = first.config.modes or ()
     swaps_weights = any(isinstance(it, Pass) and it.rule in modes for it in first.stages)
     if not swaps_weights and not any(isinstance(stage, Update) for stage in first.stages):
         if any(it.moves_weights for it in traced):
@@ -142,7 +147,7 @@ def _compile(
                 raise TypeError(f"{algorithm.name} has no Update for its weight decay to act on")
         elif any(it.returned for it in traced):
             raise TypeError(f"{algorithm.name} returns an update from a Pass; make that an Update")
-    return Kernels(stages, factors)
+    return Kernels(stages, factors, any(it.moves_weights for it in traced))
 
 
 def missing_value(rule: Rule, name: str) -> AttributeError:

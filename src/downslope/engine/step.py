@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from downslope.config.groups import Group, GroupConfig, State, ids_in, label
+from downslope.config.groups import Group, GroupConfig, State, ids_in, label, steps_taken
 from downslope.distributed.collectives import Ranks
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper, Scaling
@@ -52,7 +53,7 @@ class Step:
     ) -> None:
         self._engine, self._guards, self._compiler, self._state = engine, guards, compiler, state
         self._groups, self._configs, self._next_rates = groups, configs, next_rates
-        self._group_states = _next_group_states(groups, configs)
+        self._group_states = _next_group_states(groups, configs, state)
         self._clipper = clipper
         self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
         self._applied: set[int] = set()
@@ -198,8 +199,14 @@ def commit_state(
         engine.made_by[values["step"]] = config.algorithm.name
 
 
-def _next_group_states(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> list[Group]:
-    """Copies of what the algorithms keep in the groups, moved on to this step."""
+def _rate(config: GroupConfig, group: Group, t: int) -> float:
+    return config.algorithm.rate(config.options, t, group)
+
+
+def _next_group_states(
+    groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
+) -> list[Group]:
+    """Copies of what algorithms and transforms keep in the groups, moved on to this step."""
     states = []
     by_algorithm: dict[Any, list[Any]] = {}
     for group, config in zip(groups, configs, strict=True):
@@ -211,4 +218,9 @@ def _next_group_states(groups: Sequence[Group], configs: Sequence[GroupConfig]) 
         except ArithmeticError as error:
             message = f"{algorithm.name} cannot go on ({error}); lower its rate"
             raise ConfigError.at("param_groups", message) from None
+    for config, values in zip(configs, states, strict=True):
+        if config.stateful:
+            rate = partial(_rate, config, values)
+            for transform in config.stateful.values():
+                transform.update_group_state(values, rate, partial(steps_taken, groups, state))
     return states

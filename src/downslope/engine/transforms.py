@@ -13,10 +13,11 @@ from downslope.transforms.update_clip import UpdateClip
 
 
 def transforms_of(
-    config: GroupConfig, clipping: Sequence[Transform], *, decays: bool
+    config: GroupConfig, clipping: Sequence[Transform], *, decays: bool, again: bool = False
 ) -> tuple[Transform, ...]:
     """The transforms of one pass. `decays` says whether weight decay acts in it.
 
+    `again` says whether an earlier pass of the step moves the weights.
     Options that decide this list must be in the config's `kernel_key`.
     """
     options, transforms = config.options, list(clipping)
@@ -30,6 +31,7 @@ def transforms_of(
         decay = CautiousDecay if options.transform("cautious_decay") else WeightDecay
         transforms.append(decay(config.decay_mode))
     transforms += config.algorithm.update_transforms
+    transforms += [it.transform(again=again) for it in config.stateful.values()]
     return tuple(transforms)
 
 

@@ -79,6 +79,10 @@ Rule = Callable[[State, Hyperparameters], Value | Scaled | None]
 class Transform:
     """Maths that serves any rule, traced into the same kernel. One that is off is left out."""
 
+    def weights(self) -> str | None:
+        """A slot that the pass reads as `state.p`. Then `moved` must give `p` its real value."""
+        return None
+
     def gradient(self, state: State, hp: Hyperparameters, g: Value) -> Value:
         """The gradient that the rule will see."""
         return g
@@ -184,6 +188,8 @@ class _State:
         if name in self._assigned:
             return self._assigned[name]
         if name in self._codecs:
+            if name == "p":
+                name = next(filter(None, (it.weights() for it in context.transforms)), name)
             return self._codecs[name].load(graph, name).to(context.compute)
         if level := dict(context.broadcast).get(name):
             return graph.load(name, context.compute, level)

@@ -62,9 +62,8 @@ class Weight(NamedTuple):
     @property
     def paged_bytes(self) -> int:
         """The part of its state that is paged."""
-        if self.layout is None or self.layout.page_folder is None:
-            return 0
-        return sum(spec.nbytes for spec in self.layout.tensors.values() if not spec.host)
+        specs = self.layout.tensors.values() if self.layout else ()
+        return sum(spec.nbytes for spec in specs if spec.paged)
 
 
 def list_weights(

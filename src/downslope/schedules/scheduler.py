@@ -26,7 +26,8 @@ FACTOR, _PAUSED = "schedule_factor", "schedule_paused"
 
 def is_progress(key: object) -> bool:
     """Whether a group's key is one that schedules keep."""
-    return isinstance(key, str) and key.startswith(("schedule_", "plateau_"))
+    is_ours = isinstance(key, str) and key.startswith(("schedule_", "plateau_"))
+    return is_ours and not str(key).startswith("schedule_free")
 
 
 def has_schedule(group: Mapping[str, Any]) -> bool:

@@ -68,9 +68,12 @@ class Precision(NamedTuple):
 
     def _codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, cuts_rows: bool) -> Codec:
         full = Plain(torch.promote_types(dtype, torch.float32))
-        bits = max(self.state_bits, slot.min_bits)
+        bits = slot.bits or max(self.state_bits, slot.min_bits)
         if bits > 16 or math.prod(shape) < max(1, self.min_quantized_size):
             return full
+        if slot.bits:  # float16 is finer, and reaches as far as float16 weights do.
+            is_finer = slot.holds == "weights" and dtype == torch.float16
+            return Stochastic(dtype if is_finer else torch.bfloat16, slot.holds == "positive")
         if slot.holds == "weights":
             # Its difference from the weights is what counts, so it needs their precision.
             weight = self.weight_codec(dtype)

@@ -22,11 +22,15 @@ from downslope.state.tensors import (
     ordinary_tensors,
     same_order,
 )
+from downslope.transforms.ema import AVERAGE, TIME
+from downslope.transforms.schedule_free import Z
 
 ASIDE = "train_weights"
 """The key of the training weights, while the parameter holds evaluation weights."""
 EXACT_COUNT = 2**24
 """float32 cannot count further, so from here on `step` is float64."""
+_COME_AND_GO = frozenset([*WEIGHT_STATE_KEYS, ROUNDING_SEED, AVERAGE, TIME, Z])
+"""Dropped with the option that needs them, since they would be stale if it came back."""
 
 
 class StateError(ValueError):
@@ -100,7 +104,7 @@ class Conformed:
     ) -> None:
         self._layout, self._param, self._copy = layout, param, copy
         self._done: set[str] = set()
-        unused = {*WEIGHT_STATE_KEYS, ROUNDING_SEED} - layout.tensors.keys()
+        unused = _COME_AND_GO - layout.tensors.keys()
         self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
         self.new: set[str] = set()
         """The slots and other keys that were missing."""
@@ -112,7 +116,7 @@ class Conformed:
         steps = self._scalar("step", 0)
         if steps < 0 or steps % 1:
             raise StateError(f"'step' is {steps}, but must be a whole number from 0")
-        for key, initial in algorithm.scalars.items():
+        for key, initial in layout.scalars.items():
             self._scalar(key, initial)
         if ROUNDING_SEED in layout.tensors:
             seed = self._scalar(ROUNDING_SEED, rounding_seed(position, layout.whole_shape))
@@ -135,7 +139,8 @@ class Conformed:
 
     @property
     def _aside(self) -> Spec:
-        return Spec(tuple(self._param.shape), self._param.dtype)
+        is_paged = self._layout.page_folder is not None
+        return Spec(tuple(self._param.shape), self._param.dtype, paged=is_paged)
 
     def set_weights_aside(self) -> None:
         """Add a copy of the weights to the state."""
@@ -215,7 +220,7 @@ class Conformed:
     def _is_home(self, tensor: Tensor, spec: Spec) -> bool:
         if spec.host:
             return tensor.is_cpu
-        if folder := self._layout.page_folder:
+        if spec.paged and (folder := self._layout.page_folder):
             return paging.is_paged(tensor, folder, self._param.device)
         return tensor.device == self._param.device and not paging.is_in_a_file(tensor)
 
@@ -231,7 +236,7 @@ class Conformed:
         )
 
     def _allocate(self, spec: Spec) -> Tensor:
-        folder = None if spec.host else self._layout.page_folder
+        folder = self._layout.page_folder if spec.paged else None
         device = "cpu" if spec.host else "meta" if folder else self._param.device
         with ordinary_tensors():
             if self._follows_param(spec):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from downslope.algorithms.base import Algorithm, Array, Slot
+from downslope.algorithms.declared import scalars_of, slots_of
 from downslope.algorithms.options import Options
 from downslope.state.choice import Precision
 from downslope.state.codecs.base import Buffer, Codec, Plain, Shape, rows_and_columns
@@ -56,6 +57,7 @@ class Spec(NamedTuple):
     initial: float = 0.0
     optional: bool = False
     """Whether it can be made afresh, when a checkpoint does not have it."""
+    paged: bool = False
 
     @classmethod
     def of(cls, buffer: Buffer, shape: Shape) -> "Spec":
@@ -78,11 +80,13 @@ class Layout(NamedTuple):
     ordered: bool
     """Whether kernels need the elements in their logical order, not just in the same one."""
     page_folder: Path | None
-    """Set if the state is paged."""
+    """Set if any of the state is paged."""
     arrays: tuple[str, ...]
     """The keys of the `Array` slots."""
     sampled: dict[str, int]
     """The slots that the algorithm wants for every so-many-th weight only."""
+    scalars: dict[str, float]
+    """The state of one number, beside `step`, as it starts."""
     of_whole: "Layout | None" = None
     """Where this is the layout of one rank's shard: that of the whole parameter."""
 
@@ -111,7 +115,8 @@ class Layout(NamedTuple):
         parts = [" + ".join(dict.fromkeys(kinds)) or "no slots"]
         if isinstance(self.format.weight, Half):
             parts.append(f"weights {self.format.weight}")
-        return ", ".join(parts + ["paged"] * (self.page_folder is not None))
+        alone = [f"{key} paged" for key, slot, _ in self.format.slots if slot.paged]
+        return ", ".join(parts + (alone or ["paged"] * (self.page_folder is not None)))
 
     def slot_shape(self, slot: Slot) -> Shape:
         """The shape of a slot, in real numbers."""
@@ -122,9 +127,9 @@ def _slot_shape(shape: Shape, slot: Slot) -> Shape:
     return shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),)
 
 
-def host_keys(algorithm: Algorithm[Any]) -> set[str]:
-    """The keys that stay on the host, in any layout of this algorithm."""
-    return {"step", ROUNDING_SEED, HISTORY, *algorithm.scalars}
+def host_keys(algorithm: Algorithm[Any], o: Options) -> set[str]:
+    """The keys that stay on the host, whatever the parameter."""
+    return {"step", ROUNDING_SEED, HISTORY, *scalars_of(algorithm, o)}
 
 
 def layout_of(
@@ -133,8 +138,8 @@ def layout_of(
     """The layout for a parameter of this shape and dtype, which shards `cut` in some dimensions."""
     shape = tuple(shape)
     layout = _layout(
-        tuple(algorithm.slots(o, shape).items()),
-        tuple(algorithm.scalars.items()),
+        tuple(slots_of(algorithm, o, shape).items()),
+        tuple(scalars_of(algorithm, o).items()),
         Precision(o.state_bits, o.min_quantized_size, o.rounding),
         shape,
         dtype,
@@ -142,8 +147,10 @@ def layout_of(
         has_history=o.percentile_clipping < 100,
         on_matrices=algorithm.works_on_matrices,
         scratch=tuple(algorithm.scratch_for(o, shape)),
+        paged=o.paged,
     )
-    return layout._replace(page_folder=page_folder(o.page_dir)) if o.paged else layout
+    is_paged = o.paged or any(slot.paged for _, slot, _ in layout.format.slots)
+    return layout._replace(page_folder=page_folder(o.page_dir)) if is_paged else layout
 
 
 @lru_cache(1024)
@@ -158,6 +165,7 @@ def _layout(
     has_history: bool,
     on_matrices: bool,
     scratch: tuple[str, ...],
+    paged: bool,
 ) -> Layout:
     real_shape, real = (*shape, 2) if dtype.is_complex else shape, dtype.to_real()
     weight, compute = precision.weight_codec(real), torch.promote_types(real, torch.float32)
@@ -170,6 +178,8 @@ def _layout(
     sampled = {key: slot.every for key, slot in slots.items() if slot.every > 1}
     if cut:  # Shards of a sample would be uneven, so they keep a value for every weight.
         slots = {key: replace(slot, every=1) for key, slot in slots.items()}
+    if paged:  # A slot's own flag then means nothing, and would split the batches.
+        slots = {key: replace(slot, paged=False) for key, slot in slots.items()}
     codecs, arrays = precision.slot_codecs(slots, real_shape, real, cuts_rows=any(cut)), []
     for key, array in declared:
         if isinstance(array, Array):
@@ -180,8 +190,11 @@ def _layout(
         tensors |= {it.key: Spec.of(it, _slot_shape(real_shape, slot)) for it in codec.buffers(key)}
         if dtype.is_complex and slot.every == 1 and isinstance(codec, Plain):
             tensors[key] = Spec(shape, dtype)
+    alone = {name for key, slot in slots.items() if slot.paged for name in codecs[key].keys(key)}
+    for key, spec in tensors.items():
+        tensors[key] = spec._replace(paged=not spec.host and (paged or key in alone))
     kind = _format(compute, weight, tuple((key, slots[key], codecs[key]) for key in slots), scratch)
     if kind.stochastic:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
     ordered = kind.stochastic or on_matrices or bool(sampled or scratch)
-    return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled)
+    return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars))

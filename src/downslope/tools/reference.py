@@ -10,6 +10,8 @@ from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.schedules.base import Schedule, Warmup
 from downslope.schedules.plateau import Plateau
 from downslope.schedules.registry import find_schedule, schedule_types
+from downslope.transforms.ema import EMA
+from downslope.transforms.schedule_free import ScheduleFreeWrapper
 from downslope.validation import Block, allowed
 
 _INTRODUCTION = """\
@@ -56,6 +58,8 @@ def page() -> str:
     """The entries of all registered algorithms, then the options that they share."""
     shared: dict[str, type[Block]] = {
         "Options of every algorithm but lbfgs": Options,
+        "ema": EMA,
+        "schedule_free": ScheduleFreeWrapper,
         **{f"Schedule: {name}": find_schedule(name) for name in schedule_types() if name.islower()},
         "Options of every schedule": Schedule,
         "warmup": Warmup,

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from downslope.algorithms.registry import ALGORITHMS, optimizer_types
+from downslope.algorithms.options import TRANSFORMS
+from downslope.algorithms.registry import ALGORITHMS, built_in_type, optimizer_types
 from downslope.compat.names import find_type
 from downslope.config import presets
 from downslope.config.recipe import Recipe
@@ -44,7 +45,9 @@ def _type(kind: str, name: str, model: type[Block], implied: dict[str, Any]) -> 
 
 def _keys(schema: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
     """The keys of a recipe, a rule and a schedule, each with its place and its schema."""
+    properties = schema["$defs"][f"optimizer.{built_in_type('adamw')}"]["properties"]
     blocks = {
+        "recipe's optimizer": {"properties": {name: properties[name] for name in TRANSFORMS}},
         "schedule": schema["$defs"]["schedule.linear"],
         "rule": schema["$defs"]["_Rule"],
         "recipe": schema,
