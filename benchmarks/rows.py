@@ -112,6 +112,14 @@ ROWS = [
         ["gPM"],
         {"m": 1},  # Both moments together.
     ),
+    Row(
+        "adamw_monitor",
+        {"type": "adamw", "monitor": True},
+        "our adamw",
+        [ds.AdamW],
+        targets(0.8, 0.8),
+        ["gPMV"],
+    ),
     Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], targets(2.5, 4), ["gPM"]),
     Row(
         "prodigy",

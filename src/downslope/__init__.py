@@ -9,7 +9,13 @@ from downslope.checkpoint.flat import join_state, shard_state
 from downslope.compat.aliases import hint as _hint
 from downslope.config.recipe import Recipe
 from downslope.config.schema import json_schema
-from downslope.errors import CheckpointError, ConfigError, NonFiniteError, StepError
+from downslope.errors import (
+    CheckpointError,
+    ConfigError,
+    NonFiniteError,
+    SkippedStepWarning,
+    StepError,
+)
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.base import Schedule
 from downslope.schedules.registry import register_schedule, schedule_types
@@ -43,6 +49,7 @@ __all__ = [
     "Optimizer",
     "Recipe",
     "Schedule",
+    "SkippedStepWarning",
     "StepError",
     "Task",
     "build",

@@ -72,6 +72,7 @@ class SharedWithoutForeach(TypedDict, total=False):
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
     layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
     clip: float | Mapping[str, float | None] | None
     maximize: bool
@@ -101,6 +102,7 @@ class Shared(TypedDict, total=False):
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
     layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
     clip: float | Mapping[str, float | None] | None
     maximize: bool
@@ -139,6 +141,7 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
     gradients: Literal['keep', 'release', 'compress']
     layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
     clip: float | Mapping[str, float | None] | None
     percentile_clipping: int
@@ -165,7 +168,7 @@ class Adadelta(Named):
     - Paper: Zeiler, arXiv 1212.5701.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adadelta` explains the options.
@@ -195,7 +198,7 @@ class Adafactor(Named):
     - Paper: Shazeer and Stern, arXiv 1804.04235.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adafactor` explains the options.
@@ -228,7 +231,7 @@ class Adagrad(Named):
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adagrad` explains the options.
@@ -300,7 +303,7 @@ class Adam(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adam` explains the options.
@@ -400,7 +403,7 @@ class AdamW(Named):
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adamw` explains the options.
@@ -513,7 +516,7 @@ class Adamax(Named):
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe adamax` explains the options.
@@ -547,7 +550,7 @@ class KLShampoo(Named):
     - Paper: Lin and others, arXiv 2509.03378.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe kl_shampoo` explains the options.
@@ -582,7 +585,7 @@ class LAMB(Named):
     - Paper: You and others, arXiv 1904.00962.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe lamb` explains the options.
@@ -615,7 +618,7 @@ class LARS(Named):
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe lars` explains the options.
@@ -700,7 +703,7 @@ class Lion(Named):
     - Paper: Chen and others, arXiv 2302.06675.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe lion` explains the options.
@@ -772,7 +775,7 @@ class Muon(Named):
       2024. For Polar Express, Amsel and others, arXiv 2505.16932.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe muon` explains the options.
@@ -810,7 +813,7 @@ class NAdam(Named):
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe nadam` explains the options.
@@ -841,7 +844,7 @@ class NorMuon(Named):
     - Paper: Li and others, arXiv 2510.05491.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe normuon` explains the options.
@@ -1073,7 +1076,7 @@ class Prodigy(Named):
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe prodigy` explains the options.
@@ -1112,7 +1115,7 @@ class RAdam(Named):
     - Paper: Liu and others, arXiv 1908.03265.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe radam` explains the options.
@@ -1141,7 +1144,7 @@ class RMSprop(Named):
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe rmsprop` explains the options.
@@ -1218,7 +1221,7 @@ class SGD(Named):
       learning, 2013.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe sgd` explains the options.
@@ -1290,7 +1293,7 @@ class SOAP(Named):
     - Paper: Vyas and others, arXiv 2409.11321.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe soap` explains the options.
@@ -1328,7 +1331,7 @@ class ScheduleFreeAdamW(Named):
     - Paper: Defazio and others, arXiv 2405.15682.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe schedule_free_adamw` explains the options.

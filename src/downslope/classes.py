@@ -77,6 +77,7 @@ _SHARED: _Arguments = {
     **_arguments_of(Settings),
     "groups": (Sequence[Mapping[str, Any]] | None, None),
     "clip": (float | Mapping[str, float | None] | None, None),
+    "monitor": (bool | int | Mapping[str, Any] | None, None),
     **_arguments_of(Options),
     "page_dir": (str | os.PathLike[str] | None, None),
     **dict.fromkeys(("foreach", "fused"), (bool | None, None)),

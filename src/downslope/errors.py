@@ -52,6 +52,10 @@ class NonFiniteError(StepError, FloatingPointError):
     """A gradient is infinite or NaN under `nonfinite="raise"`."""
 
 
+class SkippedStepWarning(UserWarning):
+    """A step changed nothing, because a gradient is infinite or NaN."""
+
+
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str | None:
     """The valid name that `name` most resembles, if any is close."""
     names = {known.lower(): known for known in valid}

@@ -1,5 +1,6 @@
 """The optimizer that users hold: torch's interface, over the engine."""
 
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,9 @@ from downslope.gradients.modes import MODES
 from downslope.interrupts import Uninterrupted
 from downslope.lbfgs import LBFGSEngine
 from downslope.memory import Memory, memory
+from downslope.monitoring.heat_map import draw
+from downslope.monitoring.history import History, require
+from downslope.monitoring.stats import NormName, Stats
 from downslope.new_groups import new_groups
 from downslope.schedules import scheduler
 from downslope.schedules.bound import write
@@ -112,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def last_step(self) -> StepInfo:
-        """The last step's `grad_norm`, and whether it was `clipped` or `skipped`."""
+        """The last step's `grad_norm`, whether it was `clipped` or `skipped`, and its `culprit`."""
         return self._engine.outcome.fetch()
 
     @property
@@ -182,6 +186,7 @@ class Optimizer(torch.optim.Optimizer):
             self._regroupings += (way,) if way else ()
         self._stated = [*stated_for(self.param_groups, self._stated), *map(Stated.of, new)]
         self.param_groups += new
+        self._engine.listed += tuple(given.names or ())
         self._routes |= {id(it.param): (it.role, it.reason) for way in routed for it in way.routes}
         self._fused |= main.fused or given.block.fused
         # Schedulers that cycle momentum look here for the one key that they write to all groups.
@@ -219,6 +224,27 @@ class Optimizer(torch.optim.Optimizer):
         accumulating = accumulating or self.recipe.accumulation_steps > 1
         groups, is_tied = self.param_groups, self._router.is_tied
         return memory(self._gradients, groups, self.state, is_tied, place, accumulating)
+
+    def stats(self) -> Stats:
+        """Each parameter's gradient, weight and update norms in the last monitored step."""
+        return require(self._engine.monitor).stats()
+
+    def stats_history(self) -> History:
+        """The `stats()` of the last monitored steps, with their `spikes` and the `skips`."""
+        return require(self._engine.monitor).history()
+
+    def plot_stats(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        norm: NormName = "grad_norm",
+        *,
+        relative: bool = True,
+    ) -> Any:
+        """A matplotlib figure of layers against steps, saved if there is a `path`.
+
+        The colour is one of the norms of `stats()`: over each row's median if `relative`.
+        """
+        return draw(self.stats_history(), path, norm, relative=relative)
 
     def read_slot(self, param: Tensor, slot: str) -> Tensor:
         """A copy of one slot, such as `exp_avg`, as floats, however it is stored."""
@@ -259,6 +285,7 @@ class Optimizer(torch.optim.Optimizer):
         listed = {param for group in self.param_groups for param in group["params"]}
         others = set() if own is None else listed - set(own)
         self._engine.share_with(process_group or torch.distributed.group.WORLD, others)
+        self._engine.shares_list = own is not None
 
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""

@@ -56,7 +56,7 @@ def waits(recipe, backend="torch"):
 def test_a_step_waits_only_to_decide_or_to_estimate(name):
     clip = {"global_norm": 1.0, "tensor_norm": 0.5, "value": 0.1, "norm_type": 3}
     estimates = ALGORITHMS[name].joint
-    assert waits({"type": name}) == estimates
+    assert waits({"type": name}) == waits({"type": name, "monitor": True}) == estimates
     assert waits({"type": name, "clip": clip, "nonfinite": "propagate"}) == estimates
     assert waits({"type": name, "clip": clip}) == 1 + estimates
 

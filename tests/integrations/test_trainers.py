@@ -325,3 +325,46 @@ class TestAccelerate(Promises):
             optimizer.zero_grad()
             assert optimizer.step_was_skipped == (at % 2 == 0)
         assert optimizer.optimizer.scheduler.last_epoch == len(batches) // 2
+
+
+def logs_of_trainer(recipe, folder):
+    trainer = hugging_face(recipe, folder, logging_steps=2, eval_strategy="no", save_strategy="no")
+    trainer.train()
+    return trainer.state.log_history, trainer.optimizer
+
+
+def logs_of_lightning(recipe, folder):
+    trainer = fit(recipe, folder, validate=False)
+    return trainer.logger.entries, trainer.optimizers[0]
+
+
+def logs_of_accelerate(recipe, folder):
+    accelerator, tracker = Accelerator(cpu=True), Recorder()
+    tracker.log = tracker.log_metrics
+    accelerator.trackers.append(tracker)
+    model, optimizer, batches = prepare(accelerator, Net(), recipe, loader(), total_steps=12)
+    for step, batch in enumerate([*batches, *batches][:12]):
+        accelerator.backward(model(**batch)["loss"])
+        optimizer.step()
+        optimizer.zero_grad()
+        accelerator.log({"mine": step}, step=step)
+    assert [entry["mine"] for entry in tracker.entries] == list(range(12))
+    return tracker.entries, optimizer
+
+
+@pytest.mark.parametrize(
+    ("run", "log"),
+    [(logs_of_trainer, "groups"), (logs_of_lightning, "tensors"), (logs_of_accelerate, "groups")],
+)
+def test_each_monitored_step_is_logged_once(run, log, tmp_path):
+    rules = [{"match": {"ndim": 1}, "name": "biases"}]
+    entries, optimizer = run(
+        RECIPE | {"groups": rules, "monitor": {"every": 3, "log": log}}, tmp_path
+    )
+    entries = [entry for entry in entries if "monitor/step" in entry]
+    assert [entry["monitor/step"] for entry in entries] == [3, 6, 9, 12]
+    for entry, stats in zip(entries, optimizer.stats_history(), strict=True):
+        assert entry["grad_norm/biases"] == stats.groups["biases"].grad_norm
+        assert entry["update_ratio/group_0"] == stats.groups["group 0"].update_ratio
+        own = stats["layers.2.bias"].weight_norm if log == "tensors" else None
+        assert entry.get("tensor_weight_norm/layers.2.bias") == own

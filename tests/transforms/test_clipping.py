@@ -89,7 +89,9 @@ def test_raise_names_the_parameter_and_changes_nothing():
 def test_a_long_run_of_skips_warns():
     params = make_params()
     optimizer, start = ds.AdamW(params, nonfinite="skip"), clones(params)
-    train(optimizer, params, 19, scale=math.nan)
+    with pytest.warns(ds.SkippedStepWarning, match="a step was skipped") as caught:
+        train(optimizer, params, 19, scale=math.nan)
+    assert len(caught) == 1
     with pytest.warns(UserWarning, match="20 steps in a row"):
         train(optimizer, params, 1, scale=math.nan)
     torch.testing.assert_close(params, start)

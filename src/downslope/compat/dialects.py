@@ -15,6 +15,7 @@ NATIVE_ONLY = (
     "layer_decay",
     "nonfinite",
     "gradients",
+    "monitor",
     "total_steps",
     "steps_per_epoch",
     "accumulation_steps",

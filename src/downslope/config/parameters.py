@@ -25,7 +25,7 @@ from downslope.validation import Problems, brief, plain
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _WRAPPERS_KEYS = ("rho", "alpha")
 """Options of some algorithm that SAM, Lookahead and their kin put into any group."""
-_ALSO_USERS_KEYS = ("layer_decay", "gradients")
+_ALSO_USERS_KEYS = ("layer_decay", "gradients", "monitor")
 """Keys of a recipe that a program may also keep in its groups, for its own use."""
 _WHOLE = "holds for the whole optimizer; pass it there instead"
 
@@ -92,7 +92,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         elif key == KEY:
             with problems.gather():
                 options = parse_option_schedules(value, (*path, key))
-        elif key in _ALSO_USERS_KEYS:
+        elif key in _ALSO_USERS_KEYS and key not in own:
             extras[key] = value
             if plain(value) != Settings.model_fields[key].default:
                 warnings.warn(
@@ -100,7 +100,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
                 )
         elif key == "ema" and "ema" not in main.given and has_users_ema(group, model, path):
             extras[key] = value
-        elif key in SECTIONS:
+        elif key in SECTIONS and key not in own:
             problems.add((*path, key), _WHOLE)
         elif key in known:
             stated[key] = value

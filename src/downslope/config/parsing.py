@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.compat.names import find_type
 from downslope.config.blocks import OptimizerBlock, misplaced, parse_block
 from downslope.config.matching import Match
 from downslope.config.settings import Clip, RuleSettings, Settings
@@ -66,6 +68,14 @@ def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems:
             problems.add((*path, str(key)), misplaced(key, value) or message)
 
 
+def _is_own_option(key: str, block: Mapping[str, Any]) -> bool:
+    """An outside algorithm may have an option that is called `monitor`."""
+    if key == "monitor":
+        with suppress(ConfigError):
+            return key in ALGORITHMS[find_type(block.get("type"), ())[0]].options.model_fields
+    return False
+
+
 def _sections(data: Any, problems: Problems) -> dict[str, Any]:
     """The recipe's sections. They may also stand beside the main block's `type`."""
     if not isinstance(data, Mapping):
@@ -74,8 +84,9 @@ def _sections(data: Any, problems: Problems) -> dict[str, Any]:
     data = {key: value for key, value in data.items() if key != "$schema"}  # For editors.
     sections = {"optimizer": data} if "type" in data and "optimizer" not in data else data
     if isinstance(block := sections.get("optimizer"), Mapping):
-        sections["optimizer"] = {key: block[key] for key in block if key not in SECTIONS}
-        for key in filter(block.__contains__, SECTIONS):
+        lifted = [key for key in SECTIONS if key in block and not _is_own_option(key, block)]
+        sections["optimizer"] = {key: block[key] for key in block if key not in lifted}
+        for key in lifted:
             if key in sections:
                 problems.add(("optimizer", key), "is also given at the top; keep one of the two")
             sections[key] = block[key]
@@ -191,6 +202,8 @@ def _main(sections: Mapping[str, Any], clip: Clip, problems: Problems) -> Optimi
                 continue
             message = f"does not apply to {main.type}; leave it out, or use another algorithm"
             problems.add((key,), message)
+        if sections.get("monitor", False) not in (False, 0):
+            problems.add(("monitor",), f"does not apply to {main.type}; use another algorithm")
     elif clip.percentile is not None:
         if main.given.get("percentile_clipping", clip.percentile) != clip.percentile:
             problems.add(("clip", "percentile"), "differs from percentile_clipping; give one")

@@ -1,14 +1,15 @@
 """The parts of a recipe that hold for the whole optimizer."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from downslope.algorithms.options import NonNegative, Positive
 from downslope.backends.selection import BackendName
 from downslope.errors import ConfigError
 from downslope.schedules.lengths import RunLength
-from downslope.validation import Block
+from downslope.validation import Block, validate
 
 NonFinite = Literal["skip", "raise", "propagate"]
 
@@ -32,6 +33,19 @@ class Clip(Block):
         if self.norm_type != 2 and self.global_norm is None:
             raise ConfigError.at("norm_type", "applies to global_norm only; give that too")
         return self
+
+
+class Monitoring(Block):
+    """Records each tensor's gradient, weight and update norms, for `stats()` and the logs."""
+
+    every: Annotated[int, Field(ge=1)] = 1
+    """Monitor the steps whose number is a multiple of this. The first step is number 1."""
+    history: Annotated[int, Field(ge=1, le=10**6)] = 200
+    """How many monitored steps `stats_history()` and the heat map have."""
+    spike: Annotated[float, Field(gt=1)] = 10.0
+    """A gradient norm that is this many times its tensor's usual one is a spike."""
+    log: Literal["groups", "tensors"] = "groups"
+    """Whether trainers log the figures of each group, or those of each tensor too."""
 
 
 class RuleSettings(Block):
@@ -58,6 +72,20 @@ class Settings(RunLength):
     """Keep them until `step`; update during backward and free them; or sum them in 8 bits."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each layer's rate is this share of the next one's, and the head has the full rate."""
+    monitor: Monitoring | Annotated[int, Field(ge=1)] | bool | None = None
+    """Record each tensor's norms. A number is short for `every`, and `true` for every step."""
+
+    @field_validator("monitor", mode="before")
+    @classmethod
+    def _check_block(cls, value: Any) -> Any:
+        return validate(Monitoring, value) if isinstance(value, Mapping) else value
+
+    @property
+    def monitoring(self) -> Monitoring | None:
+        """`monitor` in full, or None if it is off."""
+        if isinstance(self.monitor, Monitoring):
+            return self.monitor
+        return Monitoring(every=int(self.monitor)) if self.monitor else None
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle may be from before a setting was added."""

@@ -15,7 +15,7 @@ from downslope.optimizer import Optimizer, build
 from downslope.state.tensors import moved
 
 _PASSED_ON = {"recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory"}
-_PASSED_ON |= {"to", "backward", "accumulating"}
+_PASSED_ON |= {"to", "backward", "accumulating", "stats", "stats_history", "plot_stats"}
 
 
 class Zero(ZeroRedundancyOptimizer):

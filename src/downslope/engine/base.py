@@ -12,9 +12,12 @@ from downslope.backends import transfers
 from downslope.backends.selection import Backends
 from downslope.config.groups import Group, GroupConfig, State, label, members, read_configs
 from downslope.config.recipe import Recipe
+from downslope.engine.monitor import Monitor
 from downslope.engine.outcome import Outcome
+from downslope.engine.skips import last_overflow
 from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
+from downslope.monitoring.roster import Roster
 from downslope.schedules.scheduler import Scheduler
 
 Closure = Callable[[], Any]
@@ -26,6 +29,12 @@ class Engine(ABC):
     entries: ClassVar[Entries] = Entries()
     reports_norm = False
     """Whether to measure the gradient norm for a trainer's log, though no clipping needs it."""
+    monitor: Monitor | None = None
+    listed: tuple[str, ...] = ()
+    """The parameters' names, in the order in which they were given."""
+    shares_list = False
+    """Whether the ranks of the partition list the same parameters, and each steps some."""
+    has_warned_of_skip = False
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.backends = recipe, Backends(recipe.settings.backend)
@@ -52,9 +61,26 @@ class Engine(ABC):
         self.made_by: Any = WeakIdKeyDictionary(made_by)
         """The algorithm that made each entry of the state, by the entry's `step` tensor."""
         self.outcome, self.rates, self.skips = Outcome(), tuple[float, ...](), 0
+        settings = self.recipe.settings.monitoring
+        self.monitor = Monitor(settings) if settings else None
         self.partially_updated = False
         self.awaits_step = False
         """Whether a backward pass has updated the weights, and `step` has yet to end that step."""
+
+    def note_skip(
+        self, groups: Sequence[Group], state: State, norm: Any, culprit: str | None
+    ) -> None:
+        """Record a step that has changed nothing."""
+        self.outcome = Outcome(norm, skipped=True, culprit=culprit)
+        if self.monitor:
+            self.monitor.note_skip(groups, state, culprit)
+
+    def note_overflow(
+        self, groups: Sequence[Group], state: State, gradient_of: Callable[[Tensor], Any]
+    ) -> None:
+        """Record a step that a GradScaler wants skipped."""
+        culprit = last_overflow(groups, Roster.of(groups, self.listed), gradient_of)
+        self.note_skip(groups, state, None, culprit)
 
     def wait_for_pages(self) -> None:
         """Wait until the devices have written paged state back, so that the host may use it."""

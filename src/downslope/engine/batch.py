@@ -155,6 +155,14 @@ class Batch:
             self.columns[name] = Column.of([x.new_empty(len(i), *x.shape[1:]) for x, i in pairs])
         self.stage_in()
 
+    def whole_weights(self) -> dict[str, Column]:
+        """The columns that hold the weights, also where only some of their rows are staged."""
+        columns = {key: self.columns[key] for key in self.kind.format.weight.keys("p")}
+        if ROW_INDICES not in self.columns or self.indexed:
+            return columns
+        homes = {key: [x.resolve_conj().resolve_neg() for x in self._homes[key]] for key in columns}
+        return {key: Column.of([x.contiguous() for x in each]) for key, each in homes.items()}
+
     def _staged(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         rows = self.columns.get(ROW_INDICES)
         return [

@@ -63,6 +63,7 @@ class Clipper:
     ) -> None:
         self._clip = clip = recipe.clip
         self._backends, self._unscale = backends, 1 / loss_scale
+        self.loss_scale, self.expects_overflows = loss_scale, skips or loss_scale != 1
         self._percentiles = [config.options.percentile_clipping for config in configs]
         self._has_percentile = min(self._percentiles, default=100) < 100
         self.clips_norm = self._has_percentile or bool(clip.global_norm or clip.tensor_norm)
@@ -117,15 +118,13 @@ class Clipper:
             self._take_total(ranks, [])
         return self.nonfinite != "propagate" and not math.isfinite(self.total)
 
-    def culprit(self) -> Place | None:
-        """The first parameter whose gradient is not finite."""
-        pairs = zip(self._buckets, self._norms, strict=True)
-        bad = (
-            it.place(at)
-            for it, norms in pairs
-            for at in np.flatnonzero(~np.isfinite(norms)).tolist()
-        )
-        return min(bad, default=None)
+    def finite_gradients(self) -> dict[Place, bool]:
+        """For each parameter that was measured, whether its gradient is finite."""
+        return {
+            bucket.place(at): is_finite
+            for bucket, norms in zip(self._buckets, self._norms, strict=True)
+            for at, is_finite in enumerate(np.isfinite(norms).tolist())
+        }
 
     def scalings(
         self, batches: Sequence[Batch], ranks: Ranks, *, more_follow: bool = False

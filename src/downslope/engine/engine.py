@@ -19,7 +19,6 @@ from downslope.engine.base import Closure, Engine
 from downslope.engine.clipping import Clipper
 from downslope.engine.guards import Guards
 from downslope.engine.kernels import Compiler
-from downslope.engine.outcome import Outcome
 from downslope.engine.step import Step, commit_state
 from downslope.entries import conform
 from downslope.errors import StepError
@@ -109,7 +108,7 @@ class KernelEngine(Engine):
             with torch.enable_grad():
                 loss = closure()
         if (loss_scale := read_amp(amp)) is None:
-            self.outcome = Outcome(skipped=True)
+            self.note_overflow(groups, state, _grad_of)
         else:
             self.step_all(groups, state, loss_scale)
         return loss
@@ -177,4 +176,4 @@ class KernelEngine(Engine):
     def notes(self) -> list[str]:
         reason = self.inspector.slow_because
         note = f"The checks before each step run in Python, which is slow: {reason}."
-        return [note] if reason else []
+        return [note] * bool(reason) + ([self.monitor.note()] if self.monitor else [])

@@ -90,6 +90,11 @@ class Guards:
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._plan: tuple[object, list[Bucket]] = None, []
 
+    @property
+    def places(self) -> Sequence[Place]:
+        """The place of each row of the table. It is a new list after each `set_places`."""
+        return self._table.places
+
     def set_places(self, places: Mapping[int, Place]) -> None:
         """Take each parameter's place by its `id`, and forget those that have left."""
         if len(self._forms) > 2 * len(places) + 64:

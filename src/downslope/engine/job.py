@@ -16,6 +16,7 @@ from downslope.distributed.collectives import PartialSums
 from downslope.distributed.factors import WholeFactors
 from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.engine.kernels import Compiled, Kernels, missing_value
+from downslope.engine.statistics import Squares
 from downslope.ir.tracing import SIZES
 from downslope.state.codecs.noise import FIRST, SEED, TICK
 from downslope.state.layout import ROUNDING_SEED
@@ -26,6 +27,9 @@ _MOST_STAGES = 31
 
 class Job:
     """The `Step` that a `TorchStage` sees. Nothing is written before `run`."""
+
+    squares: Squares | None = None
+    """Set in a monitored step."""
 
     def __init__(self, cohorts: Cohorts, kernels: Kernels, clipping: Mapping[str, Any]) -> None:
         self.cohorts, self.batch, self._kernels = cohorts, cohorts.batch, kernels
@@ -116,6 +120,8 @@ class Job:
         """Run the stages, and pause at each thing that needs other jobs or ranks."""
         if self.batch.bucket.in_turn:
             self.batch.stage_in()
+        if self.squares:
+            self.squares.before()
         if self._whole:
             yield from self._whole.gather_slots()
         for at, (stage, compiled) in enumerate(zip(self.stages, self._kernels.stages, strict=True)):
@@ -129,6 +135,8 @@ class Job:
         if self._whole:
             self._whole.keep_slots()
         self.batch.stage_out()
+        if self.squares:
+            self.squares.after()
 
     def _launch(self, at: int, stage: Compiled) -> Iterator[PartialSums]:
         if stage.measuring:
@@ -145,6 +153,8 @@ class Job:
         results = stage.kernel(extent, columns, arguments)
         for name in stage.measuring.program.reductions if stage.measuring else ():
             del self.values[name]
+        if self.squares:
+            self.squares.take(results)
         if PEAK in results:
             self.clipped_values.append((results.pop(PEAK) > arguments[LIMIT]).any())
         if self.sharding and stage.over == "element" and (results or stage.program.sums):

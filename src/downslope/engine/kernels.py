@@ -23,6 +23,7 @@ from downslope.ir.tracing import Codec, Context, Rule, Traced, Transform, trace
 from downslope.state.codecs import base
 from downslope.state.codecs.half import float_codec
 from downslope.state.codecs.noise import draws
+from downslope.transforms.statistics import GRADIENT, GradientSquares, WeightSquares
 
 _LEVELS = {"row": Level.ROW, "column": Level.COLUMN}
 _MOST_KEPT = 1024
@@ -56,6 +57,7 @@ def _trace(
     clipping: Sequence[Transform],
     eval_weights: bool,
     again: bool,
+    last: Sequence[Transform] = (),
 ) -> tuple[Traced, str]:
     kind, config = cohorts.batch.kind, cohorts.each[0].config
     plain, slots = base.Plain(kind.format.compute), kind.format.slots
@@ -82,7 +84,7 @@ def _trace(
         tuple(buffers.items()),
         tuple(broadcast.items()) if key.every == 1 else (),
         tuple(sums.items()) if kind.algorithm.row_and_column_sums and key.every == 1 else (),
-        () if swaps else transforms_of(config, clipping, decays=decays, again=again),
+        () if swaps else (*transforms_of(config, clipping, decays=decays, again=again), *last),
         returns_update,
         max(
             (it.resolution for name, _, it in slots if name not in config.added_slots), default=0.0
@@ -95,7 +97,11 @@ def _trace(
 
 
 def _compile(
-    cohorts: Cohorts, clipping: Sequence[Transform], backends: Backends, eval_weights: bool
+    cohorts: Cohorts,
+    clipping: Sequence[Transform],
+    backends: Backends,
+    eval_weights: bool,
+    monitors: bool,
 ) -> Kernels:
     batch, first = cohorts.batch, cohorts.each[0]
     algorithm, slots = batch.kind.algorithm, batch.kind.algorithm.slots(first.options, first.shape)
@@ -119,6 +125,11 @@ def _compile(
         key = PassKey(*fields)
         again = any(it.moves_weights for it in traced)
         result, over = _trace(key, cohorts, factors, clipping, eval_weights, again)
+        if monitors and key.every == 1 and not batch.indexed:
+            is_summed = any(GRADIENT in it.program.reductions for it in traced)
+            head = [GradientSquares()] * ("g" in result.program.buffers and not is_summed)
+            head_and_clipping, tail = [*head, *clipping], [WeightSquares()]
+            result, _ = _trace(key, cohorts, factors, head_and_clipping, eval_weights, again, tail)
         program = result.program
         traced.append(result)
         copies = (name for name, _ in batch.bucket.form.layout.read_in_samples)
@@ -164,15 +175,24 @@ class Compiler:
         self._kept: dict[tuple[Any, ...], Kernels] = {}
 
     def kernels(
-        self, cohorts: Cohorts, clipping: tuple[Transform, ...], *, eval_weights: bool = False
+        self,
+        cohorts: Cohorts,
+        clipping: tuple[Transform, ...],
+        *,
+        eval_weights: bool = False,
+        monitors: bool = False,
     ) -> Kernels:
-        """The kernels of a step. With `eval_weights`, they leave master weights as they are."""
+        """The kernels of a step. With `eval_weights`, they leave master weights as they are.
+
+        With `monitors`, they also give what they can of each tensor's sums of squares.
+        """
         batch, config = cohorts.batch, cohorts.each[0].config
         # A stage's function may hold tensors, so it stays out of the key.
         stages = [it[:2] if it[0] in (GlobalReduce, TorchStage) else it for it in cohorts.signature]
-        key = batch.bucket.form, config.kernel_key, clipping, batch.indexed, eval_weights, *stages
+        modes = eval_weights, monitors
+        key = batch.bucket.form, config.kernel_key, clipping, batch.indexed, modes, *stages
         if (kernels := self._kept.get(key)) is None:
             if len(self._kept) >= _MOST_KEPT:
                 self._kept.clear()
-            kernels = self._kept[key] = _compile(cohorts, clipping, self._backends, eval_weights)
+            kernels = self._kept[key] = _compile(cohorts, clipping, self._backends, *modes)
         return kernels

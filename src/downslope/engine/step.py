@@ -1,14 +1,13 @@
 """One optimizer step, from its beginning to its end."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from downslope.config.groups import Group, GroupConfig, State, ids_in, label, steps_taken
+from downslope.config.groups import Group, GroupConfig, State, ids_in, steps_taken
 from downslope.distributed.collectives import Ranks
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper, Scaling
@@ -16,13 +15,15 @@ from downslope.engine.cohorts import Cohorts, cohorts_of
 from downslope.engine.guards import Guards, Subset
 from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
+from downslope.engine.monitor import Monitor, Part
 from downslope.engine.outcome import Outcome
 from downslope.engine.rounds import Rounds
+from downslope.engine.skips import describe, find_fault, warn_of_skip
+from downslope.engine.statistics import Squares
 from downslope.errors import ConfigError, NonFiniteError, StepError
 from downslope.interrupts import Uninterrupted
+from downslope.monitoring.roster import Roster
 from downslope.schedules import scheduler
-
-SKIPS_BEFORE_WARNING = 20
 
 
 class Prepared(NamedTuple):
@@ -60,6 +61,9 @@ class Step:
         self._just_applied = b""
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
+        is_due = engine.monitor and engine.monitor.is_due(groups, state, engine.partition)
+        self._parts: list[Part] | None = [] if is_due else None
+        """The sums of the finished jobs, if the step is monitored."""
 
     @property
     def needs_all_gradients(self) -> bool:
@@ -115,10 +119,12 @@ class Step:
         )
         if scalings is None:
             return None
-        jobs = [
-            Job(it, self._compiler.kernels(it, clipper.transforms), scaling.arguments)
-            for it, scaling in zip(cohorts, scalings, strict=True)
-        ]
+        jobs, monitors = [], self._parts is not None
+        for it, scaling in zip(cohorts, scalings, strict=True):
+            kernels = self._compiler.kernels(it, clipper.transforms, monitors=monitors)
+            jobs.append(Job(it, kernels, scaling.arguments))
+            if monitors:
+                jobs[-1].squares = Squares(it.batch, kernels, self._engine.backends)
         self._rounds.allocate(jobs)
         return Prepared(subset, jobs, scalings)
 
@@ -142,6 +148,8 @@ class Step:
         for job in jobs:
             self._clipped += job.clipped_values
             job.count(self._guards.inspector)
+            if job.squares and self._parts is not None:
+                self._parts.append((job.batch.bucket.rows, job.sharding, job.squares.sums))
             if job.batch.kind.is_paged:
                 self._engine.note_pages_in_flight(job.device)
 
@@ -161,20 +169,36 @@ class Step:
             rates.append(config.algorithm.rate(config.options, self._counts.get(at, 1), values))
         scheduler.apply(self._next_rates)
         differs = engine.recipe.clip.value or (engine.partition and clipper.clips_norm)
-        engine.outcome = Outcome.of(clipper.total, self._clipped, self._ranks if differs else None)
+        ranks, culprit = (
+            self._ranks if differs else None,
+            engine.monitor and self._record(engine.monitor),
+        )
+        engine.outcome = Outcome.of(clipper.total, self._clipped, ranks, culprit)
         engine.rates, engine.skips, engine.partially_updated = tuple(rates), 0, False
 
+    def _record(self, monitor: Monitor) -> Callable[[], str | None] | None:
+        """Count the step. If it is monitored, returns what finds its culprit."""
+        engine, number = self._engine, monitor.count()
+        if self._parts is None:
+            return None
+        monitor.follow(self._guards.places, self._groups, engine.listed)
+        monitor.record(
+            number, self._parts, self._clipper.loss_scale, self._ranks, engine.shares_list
+        )
+        return monitor.culprit
+
     def _skip(self) -> None:
-        engine, place = self._engine, self._clipper.culprit()
-        engine.outcome = Outcome(self._clipper.total, skipped=True)
-        name = "all parameters together" if place is None else label(self._groups, *place)
-        problem = f"the gradient of {name} is not finite"
-        if self._clipper.nonfinite == "raise":
+        engine, clipper, groups = self._engine, self._clipper, self._groups
+        roster = Roster.of(groups, engine.listed)
+        fault, count = find_fault(groups, roster, clipper.finite_gradients(), self._ranks)
+        engine.note_skip(groups, self._state, clipper.total, fault.name if fault else None)
+        problem = describe(fault, count)
+        if clipper.nonfinite == "raise":
             raise NonFiniteError(f"{problem}; nothing changed. nonfinite='skip' skips such steps")
         engine.skips += 1
-        if engine.skips % SKIPS_BEFORE_WARNING == 0:
-            message = f"{engine.skips} steps in a row were skipped: {problem}"
-            warnings.warn(f"{message}. Check the loss, the data and the rate.", stacklevel=2)
+        is_first = not (engine.has_warned_of_skip or clipper.expects_overflows)
+        engine.has_warned_of_skip |= is_first
+        warn_of_skip(problem, engine.skips, is_first=is_first)
 
     def _check_flat(self) -> None:
         measures, reduces = self._clipper.measures, any(it.algorithm.joint for it in self._configs)

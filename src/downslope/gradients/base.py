@@ -18,9 +18,8 @@ from downslope.config.groups import Group, Place, State, identity, label, member
 from downslope.distributed.sharding import is_flat
 from downslope.engine.base import Closure, Engine
 from downslope.engine.engine import KernelEngine, read_amp
-from downslope.engine.outcome import Outcome
 from downslope.errors import ConfigError, StepError
-from downslope.gradients.stand_in import has_whole_gradient
+from downslope.gradients.stand_in import has_whole_gradient, readable_gradient
 from downslope.gradients.surroundings import ddp_parameters
 
 HOOKED: "weakref.WeakSet[HookedMode]" = weakref.WeakSet()
@@ -248,7 +247,7 @@ class HookedMode(GradientMode, ABC):
         self.attach()
 
     def _skip(self) -> None:
-        self.engine.outcome = Outcome(skipped=True)
+        self.engine.note_overflow(self.groups, self.state, readable_gradient)
 
     @abstractmethod
     def _update(self, params: list[Tensor], loss_scale: float) -> None:

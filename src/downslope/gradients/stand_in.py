@@ -213,3 +213,11 @@ def contents_of(param: Tensor) -> Contents | None:
 def has_whole_gradient(param: Tensor) -> bool:
     """Whether `.grad` is an ordinary gradient."""
     return param.grad is not None and not isinstance(local(param.grad), StandIn)
+
+
+def readable_gradient(param: Tensor) -> Tensor | None:
+    """The gradient, decoded if need be, unless it has been freed."""
+    try:
+        return contents.read() if (contents := contents_of(param)) else param.grad
+    except StepError:
+        return None

@@ -13,6 +13,7 @@ from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.recipe import RecipeSource
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, takes_gradients
+from downslope.integrations.monitoring import log_to_trackers
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes, resume_with
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.lengths import steps_in
@@ -52,6 +53,7 @@ def prepare(
     ours = build(model, fitted(recipe, total_steps, per_epoch, accumulation))
     prepared, optimizer = accelerator.prepare(model, ours)
     expose(optimizer)
+    log_to_trackers(accelerator, ours)
     if options is not None:
         accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
     if has_modes(ours):

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from downslope.checkpoint.options import OptionSource
 from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
+from downslope.integrations.monitoring import monitor_logs
 from downslope.optimizer import Optimizer
 from downslope.schedules.lengths import RunLength
 
@@ -55,7 +56,7 @@ def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = Fa
 
 
 def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
-    """The last step's rates, of the first group and each named one, and its norm if measured.
+    """The last step's rates, of the first group and each named one, its norm, and `monitor`'s.
 
     A GradScaler skips a step by not calling it, so that `last_step` tells of an earlier one.
     """
@@ -64,7 +65,9 @@ def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
     for group, rate in zip(optimizer.param_groups, rates, strict=False):  # One may be new.
         if name := group.get("name"):
             logs.setdefault(f"learning_rate/{name}", rate)
-    return {key: value for key, value in logs.items() if value is not None}
+    return {key: value for key, value in logs.items() if value is not None} | monitor_logs(
+        optimizer
+    )
 
 
 @contextmanager

@@ -143,6 +143,9 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
         later += sum(weight.state_bytes - weight.paged_bytes for weight in stepped)
     own = sum(nbytes(weight.param) for weight in weights)
     paged = sum(weight.paged_bytes for weight in weights)
+    if monitor := mode.engine.monitor:
+        size = monitor.most_bytes(len(trainable))
+        scratch.notes[f"The history of monitor is left out: it grows to {size:,} bytes."] = None
     return Peak(
         weights=own,
         gradients=max(gradients for gradients, _ in held),

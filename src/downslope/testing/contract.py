@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.errors import ConfigError, StepError
+from downslope.errors import ConfigError, SkippedStepWarning, StepError
 from downslope.optimizer import build
 from downslope.testing.gradients import GradientContract
 from downslope.testing.problem import (
@@ -178,7 +178,7 @@ class Contract(GradientContract):
         optimizer = build(params, recipe | {"nonfinite": "skip"})
         train(optimizer, params, steps_before)
         give_gradients(params, 9)[-1][-1] = math.nan
-        with unchanged(optimizer):
+        with unchanged(optimizer), pytest.warns(SkippedStepWarning):
             optimizer.step()
         assert optimizer.last_step.skipped
 

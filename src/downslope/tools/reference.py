@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.matching import Match
-from downslope.config.settings import Clip, RuleSettings, Settings
+from downslope.config.settings import Clip, Monitoring, RuleSettings, Settings
 from downslope.schedules.base import Schedule, Warmup
 from downslope.schedules.plateau import Plateau
 from downslope.schedules.registry import find_schedule, schedule_types
@@ -65,6 +65,7 @@ def page() -> str:
         "warmup": Warmup,
         "plateau": Plateau,
         "clip": Clip,
+        "monitor": Monitoring,
         "Settings of a rule": RuleSettings,
         "match": Match,
         "Settings at the top of a recipe": Settings,
