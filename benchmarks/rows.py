@@ -130,6 +130,14 @@ ROWS = [
         ["gpzS", "gPMV"],
     ),
     Row(
+        "prodigy_schedule_free",
+        {"type": "prodigy_schedule_free"},
+        "prodigyplus",
+        [peer("prodigyplus", "ProdigyPlusScheduleFree")],
+        targets(2.5, 4),
+        ["gz", "g", "gPZ"],
+    ),
+    Row(
         "schedule_free_adamw",
         {"type": "schedule_free_adamw"},
         "schedulefree",

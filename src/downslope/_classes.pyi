@@ -50,6 +50,7 @@ __all__ = [
     'PagedLion32bit',
     'PagedLion8bit',
     'Prodigy',
+    'ProdigyPlusScheduleFree',
     'RAdam',
     'RMSprop',
     'RMSprop32bit',
@@ -1101,6 +1102,59 @@ class Prodigy(Named):
         *,
         warmup_steps: int = 0,
         shared_estimate: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class ProdigyPlusScheduleFree(Named):
+    """Prodigy that needs no schedule, with a factored second moment. Each group shows its `d`.
+    It replaces `prodigyplus.ProdigyPlusScheduleFree`.
+
+    - Use: LoRA runs with no rate to tune and no length to fix.
+    - Memory: One slot, rows plus columns, and two elevenths of a slot, which `prodigy_steps` does
+      not free. A copy of the weights between `eval()` and `train()`. Beside bfloat16 weights,
+      `state_bits=16` gives the widths of the authors' code.
+    - Tuning: Leave `lr` at 1, with no schedule and no gradient clipping. Change `d_coef` if the
+      estimate is off.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
+      `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
+      by its rows alone. Their experimental flags, such as `use_speed`, are refused.
+    - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
+    capturable, differentiable. `downslope describe prodigy_schedule_free` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        beta3: float | None = None,
+        weight_decay: float | Tensor = 0.0,
+        weight_decay_by_lr: bool = True,
+        d0: float = 1e-06,
+        d_coef: float = 1.0,
+        d_limiter: bool = True,
+        prodigy_steps: int = 0,
+        schedulefree_c: float = 0.0,
+        eps: float | None = 1e-08,
+        split_groups: bool = True,
+        split_groups_mean: bool = False,
+        factored: bool = True,
+        factored_fp32: bool = True,
+        use_bias_correction: bool = False,
+        use_stableadamw: bool = True,
+        use_schedulefree: bool = True,
+        use_speed: bool = False,
+        stochastic_rounding: bool = True,
+        fused_back_pass: bool = False,
+        use_cautious: bool = False,
+        use_grams: bool = False,
+        use_adopt: bool = False,
+        use_orthograd: bool = False,
+        use_focus: bool = False,
         **shared: Unpack[Shared],
     ) -> None: ...
 

@@ -86,7 +86,8 @@ def test_float64_with_other_options(recipe, backend, steps):
     assert_follows_the_reference(recipe, backend, steps)
 
 
-@pytest.mark.parametrize("name", NAMES)
+# In float32 that one rounds to bfloat16 as its reference does, so its own tests compare the two.
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "prodigy_schedule_free"])
 def test_float32_against_the_float64_reference(name, backend):
     # Prodigy's first steps, at the default d0, are a few float32 roundings long.
     recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-2} if name == "prodigy" else {})

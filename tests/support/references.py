@@ -5,7 +5,7 @@ import prodigyopt
 import schedulefree
 import torch
 
-from support import formulas
+from support import formulas, prodigy_plus
 
 
 def _prodigy(params, warmup_steps=0, **options):
@@ -38,6 +38,7 @@ REFERENCES = {
     "adamw": torch.optim.AdamW,
     "lion": lion_pytorch.Lion,
     "prodigy": _prodigy,
+    "prodigy_schedule_free": prodigy_plus.Reference,
     "adadelta": torch.optim.Adadelta,
     "adagrad": torch.optim.Adagrad,
     "adamax": torch.optim.Adamax,

@@ -126,6 +126,8 @@ class OtherNames:
     trainer: Callable[[TrainerKeys], dict[str, Any]] | None = None
     """The options that a trainer gives it, beside `lr` and `weight_decay`. A key that the user
     set and this function does not ask for is warned about."""
+    checkpoint: Callable[[dict[str, Any], list[dict[str, Any]]], None] | None = None
+    """Rewrites a group that the replaced class saved, and its parameters' state, in our terms."""
     lacking: Mapping[str, str] = field(default_factory=dict)
     """Relatives that we lack: a pattern of the name in lower case, without underscores or storage,
     and the end of the sentence "downslope lacks ...", with a remedy."""

@@ -1,4 +1,4 @@
-"""Rewrites what bitsandbytes, prodigyopt and schedulefree saved in the terms that we use."""
+"""Rewrites what other libraries saved in the terms that we use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.options import Options
+from downslope.algorithms.other_names import other_names
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import CheckpointError
 
@@ -48,6 +49,8 @@ def adopt(
             group["train_mode"] = group["train_mode"] or not group["k"]
             group.setdefault("scheduled_lr", 0.0)
             entries = [entry and {"step": group["k"], **entry} for entry in entries]
+        elif types == [name] and (rewrite := other_names(ALGORITHMS[name]).checkpoint):
+            rewrite(group, entries)
     except (LookupError, TypeError, AttributeError, RuntimeError) as error:
         message = f"another library's checkpoint is damaged ({error!r}). Use another checkpoint"
         raise CheckpointError(message) from None

@@ -1,0 +1,439 @@
+"""Prodigy's estimate, a factored second moment, update clipping and schedule-free averaging.
+
+A step moves the weights by the `d` that it began with, so no gradient waits for the new estimate.
+In float32, the estimate's state is rounded to bfloat16 wherever the authors' code rounds it, since
+that decides how `d` grows.
+"""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from statistics import harmonic_mean
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+
+from downslope.algorithms.base import (
+    Algorithm,
+    Array,
+    ColumnPass,
+    Factor,
+    GlobalReduce,
+    Pass,
+    RowPass,
+    Sample,
+    Shape,
+    Slot,
+    Slots,
+    Stage,
+    Step,
+    TorchStage,
+    Update,
+)
+from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.options import (
+    Beta,
+    Count,
+    DecoupledDecay,
+    NonNegative,
+    Options,
+    Positive,
+)
+from downslope.algorithms.other_names import Argument, OtherNames, flag, refused
+from downslope.algorithms.prodigy import beta3_of, by_pool, check_same_estimator, total
+from downslope.algorithms.radam import rectifier
+from downslope.algorithms.registry import register_optimizer
+from downslope.errors import CheckpointError, ConfigError
+from downslope.ir.graph import Value
+from downslope.ir.ops import arctan2, difference, ema, maximum, round_to_bfloat16, sqrt, where
+from downslope.ir.tracing import Hyperparameters, Scaled, State
+from downslope.transforms.decay import DecayMode
+from downslope.transforms.schedule_free import ScheduleFree, to_evaluation, to_training
+
+_EVERY = 11
+"""The estimate is made from every so-many-th weight."""
+_LEAST_FACTORED = 32
+"""A tensor is factored if one of its dimensions is this long."""
+_MOST_GROWTH = 2**0.25
+_ATAN2_GAIN = 1.2732395
+"""4 / pi, to the authors' digits: a gradient as large as its root mean square steps by 1."""
+_TINY = 1e-30
+_LEAST_LENGTH = 4
+"""Bias correction holds the rate at 0 until the second moment averages more steps than this."""
+_ESTIMATE = "d", "d_prev", "d_numerator", "d_denom"
+_ESTIMATOR = "d0", "d_coef", "d_limiter", "beta3", "prodigy_steps"
+_ROW, _COLUMN = "exp_avg_sq_row", "exp_avg_sq_col"
+_EXPERIMENTAL = "use_speed", "use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"
+_UNUSED_KEYS = (
+    *("running_d_numerator", "running_d_denom", "running_weight_sum", "prev_d_numerator"),
+    *("max_d_numerator", "factored_fp32", "stochastic_rounding", "fused_back_pass"),
+)
+"""Of the groups in the authors' checkpoints."""
+
+
+class ProdigyScheduleFreeOptions(Options):
+    lr: NonNegative = 1.0
+    """A multiplier on the estimated rate. Leave it at 1."""
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    """The average's share in the training weights, or without `use_schedulefree` the decay of the
+    first moment; and the decay of the second moment."""
+    beta3: Beta | None = None
+    """Decay of the estimate's sums. By default, the square root of the second beta."""
+    weight_decay: DecoupledDecay = 0.0
+    weight_decay_by_lr: bool = True
+    """If false, each step shrinks the weights by `weight_decay` itself, whatever the rate."""
+    d0: Positive = 1e-6
+    """The first estimate."""
+    d_coef: Positive = 1.0
+    """Scales the estimate. This is the option to tune, from 0.5 to 2."""
+    d_limiter: bool = True
+    """Let `d` grow by at most 19% in a step, times `d_coef`."""
+    prodigy_steps: Count = 0
+    """From this step on, `d` stays as it is. At 0, it is always estimated."""
+    schedulefree_c: NonNegative = 0.0
+    """Above 0, a step weighs this times (1 - beta1) as much in the average, which shortens it."""
+    eps: Positive | None = 1e-8
+    """Times `d`, it is added to the denominator. None takes Adam-atan2's bounded update, in place
+    of both this and `use_stableadamw`."""
+    split_groups: bool = True
+    """Give the group a `d` of its own. The groups where this is false share one."""
+    split_groups_mean: bool = False
+    """Step by the harmonic mean of `d` over the split groups that set this."""
+    factored: bool = True
+    """Keep the second moment as means along the two longest dimensions, if one is 32 or more."""
+    use_bias_correction: bool = False
+    """Correct the second moment, and warm the rate up as RAdam does."""
+    use_stableadamw: bool = True
+    """Divide an update by the root of its root mean square, where that is above 1."""
+    use_schedulefree: bool = True
+    """If false, keep a first moment in place of the average. The rate then needs a schedule."""
+
+    @model_validator(mode="after")
+    def _can_train(self) -> Self:
+        if self.use_schedulefree and not self.betas[0]:
+            message = "the evaluation weights need a first beta above 0"
+            raise ConfigError.at("betas", f"{message}; raise it, or set use_schedulefree to false")
+        if self.schedulefree_c and not self.use_schedulefree:
+            raise ConfigError.at("schedulefree_c", "needs use_schedulefree; set that, or 0 here")
+        if self.use_bias_correction and 2 / (1 - self.betas[1]) - 1 <= _LEAST_LENGTH:
+            message = "keeps the rate at 0 unless the second beta is above 0.6; raise that"
+            raise ConfigError.at("use_bias_correction", message)
+        return self
+
+    @property
+    def clips(self) -> bool:
+        """Whether `use_stableadamw` acts."""
+        return self.use_stableadamw and self.eps is not None
+
+    def estimates(self, t: int) -> bool:
+        """Whether step `t` moves the estimate."""
+        return not 0 < self.prodigy_steps <= t
+
+
+def _factored_dims(options: ProdigyScheduleFreeOptions, shape: Shape) -> list[int]:
+    """The two longest dimensions, the longer one last. Of equal ones, the later counts as longer."""
+    if not options.factored or len(shape) < 2 or max(shape) < _LEAST_FACTORED or 0 in shape:
+        return []
+    return sorted(range(len(shape)), key=shape.__getitem__)[-2:]
+
+
+def _form(options: ProdigyScheduleFreeOptions, shape: Shape) -> str:
+    """Kernels sum along the last two dimensions only, so torch code factors along any others."""
+    if not (dims := _factored_dims(options, shape)):
+        return "full"
+    return "matrix" if min(dims) == len(shape) - 2 else "tensor"
+
+
+def measure(state: State, hp: Hyperparameters) -> None:
+    is_rounded = state.g.dtype == "f32"
+
+    def stored(x: Value) -> Value:
+        return round_to_bfloat16(x) if is_rounded else x
+
+    now = state.z if hp.use_schedulefree else state.p
+    state.total("progress", state.g * difference(stored(state.p0), now))
+    state.s = stored(stored(state.s * hp.keep) + state.g * hp.take)
+    state.total("s_norm_to_round" if is_rounded else "s_norm", abs(state.s))
+
+
+def sum_squares(state: State, hp: Hyperparameters) -> None:
+    state.row_sum("rows", state.g**2)
+    state.column_sum("columns", state.g**2)
+
+
+def update_rows(state: State, hp: Hyperparameters) -> None:
+    """Each row's sum of squares becomes its factor in the denominator."""
+    mean = state.rows * (hp.d**2 / state.num_columns)
+    state.exp_avg_sq_row = ema(state.exp_avg_sq_row, mean, hp.beta2)
+    state.matrix_sum("row_mean", state.exp_avg_sq_row * (1 / state.num_rows))
+    state.rows = sqrt(state.exp_avg_sq_row)
+
+
+def update_columns(state: State, hp: Hyperparameters) -> None:
+    mean = state.columns * (hp.d**2 / state.num_rows)
+    own = state.exp_avg_sq_col = ema(state.exp_avg_sq_col, mean, hp.beta2)
+    # The authors' code divides a tall matrix's columns by themselves, so only its rows count.
+    scale = where(state.num_rows > state.num_columns, own, state.row_mean)
+    state.columns = sqrt(own) / sqrt(scale + _TINY)
+
+
+def copy_gradient(state: State, hp: Hyperparameters) -> None:
+    state.work = state.g
+
+
+def factor_tensors(step: Step) -> None:
+    """Turn the gradients in `work` into denominators, as the three rules above do for matrices."""
+    work, beta2, means = step.scratch("work").square_(), step.group["beta2"], {}
+    short, long = (dim + 1 for dim in _factored_dims(step.options, step.shape))
+    for key, dim in ((_ROW, max(short, long)), (_COLUMN, min(short, long))):
+        weight = (1 - beta2) * step.group["d"] ** 2
+        mean = step.read(key).mul_(beta2).add_(work.mean(dim), alpha=weight)
+        step.write(key, mean)
+        means[dim] = mean.unsqueeze(dim)
+    scale = means[long].mean(short - (short > long), keepdim=True) + _TINY
+    torch.mul((means[long] / scale).sqrt_(), means[short].sqrt(), out=work)
+
+
+def _normalized(state: State, hp: Hyperparameters, *, stores: bool) -> Value:
+    mean = state.g * hp.d
+    if hp.form == "full":
+        squares = ema(state.exp_avg_sq, mean**2, hp.beta2)
+        root = sqrt(squares)
+        if stores:
+            state.exp_avg_sq = squares
+    else:
+        root = state.rows * state.columns if hp.form == "matrix" else state.work
+    if not hp.use_schedulefree:
+        mean = ema(state.exp_avg, mean, hp.betas[0])
+        if stores:
+            state.exp_avg = mean
+    return arctan2(mean, root) * _ATAN2_GAIN if hp.eps is None else mean / (root + hp.d * hp.eps)
+
+
+def measure_update(state: State, hp: Hyperparameters) -> None:
+    state.total("u_squares", _normalized(state, hp, stores=False) ** 2)
+
+
+def update(state: State, hp: Hyperparameters) -> Value:
+    u = _normalized(state, hp, stores=True)
+    return u * (1 / sqrt(sqrt(maximum(1.0, hp.u_squares / state.numel)))) if hp.clips else u
+
+
+def _s_norms(values: Mapping[str, Any]) -> Any:
+    if "s_norm" in values:
+        return values["s_norm"]
+    return torch.from_numpy(np.array(values["s_norm_to_round"])).bfloat16().double().numpy()
+
+
+def _estimate(steps: Sequence[Step]) -> None:
+    """Move one estimate on, from the sums of the batches that share it."""
+    options, now = steps[0].options, steps[0].group
+    d, numerator = now["d"], now["d_numerator"]
+    progress = now["take"] * total([step.values["progress"] for step in steps])
+    if d > options.d0 or progress > 0:  # Steps back count only once `d` has begun to grow.
+        numerator += progress
+    if (denominator := total([_s_norms(step.values) for step in steps])) > 0:
+        most = d * _MOST_GROWTH if options.d_limiter else math.inf
+        d = max(d, min(most, numerator / denominator) * options.d_coef)
+    for group in now["pool"]:
+        group.update(d=d, d_numerator=numerator, d_denom=denominator)
+
+
+def finish(steps: Sequence[Step]) -> None:
+    """Count the step in the average of each group that had gradients, and estimate."""
+    for step in steps:
+        step.group.update(step.group["if_stepped"])
+    for pool in by_pool([step for step in steps if "progress" in step.values]):
+        _estimate(pool)
+    if averaged := steps[0].group["averaged"]:
+        mean = harmonic_mean([group["d"] for group in averaged])
+        for group in averaged:
+            group["shared_d"] = mean
+
+
+def _begin(options: ProdigyScheduleFreeOptions, group: dict[str, Any]) -> None:
+    """Work out the numbers of a group's step, which is step `k`, and move `k` on."""
+    t, d, (beta1, beta2) = group["k"], group["d"], options.betas
+    rate = options.lr * group["shared_d"]
+    if options.use_bias_correction:
+        rate *= rectifier(beta2, t, _LEAST_LENGTH)
+        beta2 = 1 - (1 - beta2) / (1 - beta2**t)
+    weight_sum = group["weight_sum"] + rate**2
+    share = rate**2 / weight_sum if weight_sum else 0.0
+    if options.schedulefree_c:
+        share = min(1.0, share * (1 - beta1) * options.schedulefree_c)
+    group.update(k=t + 1, rate=rate, beta2=beta2, share=share, take=d**2 / math.sqrt(options.d0))
+    if options.use_schedulefree:
+        effective_lr = options.lr * (1 - beta1 * (1 - share))
+        group["if_stepped"] = {"weight_sum": weight_sum, "effective_lr": effective_lr}
+    else:
+        group.update(if_stepped={}, effective_lr=options.lr)
+
+
+class _Averaging(ScheduleFree):
+    def update(self, state: State, hp: Hyperparameters, step: Scaled) -> Scaled | None:
+        return super().update(state, hp, step) if hp.use_schedulefree else step
+
+
+def _always_float32(name: str, value: Any) -> dict[str, Any]:
+    message = f"{name}={value} is not used: the factors are small, and always kept in float32"
+    warnings.warn(f"{message}. Leave it out", stacklevel=4)
+    return {}
+
+
+def _experimental(name: str) -> Argument:
+    near = ". With use_schedulefree=False, cautious=True is the paper's mask"
+    remedy = "it is experimental, so leave it out" + near * (name == "use_cautious")
+    return Argument(bool, False, refused(remedy))
+
+
+def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    if group.pop("optimiser_version", (1,))[0] != 2:
+        raise CheckpointError("the checkpoint is not from prodigyplus 2. Start afresh")
+    if used := [name for name in _EXPERIMENTAL if group.pop(name)]:
+        raise CheckpointError(f"the checkpoint has {used[0]}, which is not supported. Start afresh")
+    for key in _UNUSED_KEYS:
+        group.pop(key, None)
+    group.setdefault("weight_sum", 0.0)
+    group["shared_d"] = group["shared_d"] or group["d"]
+    if group["eps"] is None:  # They write False themselves, which a recipe need not repeat.
+        del group["use_stableadamw"]
+    for entry in filter(None, entries):
+        count = -(-entry["z" if "z" in entry else "exp_avg"].numel() // _EVERY)
+        for key in ("s", "p0"):  # They free both once `d` is fixed, and keep one 0 for all zeros.
+            entry[key] = entry.get(key, torch.zeros(())).expand(count)
+        if dims := entry.pop("exp_avg_sq_metadata", None):
+            means = dict(zip(dims, (entry[_ROW], entry[_COLUMN]), strict=True))
+            for key, dim in ((_ROW, max(dims)), (_COLUMN, min(dims))):
+                entry[key] = means[dim].squeeze(dim)
+        entry["step"] = group["k"] - 1
+
+
+@register_optimizer
+class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
+    """Prodigy that needs no schedule, with a factored second moment. Each group shows its `d`.
+
+    - Use: LoRA runs with no rate to tune and no length to fix.
+    - Memory: One slot, rows plus columns, and two elevenths of a slot, which `prodigy_steps` does
+      not free. A copy of the weights between `eval()` and `train()`. Beside bfloat16 weights,
+      `state_bits=16` gives the widths of the authors' code.
+    - Tuning: Leave `lr` at 1, with no schedule and no gradient clipping. Change `d_coef` if the
+      estimate is off.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
+      `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
+      by its rows alone. Their experimental flags, such as `use_speed`, are refused.
+    - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
+    """
+
+    name = "prodigy_schedule_free"
+    options = ProdigyScheduleFreeOptions
+    elementwise = False
+    joint = True
+    row_and_column_sums = True
+    update_transforms = (_Averaging(),)
+    modes = (to_evaluation, to_training)
+    replaces = "prodigyplus.ProdigyPlusScheduleFree"
+    positional_flags = (
+        *("factored_fp32", "use_bias_correction", "use_stableadamw", "use_schedulefree"),
+        *("use_speed", "stochastic_rounding", "fused_back_pass"),
+        *_EXPERIMENTAL[1:],
+    )
+    other_names = OtherNames(
+        arguments={
+            "factored_fp32": Argument(bool, True, _always_float32),
+            "stochastic_rounding": Argument(bool, True, flag({}, {"rounding": "nearest"})),
+            "fused_back_pass": Argument(
+                bool, False, refused("leave it out, and give gradients='release'")
+            ),
+            **{name: _experimental(name) for name in _EXPERIMENTAL},
+        },
+        checkpoint=_from_checkpoint,
+    )
+    contract_hints = ContractHints(
+        needs={"weight_decay_by_lr": {"weight_decay": 0.01}},
+        values={
+            "eps": [0.1, None],
+            "d0": [1e-3],
+            "prodigy_steps": [10],
+            "schedulefree_c": [20],
+            "split_groups": [],
+            "split_groups_mean": [],
+        },
+        shapes=((9, 40), (40, 7), (37,), (5, 6), (2, 4, 33), (4, 32, 3, 3), (33, 4, 1, 1)),
+        long_steps={"d0": 1e-2},
+    )
+
+    def decay_mode(self, options: ProdigyScheduleFreeOptions) -> DecayMode:
+        return "in_update" if options.use_schedulefree else "decoupled"
+
+    def slots(self, options: ProdigyScheduleFreeOptions, shape: Shape) -> Slots:
+        form = _form(options, shape)
+        mean = Slot(second_moment="exp_avg_sq" if form == "full" else None)
+        slots: Slots = {"z": Slot("weights")} if options.use_schedulefree else {"exp_avg": mean}
+        if form == "full":
+            slots["exp_avg_sq"] = Slot("positive")
+        elif form == "matrix":
+            slots |= {_ROW: Factor.of(shape, "row"), _COLUMN: Factor.of(shape, "column")}
+        else:
+            dims = zip((_COLUMN, _ROW), sorted(_factored_dims(options, shape)), strict=True)
+            slots |= {key: Array(shape[:dim] + shape[dim + 1 :]) for key, dim in dims}
+        return slots | {"s": Slot(every=_EVERY, min_bits=16), "p0": Slot("weights", every=_EVERY)}
+
+    def scratch_for(self, options: ProdigyScheduleFreeOptions, shape: Shape) -> tuple[str, ...]:
+        return ("work",) if _form(options, shape) == "tensor" else ()
+
+    def init_group_state(self, options: ProdigyScheduleFreeOptions) -> dict[str, Any]:
+        return {
+            **dict.fromkeys(("d", "d_prev", "shared_d"), options.d0),
+            **dict.fromkeys(("d_numerator", "d_denom", "weight_sum"), 0.0),
+            "k": 1,
+            "effective_lr": options.lr,
+        } | ({"train_mode": True} if options.use_schedulefree else {})
+
+    def update_group_state(
+        self, groups: Sequence[tuple[ProdigyScheduleFreeOptions, dict[str, Any]]]
+    ) -> None:
+        for options, group in groups:
+            if group["k"] == 1 and group["d"] == group["d_prev"]:  # d0 may have been edited.
+                group.update(dict.fromkeys(("d", "d_prev", "shared_d"), options.d0))
+            if options.estimates(group["k"]):
+                numerator = group["d_numerator"] * beta3_of(options)
+                group.update(d_prev=group["d"], d_numerator=numerator, d_denom=0.0)
+        sharing = [(options, group) for options, group in groups if not options.split_groups]
+        pool = [group for _, group in sharing]
+        eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
+        averaged = [group for it, group in groups if it.split_groups and it.split_groups_mean]
+        for options, group in sharing:
+            check_same_estimator(options, sharing[0][0], _ESTIMATOR, "split_groups=True")
+            group.update({key: eldest[key] for key in _ESTIMATE}, estimate_step=eldest["k"])
+        for options, group in groups:
+            if not (options.split_groups and options.split_groups_mean):
+                group["shared_d"] = group["d"]
+            group.setdefault("estimate_step", group["k"])
+            group.update(pool=[group] if options.split_groups else pool, averaged=averaged)
+            _begin(options, group)
+
+    def rate(self, options: ProdigyScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
+        return float(group["rate"])
+
+    def stages(self, options: ProdigyScheduleFreeOptions, step: Step) -> list[Stage]:
+        group, form = step.group, _form(options, step.shape)
+        values = {"d": group["d"], "beta2": group["beta2"]}
+        stages: list[Stage] = []
+        if options.estimates(group["estimate_step"]):
+            stages.append(Sample(_EVERY, Pass(measure, keep=beta3_of(options), take=group["take"])))
+        if form == "matrix":
+            factors = RowPass(update_rows, **values), ColumnPass(update_columns, **values)
+            stages += [Pass(sum_squares), *factors]
+        elif form == "tensor":
+            stages += [Pass(copy_gradient), TorchStage(factor_tensors, same_at_every_step=True)]
+        values |= {"form": form, "clips": options.clips}
+        if options.clips:
+            stages.append(Pass(measure_update, **values))
+        values |= {"lr": group["rate"], "share": group["share"]}
+        if options.weight_decay and not options.weight_decay_by_lr:  # It acts at a rate of 0 too.
+            lr = max(group["rate"], _TINY)
+            values |= {"lr": lr, "weight_decay": options.weight_decay / lr}
+        return [*stages, Update(update, **values), GlobalReduce(finish, gives=())]
