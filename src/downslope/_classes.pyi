@@ -1117,13 +1117,16 @@ class ProdigyPlusScheduleFree(Named):
       estimate is off.
     - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
       `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
-      by its rows alone. Their experimental flags, such as `use_speed`, are refused.
+      by its rows alone, and float32 weights are compared with a bfloat16 copy of their start. That
+      noise can hold `d` at `d0` for long; then raise `d0`. Their experimental flags, such as
+      `use_speed`, are refused.
     - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
     accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
-    percentile_clipping, state_bits, min_quantized_size, rounding, paged, page_dir, foreach, fused,
-    capturable, differentiable. `downslope describe prodigy_schedule_free` explains the options.
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe prodigy_schedule_free` explains the options.
     """
 
     def __init__(

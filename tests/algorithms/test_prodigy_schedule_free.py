@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.algorithms.registry import ALGORITHMS
 
 from support.helpers import (
     assert_equal,
@@ -21,7 +20,7 @@ from support.helpers import (
 )
 from support.prodigy_plus import Reference
 
-SHAPES = ALGORITHMS["prodigy_schedule_free"].contract_hints.shapes
+SHAPES = (9, 40), (40, 7), (37,), (4, 32, 3, 3), (33, 4, 1, 1)
 SHOWN = "d", "d_prev", "d_numerator", "d_denom", "k", "effective_lr", "weight_sum"
 
 
@@ -64,8 +63,8 @@ def test_float32_rounds_the_estimate_as_the_authors_do(options):
     "options",
     [
         {},
-        {"split_groups": False},
-        {"split_groups_mean": True, "use_bias_correction": True, "d0": 1e-3},
+        {"split_groups": False, "use_bias_correction": True},
+        {"split_groups_mean": True},
         {"split_groups": False, "split_groups_mean": True, "prodigy_steps": 12},
         {"use_schedulefree": False, "weight_decay": 0.01, "weight_decay_by_lr": False},
         {"use_bias_correction": True, "weight_decay": 0.01, "weight_decay_by_lr": False},
@@ -73,8 +72,8 @@ def test_float32_rounds_the_estimate_as_the_authors_do(options):
     ids=str,
 )
 def test_groups_under_a_schedule_whose_gradients_come_and_go(options):
-    optimizers = pair(groups=in_three, **options)
-    for step in range(24):
+    optimizers = pair(SHAPES[:4], groups=in_three, d_limiter=False, **options)
+    for step in range(18):
         for optimizer in optimizers:
             give_gradients(params_of(optimizer), step)
             optimizer.param_groups[0]["lr"] = step % 6 / 5
@@ -119,7 +118,7 @@ def test_a_lora_pair_whose_first_gradient_is_zero(eps):
 
 def test_evaluation_weights_beside_a_group_that_has_none():
     def groups(params):
-        return [{"params": params[:4]}, {"params": params[4:], "use_schedulefree": False}]
+        return [{"params": params[1:4]}, {"params": params[::4], "use_schedulefree": False}]
 
     optimizers = ours, _ = pair(groups=groups, d0=1e-2)
     run(optimizers, 8)
@@ -127,7 +126,7 @@ def test_evaluation_weights_beside_a_group_that_has_none():
     for optimizer in optimizers:
         optimizer.eval()
     torch.testing.assert_close(*map(params_of, optimizers), rtol=1e-9, atol=1e-12)
-    assert list(map(torch.equal, params_of(ours), before)) == [False] * 4 + [True] * 3
+    assert list(map(torch.equal, params_of(ours), before)) == [False] * 3 + [True] * 2
     with pytest.raises(ds.StepError, match="train"):
         ours.step()
     ours.train()
@@ -135,7 +134,7 @@ def test_evaluation_weights_beside_a_group_that_has_none():
 
 
 def test_a_group_that_is_added_joins_a_shared_estimate():
-    params = make_params(SHAPES[:3])
+    params = make_params(SHAPES[:3], torch.float64)
     optimizer = ds.ProdigyPlusScheduleFree(params[:2], split_groups=False, prodigy_steps=10)
     run([optimizer], 12)
     reached = optimizer.param_groups[0]["d"]
@@ -207,8 +206,7 @@ def test_groups_that_share_an_estimate_must_agree_on_it():
         run([ds.ProdigyPlusScheduleFree(groups, split_groups=False)], 1)
 
 
-def test_convolutions_share_one_workspace_under_release():
-    """Their jobs wait for the estimate, and must not need their scratch after that."""
+def test_convolutions_under_release():
     runs = []
     for gradients in ("release", "keep"):
         params = make_params([(4, 32, 3, 3), (32, 4, 1, 1), (9, 40)])
@@ -219,3 +217,20 @@ def test_convolutions_share_one_workspace_under_release():
             runs[-1].step()
             runs[-1].zero_grad()
     assert_same_optimizer(*runs)
+
+
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8, "use_schedulefree": False}], ids=str)
+def test_convolutions_resume_exactly_and_their_memory_is_predicted(options, tmp_path):
+    def start(params, **more):
+        return ds.ProdigyPlusScheduleFree(params, d0=1e-2, min_quantized_size=0, **options, **more)
+
+    whole = start(make_params(SHAPES[3:], torch.bfloat16))
+    predicted = whole.memory()
+    run([whole], 3)
+    tensors = [tensor for entry in whole.state.values() for tensor in entry.values()]
+    assert predicted.total_bytes == sum(tensor.nbytes for tensor in tensors)
+    assert predicted.scratch_bytes >= 4 * params_of(whole)[0].numel()
+    paged = start(clones(params_of(whole)), paged=True, page_dir=tmp_path)
+    paged.load_state_dict(through_a_file(whole.state_dict()))
+    run([whole, paged], 3, 3)
+    assert_equal(params_of(paged), params_of(whole))

@@ -44,11 +44,28 @@ def test_options_that_span_shards(ranks, recipe, shard):
     ranks.run(compare, recipe, shard)
 
 
+def convolutions_match_one_process():
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Conv2d(33, 5, 3), torch.nn.Conv2d(5, 35, 1)).double()
+
+    plain, model = make(), fsdp(make())
+    one, many = (ds.ProdigyPlusScheduleFree(it, d0=1e-3, d_limiter=False) for it in (plain, model))
+    expected, found = feed(one, plain, range(8)), feed(many, model, range(8))
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+    assert many.param_groups[0]["d"] == pytest.approx(one.param_groups[0]["d"], 1e-9)
+    assert one.param_groups[0]["d"] > 2e-3
+
+
+def test_factors_along_any_dimensions_span_shards(ranks):
+    ranks.run(convolutions_match_one_process)
+
+
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_narrow_storage_matches_one_process(three_ranks, name):
     """Shards of whole rows draw the same noise, so only a last bit of a sum can flip a rounding."""
     recipe = recipe_of(name) | NARROW | {"backend": "torch"}
-    recipe |= {"d0": 1e-3} if name == "prodigy" else {}
+    recipe |= {"d0": 1e-3} if name.startswith("prodigy") else {}
     three_ranks.run(compare, recipe, fsdp, torch.float32, 0.01, steps=4)
     at, roundings = KERNEL_TYPES.index(name), ["stochastic", "kahan", "master", "nearest"]
     half = recipe | {"state_bits": (32, 16, 8, 4, 4)[at % 5], "rounding": roundings[at % 4]}

@@ -94,6 +94,16 @@ def test_kohya_finds_prodigys_estimate_in_the_groups():
 
 
 @uses_accelerate
+def test_kohya_trains_logs_and_saves_prodigy_with_schedule_free():
+    arguments = "betas=0.95,0.99 weight_decay=0.01 d0=1e-2 eps=None use_speed=False factored=True"
+    paths = (f"{it}.ProdigyPlusScheduleFree" for it in ("downslope", "prodigyplus"))
+    runs = [kohya(path, 1.0, arguments.split()) for path in paths]
+    ours, theirs = ([g["d"] * g["effective_lr"] for g in it.param_groups] for _, it in runs)
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    torch.testing.assert_close(runs[0][0], runs[1][0])
+
+
+@uses_accelerate
 def test_kohya_is_warned_of_a_name_that_it_does_not_know_for_schedule_free(monkeypatch):
     monkeypatch.setitem(sys.modules, "library.train_util", types.ModuleType("train_util"))
     averaged, _ = kohya("downslope.AdamWScheduleFree", 0.01)

@@ -211,6 +211,10 @@ class Algorithm(Generic[O]):
         where the slots do."""
         return self.scratch
 
+    def modes_for(self, options: O) -> tuple[Rule, Rule] | None:
+        """`modes`, where an option can turn them off."""
+        return self.modes
+
     def shared_with_fallback(self, options: O) -> tuple[str, ...]:
         """The options that mean the same to the default `fallback`, which then inherits them."""
         return ()

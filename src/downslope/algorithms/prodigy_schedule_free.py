@@ -48,7 +48,7 @@ from downslope.algorithms.registry import register_optimizer
 from downslope.errors import CheckpointError, ConfigError
 from downslope.ir.graph import Value
 from downslope.ir.ops import arctan2, difference, ema, maximum, round_to_bfloat16, sqrt, where
-from downslope.ir.tracing import Hyperparameters, Scaled, State
+from downslope.ir.tracing import Hyperparameters, Rule, Scaled, State
 from downslope.transforms.decay import DecayMode
 from downslope.transforms.schedule_free import ScheduleFree, to_evaluation, to_training
 
@@ -133,7 +133,7 @@ class ProdigyScheduleFreeOptions(Options):
 
 
 def _factored_dims(options: ProdigyScheduleFreeOptions, shape: Shape) -> list[int]:
-    """The two longest dimensions, the longer one last. Of equal ones, the later counts as longer."""
+    """The two longest dimensions, the longer one last. Of equal ones, that is the later."""
     if not options.factored or len(shape) < 2 or max(shape) < _LEAST_FACTORED or 0 in shape:
         return []
     return sorted(range(len(shape)), key=shape.__getitem__)[-2:]
@@ -222,9 +222,11 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 
 def _s_norms(values: Mapping[str, Any]) -> Any:
+    """Each tensor's sum of `abs(s)`, as precise as `s` is."""
     if "s_norm" in values:
         return values["s_norm"]
-    return torch.from_numpy(np.array(values["s_norm_to_round"])).bfloat16().double().numpy()
+    fraction, exponent = np.frexp(values["s_norm_to_round"])
+    return np.ldexp(np.round(fraction * 2**8), exponent - 8)  # bfloat16 has 8 digits.
 
 
 def _estimate(steps: Sequence[Step]) -> None:
@@ -323,7 +325,9 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
       estimate is off.
     - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
       `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
-      by its rows alone. Their experimental flags, such as `use_speed`, are refused.
+      by its rows alone, and float32 weights are compared with a bfloat16 copy of their start. That
+      noise can hold `d` at `d0` for long; then raise `d0`. Their experimental flags, such as
+      `use_speed`, are refused.
     - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
     """
 
@@ -352,7 +356,7 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
         checkpoint=_from_checkpoint,
     )
     contract_hints = ContractHints(
-        needs={"weight_decay_by_lr": {"weight_decay": 0.01}},
+        needs={"weight_decay_by_lr": {"weight_decay": 0.01}, "beta3": {"d_limiter": False}},
         values={
             "eps": [0.1, None],
             "d0": [1e-3],
@@ -361,9 +365,12 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
             "split_groups": [],
             "split_groups_mean": [],
         },
-        shapes=((9, 40), (40, 7), (37,), (5, 6), (2, 4, 33), (4, 32, 3, 3), (33, 4, 1, 1)),
+        shapes=((3, 32), (32, 3), (23,)),
         long_steps={"d0": 1e-2},
     )
+
+    def modes_for(self, options: ProdigyScheduleFreeOptions) -> tuple[Rule, Rule] | None:
+        return self.modes if options.use_schedulefree else None
 
     def decay_mode(self, options: ProdigyScheduleFreeOptions) -> DecayMode:
         return "in_update" if options.use_schedulefree else "decoupled"

@@ -72,7 +72,7 @@ class GroupConfig:
         self.added_slots = {k: x for it in stateful.values() for k, x in it.slots().items()}
         self.added_group_state = transforms_group_state(options)
         self.scalars = scalars_of(algorithm, options)
-        self.modes = next((it.modes for it in stateful.values()), algorithm.modes)
+        self.modes = next((it.modes for it in stateful.values()), algorithm.modes_for(options))
         """The rules to evaluation weights and back, if it takes rules."""
         self._flags = Values.of(vars(options)).flags
         self._flags += tuple((name, it.transform()) for name, it in stateful.items())

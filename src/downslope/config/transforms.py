@@ -33,7 +33,9 @@ def check_cautious_decay(
 
 def check_one_average(algorithm: Algorithm[Any], options: Options, path: Path) -> None:
     """Refuse two averages of the weights, as `eval()` can swap in only one."""
-    names = [algorithm.name] * bool(algorithm.modes) + list(stateful_transforms(options))
+    names = [algorithm.name] * bool(algorithm.modes_for(options)) + list(
+        stateful_transforms(options)
+    )
     if len(names) > 1:
         raise ConfigError.at(
             (*path, names[1]),
