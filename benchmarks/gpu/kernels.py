@@ -19,6 +19,7 @@ COMPARISONS = {
     "adamw_4bit": ({"type": "adamw_4bit"} | _CLIPPED, torch.bfloat16, 0.03),
     "muon": ({"type": "muon"}, torch.float32, 0.03),
     "prodigy": ({"type": "prodigy", "d0": 1e-3} | _CLIPPED, torch.float32, 1e-4),
+    "prodigy_schedule_free": ({"type": "prodigy_schedule_free", "d0": 1e-3}, torch.float32, 0.03),
 }
 """A recipe, the weights' dtype, and how far apart two runs may end, over the distance moved.
 

@@ -1123,7 +1123,7 @@ class ProdigyPlusScheduleFree(Named):
     - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
-    accumulation_steps, nonfinite, backend, gradients, layer_decay, groups, clip, maximize,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
     percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
     min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
     `downslope describe prodigy_schedule_free` explains the options.
