@@ -48,7 +48,7 @@ from downslope.algorithms.registry import register_optimizer
 from downslope.errors import CheckpointError, ConfigError
 from downslope.ir.graph import Value
 from downslope.ir.ops import arctan2, difference, ema, maximum, round_to_bfloat16, sqrt, where
-from downslope.ir.tracing import Hyperparameters, Rule, Scaled, State
+from downslope.ir.tracing import Hyperparameters, Rule, Scaled, State, Transform
 from downslope.transforms.decay import DecayMode
 from downslope.transforms.schedule_free import ScheduleFree, to_evaluation, to_training
 
@@ -274,9 +274,12 @@ def _begin(options: ProdigyScheduleFreeOptions, group: dict[str, Any]) -> None:
         group.update(if_stepped={}, effective_lr=options.lr)
 
 
-class _Averaging(ScheduleFree):
+class _Averaging(Transform):
     def update(self, state: State, hp: Hyperparameters, step: Scaled) -> Scaled | None:
-        return super().update(state, hp, step) if hp.use_schedulefree else step
+        if not hp.use_schedulefree:
+            return step
+        ScheduleFree().update(state, hp, step)
+        return None
 
 
 def _always_float32(name: str, value: Any) -> dict[str, Any]:
