@@ -4,7 +4,9 @@ import torch
 
 import downslope as ds
 from benchmarks.workloads import print_header, print_row
+from downslope.algorithms.newton_schulz import polar_express
 
+CLASSIC = 3.4445, -4.7750, 2.0315
 ROWS, COLUMNS = 256, 1024
 _PLACE = torch.arange(1.0, ROWS + 1).double()
 SPECTRA = {
@@ -18,36 +20,57 @@ SPECTRA = {
 }
 
 
-def direction(kind, gradient, **options):
+def direction(kind, gradients, **options):
     """One step of plain orthogonalised descent."""
-    param = torch.zeros_like(gradient, requires_grad=True)
-    param.grad = gradient.clone()
-    kind([param], lr=1, weight_decay=0, momentum=0, nesterov=False, **options).step()
-    return -param.detach().double()
+    params = [torch.zeros_like(it, requires_grad=True) for it in gradients]
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient.clone()
+    kind(params, lr=1, weight_decay=0, momentum=0, nesterov=False, **options).step()
+    return -torch.stack(params).detach().double()
 
 
-def errors(spectrum):
-    """Distance and largest singular value: ours in float32 and in bfloat16, and torch's."""
-    generator = torch.Generator().manual_seed(0)
+def plain(gradients, triples):
+    """Each step on the matrix itself."""
+    x = (gradients / torch.linalg.matrix_norm(gradients, keepdim=True)).bfloat16()
+    for a, b, c in triples:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.double()
+
+
+def errors(spectrum, coefficients=CLASSIC, columns=COLUMNS, count=1):
+    """Distance and largest singular value: ours in float32 and in bfloat16, and plain steps'.
+
+    Each is the worst of `count` matrices. The plain steps are in bfloat16, and torch's where it
+    has the coefficients.
+    """
+    generator, rows = torch.Generator().manual_seed(0), len(spectrum)
     left, right = (
-        torch.linalg.qr(torch.randn(size, ROWS, dtype=torch.float64, generator=generator)).Q
-        for size in (ROWS, COLUMNS)
+        torch.linalg.qr(torch.randn(count, size, rows, dtype=torch.float64, generator=generator)).Q
+        for size in (rows, columns)
     )
+    triples = 5 * [CLASSIC] if coefficients == CLASSIC else polar_express(5)
     values = spectrum / spectrum.norm()
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    exact, gradient = left * values @ right.T, (left * spectrum @ right.T).float()
-    found = [direction(ds.Muon, gradient, precision=it) for it in ("full", "bfloat16")]
-    found.append(direction(torch.optim.Muon, gradient))
-    return [
-        (float((x - exact).norm() / exact.norm()), float(torch.linalg.norm(x, 2))) for x in found
+    for a, b, c in triples:
+        values = a * values + b * values**3 + c * values**5
+    exact, gradients = left * values @ right.mT, (left * spectrum @ right.mT).float()
+    found = [
+        direction(ds.Muon, gradients, precision=it, ns_coefficients=coefficients)
+        for it in ("full", "bfloat16")
     ]
+    is_torchs = coefficients == CLASSIC
+    found.append(direction(torch.optim.Muon, gradients) if is_torchs else plain(gradients, triples))
+    norm = torch.linalg.matrix_norm
+    return [(float((norm(x - exact) / norm(exact)).max()), float(norm(x, 2).max())) for x in found]
 
 
 def main():
-    print_header("singular values", "ours, float32", "ours, bfloat16", "torch, bfloat16")
-    for name, spectrum in SPECTRA.items():
-        print_row(name, *(f"{error:.2g} ({largest:.2f})" for error, largest in errors(spectrum)))
+    for coefficients, peer in ((CLASSIC, "torch"), ("polar_express", "plain steps")):
+        print(f"\nns_coefficients: {coefficients}\n")
+        print_header("singular values", "ours, float32", "ours, bfloat16", f"{peer}, bfloat16")
+        for name, spectrum in SPECTRA.items():
+            found = errors(spectrum, coefficients)
+            print_row(name, *(f"{error:.2g} ({largest:.2f})" for error, largest in found))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 import bitsandbytes
 import lion_pytorch
@@ -12,6 +13,7 @@ import prodigyopt
 import pytorch_optimizer
 import schedulefree
 import torch
+from pytorch_optimizer.optimizer.utils.matrix import zero_power_via_newton_schulz_5
 from transformers.optimization import Adafactor
 
 import downslope as ds
@@ -48,6 +50,22 @@ def schedule_free(params):
 def peer(module, name, **options):
     """One that is imported when it is needed, as these are slow to import and not always there."""
     return lambda params: getattr(import_module(module), name)(params, **options)
+
+
+def normuon(params, **options):
+    """With products in float32, which it has no option for."""
+    optimizer = pytorch_optimizer.NorMuon([{"params": params, "use_muon": True}], **options)
+    products = partial(zero_power_via_newton_schulz_5, dtype=torch.float32)
+    for module in ("base", "normuon"):
+        target = f"pytorch_optimizer.optimizer.muon.{module}.zero_power_via_newton_schulz_5"
+        optimizer.step = patch(target, products)(optimizer.step)
+    return optimizer
+
+
+def kl_shampoo(params):
+    optimizer = peer("heavyball", "KLShampoo")(params)
+    optimizer.step = patch("heavyball.utils.compile_mode", None)(optimizer.step)
+    return optimizer
 
 
 def torch_row(name, passes):
@@ -177,6 +195,25 @@ ROWS = [
         {"gpt": 1.3},
         [],
         period=10,
+    ),
+    Row(
+        "normuon",
+        {"type": "normuon", "precision": "full"},
+        "pytorch_optimizer, float32",
+        [partial(normuon, foreach=foreach) for foreach in (False, True)],
+        targets(1.3, 1.3),
+        [],
+        keeps=is_hidden,
+    ),
+    Row(
+        "kl_shampoo",
+        {"type": "kl_shampoo"},
+        "HeavyBall, not compiled",
+        [kl_shampoo],
+        targets(1.3, 1.3),
+        [],
+        keeps=is_hidden,
+        period=2,
     ),
 ]
 _BY_NAME = {row.name: row for row in ROWS}

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
         "adafactor",
         {"type": "muon", "precision": "full"},
         SOAP,
+        pytest.param({"type": "normuon", "precision": "full"}, marks=FULL),
+        pytest.param({"type": "kl_shampoo"}, marks=FULL),
         {"type": "prodigy", "slice_p": 2},
         {"type": "prodigy_8bit", "gradients": "release"},
         {"type": "adamw", "backend": "torch"},

@@ -18,6 +18,8 @@ COMPARISONS = {
     "adamw_8bit": ({"type": "adamw_8bit"} | _CLIPPED, torch.float32, 0.03),
     "adamw_4bit": ({"type": "adamw_4bit"} | _CLIPPED, torch.bfloat16, 0.03),
     "muon": ({"type": "muon"}, torch.float32, 0.03),
+    "normuon": ({"type": "normuon", "ns_coefficients": "polar_express"}, torch.float32, 0.03),
+    "kl_shampoo": ({"type": "kl_shampoo"}, torch.float32, 0.03),
     "prodigy": ({"type": "prodigy", "d0": 1e-3} | _CLIPPED, torch.float32, 1e-4),
     "prodigy_schedule_free": ({"type": "prodigy_schedule_free", "d0": 1e-3}, torch.float32, 0.03),
 }

@@ -131,6 +131,35 @@ class Scheduling(TypedDict, total=False):
     epochs: float | None
     accumulation_steps: int
 
+class SharedWithoutMaximizeForeach(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: float | Mapping[str, float | None] | None
+    percentile_clipping: int
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
+    state_bits: Literal[4, 8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
 class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
     option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
@@ -536,6 +565,7 @@ class Adamax(Named):
 
 class KLShampoo(Named):
     """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
+    It replaces `heavyball.KLShampoo`.
 
     - Use: Hidden matrices, when fewer steps pay for a slower optimizer. Given the model, it hands
       all other parameters to `fallback`, as Muon does.
@@ -565,12 +595,34 @@ class KLShampoo(Named):
         shampoo_beta: float | None = None,
         eps: float = 1e-08,
         weight_decay: float | Tensor = 0.01,
-        *,
-        fallback: str | Mapping[str, Any] | None = 'adamw',
+        cautious_weight_decay: bool = False,
         precondition_frequency: int = 2,
         max_precond_dim: int = 2048,
         merge_dims: bool = True,
+        precondition_1d: bool = False,
+        warmup_steps: int = 0,
+        split: bool = False,
+        multi_tensor: bool = True,
+        mars: bool = False,
+        caution: bool = False,
+        mars_gamma: float = 0.0025,
+        palm: bool = False,
+        precond_scheduler: tuple[float, float] = (0.3333333333333333, 9),
+        beta2_scale: float = 0.8,
+        use_precond_schedule: bool = False,
+        gradient_clipping: None = None,
+        update_clipping: None = None,
+        storage_dtype: str = 'float32',
+        precond_grad_accum: bool = False,
+        compile_step: bool = False,
+        promote: bool = False,
+        ecc: None = None,
+        param_ecc: None = None,
+        orig_shapes: None = None,
         init_factor: float = 0.1,
+        dampening: float = 1e-09,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw',
         **shared: Unpack[Shared],
     ) -> None: ...
 
@@ -834,6 +886,7 @@ class NAdam(Named):
 
 class NorMuon(Named):
     """Muon, with each neuron's update divided by its running size, so that all move alike.
+    It replaces `pytorch_optimizer.NorMuon`.
 
     - Use: As Muon, whose options and `fallback` it takes. It differs most on tall matrices, whose
       rows Muon leaves uneven.
@@ -858,21 +911,30 @@ class NorMuon(Named):
         momentum: float = 0.95,
         beta2: float = 0.95,
         weight_decay: float | Tensor = 0.0,
+        weight_decouple: bool = True,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        ns_coeffs: str | Sequence[Any] = 'original',
+        update_scale: Literal['preserve_norm', 'match_rms'] = 'preserve_norm',
+        use_adjusted_lr: bool = False,
+        adamw_lr: float | None = None,
+        adamw_betas: tuple[float, float] | None = None,
+        adamw_wd: float | None = None,
+        adamw_eps: float | None = None,
+        eps: float = 1e-10,
+        maximize: bool = False,
+        foreach: bool | None = None,
         *,
         fallback: str | Mapping[str, Any] | None = 'adamw',
-        nesterov: bool = True,
         ns_coefficients: tuple[float, float, float] | tuple[tuple[float, float, float], ...] | Literal['polar_express'] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-10,
-        ns_steps: int = 5,
         adjust_lr_fn: Literal['original', 'match_rms_adamw', 'sqrt_max'] | None = None,
         stacked: bool = False,
         split: int | tuple[int, ...] = 1,
         split_along: Literal['rows', 'columns'] = 'rows',
         precision: Literal['auto', 'full', 'bfloat16'] = 'auto',
         ns_eps: float = 1e-07,
-        update_scale: Literal['preserve_norm', 'match_rms'] = 'preserve_norm',
         neurons: Literal['rows', 'columns', 'long_side'] = 'rows',
-        **shared: Unpack[Shared],
+        **shared: Unpack[SharedWithoutMaximizeForeach],
     ) -> None: ...
 
 class PagedAdam(Named):

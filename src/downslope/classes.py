@@ -225,7 +225,8 @@ def _make_class(algorithm: Algorithm[Any], form: Alias) -> type[Named]:
         # A subclass may name another algorithm.
         name = built_in_type(algorithm.name) if self.type_name == algorithm.name else self.type_name
         given = {key: it for key, default in foreign.items() if (it := own.pop(key)) != default}
-        options, origins = translated(given, shared, arguments)
+        stated = {key: it for key, it in own.items() if it is not signature.parameters[key].default}
+        options, origins = translated(given, stated | shared, arguments)
         recipe = _recipe(name, own | options, shared) | {"type": form.storage.format(name)}
         with _reported_as(origins):
             super(made, self).__init__(params, recipe)

@@ -244,7 +244,8 @@ def _mismatch(data: Mapping[str, Any], key: str, schema: Any, cause: object) -> 
     if cause is not None and not isinstance(cause, TypeMismatch):
         return f"got {brief(value)}; {cause}"
     message = f"got {brief(value)}; expected {allowed(schema)}"
-    words = [str(w) for s in (schema, *schema.get("anyOf", ())) for w in s.get("enum", ())]
+    kinds = schema, *schema.get("anyOf", ())
+    words = [str(w) for s in kinds for w in s.get("enum", [s["const"]] if "const" in s else ())]
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[\d.]+(,\d+)+\S*\s*", value):
         return f"{message}. The comma is ambiguous: write decimals with a point, and no separators"
     if isinstance(value, list) and len(value) > schema.get("maxItems", len(value)) and 0 in value:

@@ -24,7 +24,8 @@ def heavyball(monkeypatch):
         ({}, SHAPES),
         ({"lr": 0.01, "betas": (0.5, 0.95), "shampoo_beta": 0.8, "eps": 0.1}, SHAPES[:1]),
         ({"precondition_frequency": 4, "max_precond_dim": 7, "weight_decay": 0.2}, SHAPES[:2]),
-        ({"init_factor": 1.0}, SHAPES[:1]),
+        ({"init_factor": 1.0, "cautious_weight_decay": True}, SHAPES[:1]),
+        ({"caution": True}, SHAPES[:1]),
         ({"init_factor": 0.0}, [(5, 5)]),  # Rounding picks the basis of a singular Gram matrix.
     ],
 )
@@ -43,6 +44,11 @@ def test_it_matches_heavyballs(heavyball, options, shapes):
         for dim, gram in enumerate(state["scale_by_kl_shampoo_GG"]):
             found = ours.state[a].get(f"gram_{dim}")
             torch.testing.assert_close(found, gram if gram is None else gram[0], rtol=0, atol=1e-5)
+
+
+def test_heavyballs_experiments_are_refused():
+    with pytest.raises(ds.ConfigError, match="mars: got True, which is not supported"):
+        ds.KLShampoo(make_params(SHAPES), mars=True)
 
 
 def test_heavyballs_noise_is_as_small_as_rounding(heavyball):

@@ -23,6 +23,10 @@ VARIANTS = [
     ),
     pytest.param({"type": "rmsprop", "centered": True, "momentum": 0.5}, id="rmsprop-both"),
     pytest.param({"type": "muon", "stacked": True, "split": 2}, id="muon-stacked-split"),
+    pytest.param(
+        {"type": "normuon", "stacked": True, "split": 2, "neurons": "long_side"},
+        id="normuon-stacked-split",
+    ),
 ]
 
 

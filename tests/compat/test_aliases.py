@@ -21,6 +21,8 @@ REPLACED = [
     ("AdamW8bit", "torchao.optim.AdamW8bit"),
 ]
 OWN_DEFAULTS = ("foreach", "block_size", "bf16_stochastic_round")
+UNSET = ("adamw_lr", "adamw_betas", "adamw_wd", "adamw_eps", "shampoo_beta")
+"""These follow another option unless they are given."""
 
 
 def located(path):
@@ -44,6 +46,10 @@ def test_a_class_has_its_references_arguments_order_and_defaults(name, path):
         for each in (ours, theirs)
     ]
     assert positional[0][: len(positional[1])] == positional[1]
+    # HeavyBall marks some defaults with a bare object.
+    theirs = {
+        k: it for k, it in theirs.items() if type(it.default) is not object and k not in UNSET
+    }
     for key in (ours.keys() & theirs.keys()).difference(OWN_DEFAULTS):
         assert ours[key].default == theirs[key].default, key
     defaults = {key: it.default for key, it in theirs.items() if it.default is not it.empty}

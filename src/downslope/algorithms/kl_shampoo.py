@@ -5,7 +5,7 @@ the Gram matrix in its basis. They are kept, as it takes a matrix product to fin
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ from downslope.algorithms.options import (
     PositiveCount,
     Rate,
 )
+from downslope.algorithms.other_names import Argument, OtherNames, flag, means, refused
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema
@@ -166,6 +167,38 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return state.work
 
 
+def _no_noise(name: str, value: Any) -> dict[str, Any]:
+    return refused("leave it out, as no noise is added")(name, value) if value else {}
+
+
+_LEAVE_OUT, _NO_EFFECT = refused("leave it out"), flag({}, {})
+_HEAVYBALL = {
+    "cautious_weight_decay": Argument(bool, False, means("cautious_decay")),
+    "precondition_1d": Argument(bool, False, refused("vectors go to `fallback`")),
+    "warmup_steps": Argument(int, 0, refused("give `schedule` a warmup")),
+    "split": Argument(bool, False, refused("raise max_precond_dim")),
+    "multi_tensor": Argument(bool, True, _NO_EFFECT),
+    "mars": Argument(bool, False, _LEAVE_OUT),
+    "caution": Argument(bool, False, means("cautious")),
+    "mars_gamma": Argument(float, 0.0025, _LEAVE_OUT),
+    "palm": Argument(bool, False, _LEAVE_OUT),
+    "precond_scheduler": Argument(tuple[float, float], (1 / 3, 9), _LEAVE_OUT),
+    "beta2_scale": Argument(float, 0.8, _LEAVE_OUT),
+    "use_precond_schedule": Argument(bool, False, refused("use option_schedules")),
+    "gradient_clipping": Argument(type(None), None, refused("use clip")),
+    "update_clipping": Argument(type(None), None, refused("use update_clip")),
+    "storage_dtype": Argument(str, "float32", refused("use state_bits")),
+    "precond_grad_accum": Argument(bool, False, _LEAVE_OUT),
+    "compile_step": Argument(bool, False, _NO_EFFECT),
+    "promote": Argument(bool, False, _NO_EFFECT),
+    "ecc": Argument(type(None), None, refused("use state_bits")),
+    "param_ecc": Argument(type(None), None, refused("use rounding")),
+    "orig_shapes": Argument(type(None), None, refused("use FSDP2, which keeps the shapes")),
+    "dampening": Argument(float, 1e-9, _no_noise),
+}
+_AFTER_DECAY = "cautious_weight_decay", "precondition_frequency", "max_precond_dim", "merge_dims"
+
+
 @register_optimizer
 class KLShampoo(Algorithm[KLShampooOptions]):
     """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
@@ -189,7 +222,9 @@ class KLShampoo(Algorithm[KLShampooOptions]):
     elementwise = False
     scratch = ("work", "spare")
     fallback = "adamw"
-    keyword_only = ("precondition_frequency", "max_precond_dim", "merge_dims", "init_factor")
+    replaces = "heavyball.KLShampoo"
+    positional_flags = (*_AFTER_DECAY, *list(_HEAVYBALL)[1:-1], "init_factor", "dampening")
+    other_names = OtherNames(arguments=_HEAVYBALL)
     contract_hints = ContractHints(
         values={"max_precond_dim": [7], "eps": [0.5], "init_factor": [1.0]},
         shapes=[(6, 8), (6, 8), (8, 5), (4, 3, 2)],

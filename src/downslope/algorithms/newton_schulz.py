@@ -83,12 +83,12 @@ def _is_coarse(x: Tensor) -> bool:
 def _rounds(triples: Sequence[Triple], *, coarse: bool) -> Iterator[Sequence[Triple]]:
     """The steps to take on each Gram matrix, before it is formed anew.
 
-    A step magnifies that matrix's rounding errors by a², which is 12 for Muon's own. So a round
-    has three at first, while the errors are small beside a norm of 1, and later two. Steeper steps
-    diverge from a value just out of range, so with coarse products rounds only start after them.
+    A step magnifies that matrix's rounding errors by a², which is 12 for Muon's own, and diverges
+    from a value that they push out of range. So a round has two steps. The first has three if the
+    products are fine. If they are coarse, rounds only start after the last steeper step.
     """
-    steep = [at + 1 for at, (a, _, _) in enumerate(triples) if coarse and abs(a) > _STEEP]
-    lengths = chain(repeat(1, steep[-1]) if steep else [3], repeat(2))
+    alone = max((at + 1 for at, (a, _, _) in enumerate(triples) if abs(a) > _STEEP), default=0)
+    lengths = chain(repeat(1, alone) if coarse else [3], repeat(2))
     remaining = iter(triples)
     while steps := list(islice(remaining, next(lengths))):
         yield steps

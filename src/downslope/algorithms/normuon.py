@@ -1,8 +1,9 @@
 """NorMuon: Muon, with each neuron's update divided by its running size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import ValidationInfo, field_validator
@@ -19,9 +20,14 @@ from downslope.algorithms.muon import (
     update,
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Positive, Rate
+from downslope.algorithms.other_names import Argument, OtherNames, flag, refused
 from downslope.algorithms.registry import register_optimizer
 
 _SECOND = "second_momentum_buffer"
+_POSITIONAL = (
+    "lr momentum beta2 weight_decay weight_decouple nesterov ns_steps ns_coeffs update_scale "
+    "use_adjusted_lr adamw_lr adamw_betas adamw_wd adamw_eps eps maximize foreach"
+)
 
 
 class NorMuonOptions(MuonOptions):
@@ -79,6 +85,17 @@ def normalise(step: Step) -> None:
     step.write(_SECOND, second)
 
 
+def _coefficients(name: str, value: Any) -> dict[str, Any]:
+    """pytorch_optimizer's tables are not ours, even where they have the same name."""
+    if isinstance(value, str):
+        return refused("list the triples, or give ns_coefficients='polar_express'")(name, value)
+    return {"ns_coefficients": value}
+
+
+def _of_fallback(option: str, kind: Any = float) -> Argument:
+    return Argument(kind | None, None, lambda _, value: {"fallback": {option: value}})
+
+
 @register_optimizer
 class NorMuon(Muon):
     """Muon, with each neuron's update divided by its running size, so that all move alike.
@@ -96,7 +113,19 @@ class NorMuon(Muon):
     name = "normuon"
     options = NorMuonOptions
     keyword_only = tuple(NorMuonOptions.model_fields)
-    positional_flags = ("lr", "momentum", "beta2", "weight_decay")
+    replaces = "pytorch_optimizer.NorMuon"
+    positional_flags = tuple(_POSITIONAL.split())
+    other_names = OtherNames(
+        arguments={
+            "weight_decouple": Argument(bool, True, refused("add the penalty to the loss")),
+            "ns_coeffs": Argument(str | Sequence[Any], "original", _coefficients),
+            "use_adjusted_lr": Argument(bool, False, flag({"adjust_lr_fn": "match_rms_adamw"}, {})),
+            "adamw_lr": _of_fallback("lr"),
+            "adamw_betas": _of_fallback("betas", tuple[float, float]),
+            "adamw_wd": _of_fallback("weight_decay"),
+            "adamw_eps": _of_fallback("eps"),
+        }
+    )
     contract_hints = replace(
         Muon.contract_hints,
         values={

@@ -47,10 +47,12 @@ def translated(
     given: Mapping[str, Any], stated: Mapping[str, Any], known: Mapping[str, Argument]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The options that the `given` arguments stand for, and the argument that each came from."""
-    options, origins = {}, {}
+    options, origins = dict[str, Any](), {}
     for name, value in given.items():
         for option, meant in known[name].translate(name, value).items():
             if option in stated:
                 raise ConfigError.at(name, f"means the same as {option!r}; give only one")
+            if isinstance(meant, dict):  # Several arguments may fill one block.
+                meant = options.get(option, {}) | meant
             options[option], origins[option] = meant, name
     return options, origins

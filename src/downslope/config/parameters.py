@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from downslope.algorithms.base import Algorithm
-from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.muon import Muon
+from downslope.algorithms.registry import ALGORITHMS, BUILT_IN
 from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
@@ -121,7 +122,10 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
-    if "use_muon" in extras and bool(extras["use_muon"]) != bool(algorithm.fallback):
+    # An outside algorithm of matrices may well be a Muon, but our others are not.
+    is_muon = isinstance(algorithm, Muon) or algorithm not in BUILT_IN.values()
+    follows = algorithm.fallback and is_muon if extras.get("use_muon") else not algorithm.fallback
+    if "use_muon" in extras and not follows:
         wanted = "muon" if extras["use_muon"] else "adamw"
         message = f"has no effect, so the group is {block.type}'s; give it type: {wanted} instead"
         warnings.warn(str(Problem((*path, "use_muon"), message)), stacklevel=2)
