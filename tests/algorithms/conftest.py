@@ -1,12 +1,17 @@
-"""Marks most of the contract's product of algorithms, state widths and dtypes as `full`."""
+"""Marks most of the contract's products of algorithms, storage and transforms as `full`."""
 
 import pytest
 
+from downslope.algorithms.options import TRANSFORMS
+from downslope.testing import Contract
 from downslope.testing.storage import DTYPES, FORMS
 
 from support.helpers import KERNEL_TYPES
 
 WIDTHS = list(dict.fromkeys(bits for bits, _ in FORMS))
+PROMISES = [name for name in vars(Contract) if name.startswith("test_with_a_transform")]
+TAKE_ALL = ["adamw", "lion", "muon", "prodigy", "adafactor"]
+"""One algorithm of each build, none of which refuses a transform."""
 
 
 def always_runs(name, bits, dtype):
@@ -22,9 +27,21 @@ def is_left_to_the_other_mode(test, name, dtype):
     return name != "adamw" and modes not in ([], [turn % 2])
 
 
+def covers(test, name, transform):
+    """Each algorithm has the maths of one transform, and each promise is checked once for each."""
+    at = TRANSFORMS.index(transform)
+    if test not in PROMISES:
+        return name == "adamw" or KERNEL_TYPES.index(name) % len(TRANSFORMS) == at
+    return name == TAKE_ALL[(PROMISES.index(test) + at) % len(TAKE_ALL)]
+
+
 def pytest_collection_modifyitems(items):
     assert len(WIDTHS) <= len(DTYPES), "some width would be left out"
     for item in items:
+        if "::TestBuiltIn::" in item.nodeid and "transform" in item.fixturenames:
+            name, transform = (item.callspec.params[key] for key in ("name", "transform"))
+            if not covers(item.originalname, name, transform):
+                item.add_marker(pytest.mark.full)
         if "::TestBuiltIn::" in item.nodeid and "stored" in item.fixturenames:
             name, (bits, dtype) = item.callspec.params["name"], item.callspec.params["stored"]
             is_spared = is_left_to_the_other_mode(item.originalname, name, dtype)

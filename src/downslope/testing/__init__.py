@@ -3,7 +3,7 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{it}" for it in ("contract", "gradients", "problem", "storage"))
+    *(f"{__name__}.{it}" for it in ("contract", "gradients", "problem", "storage", "transforms"))
 )
 
 from downslope.testing.contract import Contract  # noqa: E402

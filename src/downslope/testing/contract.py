@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, SkippedStepWarning, StepError
 from downslope.optimizer import build
-from downslope.testing.gradients import GradientContract
+from downslope.testing.gradients import may_hold
 from downslope.testing.problem import (
     assert_equal,
     assert_same_optimizer,
@@ -22,6 +24,8 @@ from downslope.testing.problem import (
     train,
     unchanged,
 )
+from downslope.testing.storage import FORMS, Stored, in_form
+from downslope.testing.transforms import TransformContract
 from downslope.testing.variants import Recipe, fullest, variants
 
 _HINT = "give its `values` or `needs` in the algorithm's contract_hints"
@@ -32,7 +36,7 @@ def _with_decay(recipe: Recipe, decay: float) -> Recipe:
     return recipe | {"weight_decay": decay} if has_decay else recipe
 
 
-class Contract(GradientContract):
+class Contract(TransformContract):
     """Subclass it under a name that starts with `Test`, and set `algorithm` to a registered name.
 
     The tests run on the CPU's kernels, unless the subclass sets `device` and `backend`. They do not
@@ -260,3 +264,36 @@ class Contract(GradientContract):
                 runs[-1].step()
             train(runs[-1], params, 2, start=1)
         assert_same_optimizer(*runs)
+
+    @pytest.fixture
+    def transformed_and_stored(self, transformed: Recipe, transform: str) -> Stored:
+        """The storage forms take turns, as they know nothing of algorithms or transforms."""
+        turn = zlib.crc32(f"{transformed['type']} {transform}".encode())
+        return in_form(transformed, *FORMS[turn % len(FORMS)], turn // len(FORMS))
+
+    def test_with_a_transform_the_back_ends_agree(self, transformed: Recipe) -> None:
+        self.test_the_back_ends_agree(transformed)
+
+    def test_with_a_transform_resume_is_exact(self, transformed: Recipe) -> None:
+        self.test_resume_is_exact(transformed, "checkpoint")
+        self.test_resume_is_exact(transformed, "pickle")
+        self.test_reset_gives_a_fresh_start(transformed)
+
+    def test_with_a_transform_odd_weights_work(self, transformed: Recipe) -> None:
+        self.test_layouts_do_not_matter_and_are_kept(transformed, self.backend)
+        self.test_complex_weights_are_pairs_of_reals(transformed, self.backend)
+        if "cautious_decay" not in transformed:  # That test turns the decay off.
+            self.test_a_weight_of_minus_infinity_stays_and_harms_no_other(transformed, self.backend)
+
+    def test_with_a_transform_storage_works(
+        self, transformed_and_stored: Stored, tmp_path: Path
+    ) -> None:
+        self.test_narrow_storage_follows_full_width(transformed_and_stored)
+        self.test_a_paged_resume_equals_an_unpaged_run(transformed_and_stored, tmp_path)
+        self.test_memory_is_predicted_and_true(transformed_and_stored)
+
+    @may_hold
+    @pytest.mark.usefixtures("small_buckets")
+    def test_with_a_transform_the_gradient_modes_work(self, transformed_and_stored: Stored) -> None:
+        self.test_release_under_a_global_norm_equals_keep(transformed_and_stored)
+        self.test_compress_steps_with_its_sum_as_keep_would(transformed_and_stored)

@@ -14,7 +14,7 @@ from downslope.testing.problem import assert_same_optimizer, params_of
 from downslope.testing.storage import StorageContract, Stored, gradients_at
 from downslope.testing.variants import Recipe, fullest
 
-_may_hold = pytest.mark.filterwarnings("ignore:.*saves no memory for")
+may_hold = pytest.mark.filterwarnings("ignore:.*saves no memory for")
 
 
 def _loss(optimizer: Optimizer, grads: Sequence[Tensor]) -> Tensor:
@@ -40,18 +40,18 @@ class GradientContract(StorageContract):
                 optimizer.zero_grad()
         assert_same_optimizer(*runs)
 
-    @_may_hold
+    @may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_release_in_one_pass_equals_keep(self, name: str) -> None:
         self._assert_release_equals_keep(fullest(name) | {"backend": self.backend}, torch.float32)
 
-    @_may_hold
+    @may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_release_under_a_global_norm_equals_keep(self, stored: Stored) -> None:
         recipe, dtype = stored
         self._assert_release_equals_keep(recipe | {"clip": {"global_norm": 1.0}}, dtype)
 
-    @_may_hold
+    @may_hold
     @pytest.mark.usefixtures("small_buckets")
     def test_compress_steps_with_its_sum_as_keep_would(self, stored: Stored) -> None:
         recipe, dtype = stored

@@ -13,7 +13,7 @@ from downslope.algorithms.registry import ALGORITHMS
 from downslope.optimizer import Optimizer, build
 from downslope.testing.problem import assert_equal, clones, params_of, random_params, through_a_file
 from downslope.testing.subject import Subject
-from downslope.testing.variants import Recipe, fullest
+from downslope.testing.variants import Recipe, fullest, long_steps
 
 Stored = tuple[Recipe, torch.dtype]
 
@@ -22,6 +22,12 @@ SHAPES = [(42, 42), (300,), (5,)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 FORMS = list(itertools.product([32, 16, 8, 4], DTYPES))
 ROUNDINGS = ["stochastic", "kahan", "master", "nearest"]
+
+
+def in_form(recipe: Recipe, bits: int, dtype: torch.dtype, turn: int) -> Stored:
+    """A recipe at this width, with the rounding whose turn it is."""
+    storage = {"state_bits": bits, "min_quantized_size": 100, "rounding": ROUNDINGS[turn % 4]}
+    return recipe | storage | {"clip": {"global_norm": 10.0}}, dtype
 
 
 def gradients_at(step: int) -> list[Tensor]:
@@ -55,17 +61,10 @@ class StorageContract(Subject):
     @pytest.fixture(params=FORMS, ids=lambda form: f"{form[0]}-{form[1]}")
     def stored(self, name: str, request: pytest.FixtureRequest) -> Stored:
         """A recipe and a dtype. The roundings take turns, as they know nothing of algorithms."""
-        bits, dtype = request.param
-        recipe = fullest(name) | {
-            "state_bits": bits,
-            "min_quantized_size": 100,
-            "backend": self.backend,
-        }
-        # Steps well above the weights' rounding, so that single runs can be compared.
-        rate = ALGORITHMS[name].options.model_fields["lr"].default
-        recipe |= ALGORITHMS[name].contract_hints.long_steps or ({"lr": 10 * rate} if rate else {})
         turn = zlib.crc32(name.encode()) + FORMS.index(request.param) // len(DTYPES)
-        return recipe | {"rounding": ROUNDINGS[turn % 4], "clip": {"global_norm": 10.0}}, dtype
+        recipe = fullest(name) | long_steps(name) | {"backend": self.backend}
+        bits, dtype = request.param
+        return in_form(recipe, bits, dtype, turn)
 
     def test_narrow_storage_follows_full_width(self, stored: Stored) -> None:
         recipe, dtype = stored

@@ -83,3 +83,9 @@ def fullest(name: str) -> Recipe:
         return -1 if options is None else len(algorithm.slots(options, (8, 8)))
 
     return max([{"type": name}, *(variant.changed for variant in variants(name))], key=slots)
+
+
+def long_steps(name: str) -> Recipe:
+    """Options for steps well above the weights' rounding, so that single runs can be compared."""
+    rate = ALGORITHMS[name].options.model_fields["lr"].default
+    return dict(ALGORITHMS[name].contract_hints.long_steps or ({"lr": 10 * rate} if rate else {}))
