@@ -138,6 +138,14 @@ ROWS = [
         targets(0.8, 0.8),
         ["gPMV"],
     ),
+    Row(
+        "adamw_cautious_decay",
+        {"type": "adamw", "cautious_decay": True},
+        "our adamw",
+        [ds.AdamW],
+        targets(0.95, 0.95),
+        ["gPMV"],
+    ),
     Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], targets(2.5, 4), ["gPM"]),
     Row(
         "prodigy",

@@ -12,11 +12,13 @@ from examples import demo
 PARALLEL = True
 
 _CLIPPED = {"clip": {"global_norm": 1.0}, "min_quantized_size": 64}
+_MASKS = {"cautious": True, "cautious_decay": True, "update_clip": 0.5}
 COMPARISONS = {
     "adamw": ({"type": "adamw"}, torch.float32, 1e-4),
     "adamw_bf16": ({"type": "adamw", "state_bits": 16}, torch.bfloat16, 0.03),
     "adamw_8bit": ({"type": "adamw_8bit"} | _CLIPPED, torch.float32, 0.03),
     "adamw_4bit": ({"type": "adamw_4bit"} | _CLIPPED, torch.bfloat16, 0.03),
+    "adamw_masks": ({"type": "adamw"} | _MASKS, torch.float32, 1e-4),
     "muon": ({"type": "muon"}, torch.float32, 0.03),
     "normuon": ({"type": "normuon", "ns_coefficients": "polar_express"}, torch.float32, 0.03),
     "kl_shampoo": ({"type": "kl_shampoo"}, torch.float32, 0.03),

@@ -26,6 +26,20 @@ def test_shards_match_one_process(ranks, name, shard):
     ranks.run(compare, recipe_of(name), shard)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        it if it in ("adamw", "muon") else pytest.param(it, marks=pytest.mark.full)
+        for it in KERNEL_TYPES
+    ],
+)
+def test_the_sums_of_an_update_span_the_shards(ranks, name):
+    recipe = recipe_of(name) | {"cautious": True, "update_clip": 1e-3}
+    recipe |= {"cautious_decay": True, "ema": 0.7} if name in ("adamw", "muon") else {}
+    for shard in (fsdp, by_columns):
+        ranks.run(compare, recipe, shard)
+
+
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_zero_matches_one_process(ranks, name):
     ranks.run(compare, recipe_of(name), unsharded, make=ds.zero)

@@ -57,7 +57,8 @@ def test_a_step_waits_only_to_decide_or_to_estimate(name):
     clip = {"global_norm": 1.0, "tensor_norm": 0.5, "value": 0.1, "norm_type": 3}
     estimates = ALGORITHMS[name].joint
     assert waits({"type": name}) == waits({"type": name, "monitor": True}) == estimates
-    assert waits({"type": name, "clip": clip, "nonfinite": "propagate"}) == estimates
+    masks = {"cautious": True, "update_clip": 0.5}
+    assert waits({"type": name, "clip": clip, "nonfinite": "propagate"} | masks) == estimates
     assert waits({"type": name, "clip": clip}) == 1 + estimates
 
 
@@ -68,6 +69,7 @@ def test_triton_kernels_wait_for_nothing(name, expected):
         pytest.skip("the GPU tests ask the driver")
     nonfinite = "skip" if expected else "propagate"
     recipe = {"type": name, "clip": {"global_norm": 1.0}, "nonfinite": nonfinite}
+    recipe |= {"cautious": True, "update_clip": 0.5}
     assert waits(recipe, "triton") == expected
 
 

@@ -11,6 +11,7 @@ import downslope as ds
 from downslope import rules
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.rules import GlobalReduce, Pass, Scaled, Update
+from downslope.testing.transforms import CHECKS
 
 from support.helpers import (
     assert_equal,
@@ -76,6 +77,12 @@ def test_adam_follows_the_formulas(options):
     torch.testing.assert_close(params, expected, rtol=1e-10, atol=1e-12)
     for param, state in zip(params, states, strict=True):
         torch.testing.assert_close({key: optimizer.state[param][key] for key in state}, state)
+
+
+@pytest.mark.parametrize("average", ["ema", "schedule_free"])
+def test_they_go_with_an_average(average):
+    recipe = {"type": "lamb", "lr": 0.1, "weight_decay": 0.1} | ALL
+    CHECKS[average].maths(lambda **options: ds.build(doubles(), recipe | options))
 
 
 @pytest.mark.full

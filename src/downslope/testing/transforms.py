@@ -14,6 +14,7 @@ from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer, build
 from downslope.testing.gradients import GradientContract
 from downslope.testing.problem import clones, give_gradients, params_of, train
+from downslope.testing.storage import weights
 from downslope.testing.variants import Recipe, fullest, long_steps, variants
 
 _STEPS, _DECAY, _THRESHOLD = 6, 0.3, 1e-4
@@ -99,17 +100,54 @@ def _check_update_clip(start: Start) -> None:
             _assert_close(ours.square().mean().sqrt(), _THRESHOLD * _factor(it - ours, _DECAY * p))
 
 
+def _beside_plain(ours: Optimizer, plain: Optimizer) -> Iterator[Tensor]:
+    """Step both by the first one's gradients, and give the second one's weights each time."""
+    for step in range(_STEPS):
+        grads = give_gradients(params_of(ours), step)
+        for param, grad in zip(params_of(plain), grads, strict=True):
+            param.grad = grad.clone()
+        ours.step()
+        plain.step()
+        yield weights(plain)
+
+
+def _assert_holds(optimizer: Optimizer, training: Tensor, average: Tensor) -> None:
+    _assert_close(weights(optimizer), training)
+    with optimizer.eval_weights():
+        _assert_close(weights(optimizer), average)
+
+
+def _check_ema(start: Start) -> None:
+    ours, average = start(ema=0.7), None
+    for p in _beside_plain(ours, start(ema=False)):
+        average = p if average is None else 0.7 * average + 0.3 * p
+        _assert_holds(ours, p, average)
+
+
+def _check_schedule_free(start: Start) -> None:
+    ours = start(schedule_free={"momentum": 0.8}, weight_decay=_DECAY)
+    plain = start(schedule_free=False, weight_decay=_DECAY)
+    most, total, weighted = 0.0, 0.0, torch.zeros_like(weights(ours))
+    for z in _beside_plain(ours, plain):
+        most = max(most, plain.last_rates[0])
+        total, weighted = total + most**2, weighted + most**2 * z
+        _assert_holds(ours, 0.8 * weighted / total + 0.2 * z, weighted / total)
+
+
 class Check(NamedTuple):
     """How to turn a transform on, and to check its maths."""
 
     value: Any
     maths: Callable[[Start], None]
+    averages: bool = False
 
 
 CHECKS = {
     "cautious": Check(True, _check_cautious),
     "cautious_decay": Check(True, _check_cautious_decay),
     "update_clip": Check(0.3, _check_update_clip),
+    "schedule_free": Check(True, _check_schedule_free, averages=True),
+    "ema": Check(0.7, _check_ema, averages=True),
 }
 
 
@@ -137,6 +175,8 @@ class TransformContract(GradientContract):
         """A recipe with long steps and the transform, if the two go together."""
         if transform not in ALGORITHMS[name].options.transforms():
             pytest.skip(f"{name} has an option {transform} of its own")
+        if CHECKS[transform].averages and ALGORITHMS[name].modes:
+            pytest.skip(f"{name} averages its weights itself")
         recipe = _decoupled(name) if transform == "cautious_decay" else fullest(name)
         recipe = recipe | long_steps(name) | {transform: CHECKS[transform].value}
         params = self._params()
