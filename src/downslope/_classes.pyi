@@ -821,7 +821,7 @@ class Muon(Named):
     - Memory: One slot.
     - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. In
       that mode an `adamw` fallback inherits the rate and decay; otherwise it has its own. It
-      always inherits `maximize`, percentile clipping and storage.
+      always inherits `maximize`, percentile clipping, the transforms and storage.
     - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
       Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,

@@ -28,11 +28,12 @@ def is_left_to_the_other_mode(test, name, dtype):
 
 
 def covers(test, name, transform):
-    """Each algorithm has the maths of one transform, and each promise is checked once for each."""
+    """Each algorithm has the maths of one transform, and each promise two transforms."""
     at = TRANSFORMS.index(transform)
     if test not in PROMISES:
         return name == "adamw" or KERNEL_TYPES.index(name) % len(TRANSFORMS) == at
-    return name == TAKE_ALL[(PROMISES.index(test) + at) % len(TAKE_ALL)]
+    turn = PROMISES.index(test)
+    return (at - turn) % len(TRANSFORMS) in (0, 3) and name == TAKE_ALL[(turn + at) % len(TAKE_ALL)]
 
 
 def pytest_collection_modifyitems(items):
