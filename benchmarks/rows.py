@@ -7,6 +7,7 @@ from importlib import import_module
 from unittest.mock import patch
 
 import bitsandbytes
+import came_pytorch
 import lion_pytorch
 import optimi
 import prodigyopt
@@ -173,6 +174,38 @@ ROWS = [
     ),
     *(torch_row(name, ["gPMV"]) for name in ("NAdam", "RAdam", "Adamax", "Adadelta")),
     torch_row("RMSprop", ["gPV"]),
+    Row(
+        "ademamix",
+        {"type": "ademamix"},
+        "bitsandbytes",
+        [bitsandbytes.optim.AdEMAMix],
+        targets(2.5, 4),
+        ["gPMVS"],
+    ),
+    Row(
+        "stable_adamw",
+        {"type": "stable_adamw"},
+        "optimi",
+        [partial(optimi.StableAdamW, lr=1e-3)],
+        targets(2.5, 4),
+        ["gv", "gPMV"],
+    ),
+    Row(
+        "adopt",
+        {"type": "adopt"},
+        "pytorch_optimizer",
+        [pytorch_optimizer.ADOPT],
+        targets(2.5, 4),
+        ["gPMV"],
+    ),
+    Row(
+        "came",
+        {"type": "came"},
+        "came-pytorch",
+        [partial(came_pytorch.CAME, lr=2e-4)],
+        {"gpt": 3, "conv": 3},
+        ["g", "gM", "mP"],
+    ),
     Row(
         "lamb",
         {"type": "lamb"},

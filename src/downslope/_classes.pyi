@@ -14,6 +14,10 @@ from downslope.classes import Named
 from downslope.config.parameters import Params
 
 __all__ = [
+    'ADOPT',
+    'AdEMAMix',
+    'AdEMAMix32bit',
+    'AdEMAMix8bit',
     'Adadelta',
     'Adafactor',
     'Adagrad',
@@ -29,6 +33,8 @@ __all__ = [
     'AdamW8bit',
     'AdamWScheduleFree',
     'Adamax',
+    'Adopt',
+    'CAME',
     'KLShampoo',
     'LAMB',
     'LARS',
@@ -40,6 +46,9 @@ __all__ = [
     'Muon',
     'NAdam',
     'NorMuon',
+    'PagedAdEMAMix',
+    'PagedAdEMAMix32bit',
+    'PagedAdEMAMix8bit',
     'PagedAdam',
     'PagedAdam32bit',
     'PagedAdam8bit',
@@ -60,37 +69,8 @@ __all__ = [
     'SGD8bit',
     'SOAP',
     'ScheduleFreeAdamW',
+    'StableAdamW',
 ]
-
-class SharedWithoutForeach(TypedDict, total=False):
-    schedule: str | Mapping[str, Any] | None
-    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
-    total_steps: int | None
-    steps_per_epoch: int | None
-    epochs: float | None
-    accumulation_steps: int
-    nonfinite: Literal['skip', 'raise', 'propagate'] | None
-    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
-    layer_decay: float
-    monitor: bool | int | Mapping[str, Any] | None
-    groups: Sequence[Mapping[str, Any]] | None
-    clip: float | Mapping[str, float | None] | None
-    maximize: bool
-    percentile_clipping: int
-    cautious: bool
-    cautious_decay: bool
-    update_clip: float | None
-    schedule_free: Mapping[str, Any] | bool | None
-    ema: Mapping[str, Any] | bool | float | None
-    state_bits: Literal[4, 8, 16, 32]
-    min_quantized_size: int
-    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
-    paged: bool
-    page_dir: str | PathLike[str] | None
-    fused: bool | None
-    capturable: bool
-    differentiable: bool
 
 class Shared(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
@@ -119,6 +99,36 @@ class Shared(TypedDict, total=False):
     paged: bool
     page_dir: str | PathLike[str] | None
     foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+class SharedWithoutForeach(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: float | Mapping[str, float | None] | None
+    maximize: bool
+    percentile_clipping: int
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
+    state_bits: Literal[4, 8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
     fused: bool | None
     capturable: bool
     differentiable: bool
@@ -186,6 +196,119 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     paged: bool
     page_dir: str | PathLike[str] | None
     fused: bool | None
+
+class ADOPT(Named):
+    """Divides each gradient by the second moment of the earlier ones, and then averages.
+    It replaces `timm.optim.Adopt`.
+
+    - Use: In place of Adam, where that needs its second beta tuned.
+    - Memory: Two slots. The second moment takes 16 bits at least.
+    - Tuning: As for Adam. Set `decoupled` for AdamW's kind of decay.
+    - Pitfalls: The first step only measures. The second moment starts from that one gradient and
+      forgets it slowly, so early steps rely on the clipping. The authors' code, which axolotl
+      runs as `adopt_adamw`, has `clip_exp=0.25`.
+    - Paper: Taniguchi and others, arXiv 2411.02853.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adopt` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.9999),
+        eps: float = 1e-06,
+        clip_exp: float | None = 0.333,
+        weight_decay: float | Tensor = 0.0,
+        decoupled: bool = False,
+        corrected_weight_decay: bool = False,
+        *,
+        caution: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdEMAMix(Named):
+    """AdamW, plus a slow momentum that remembers thousands of steps.
+    It replaces `bitsandbytes.optim.AdEMAMix`.
+
+    - Use: Pretraining for tens of thousands of steps.
+    - Memory: Three slots. The slow momentum takes 16 bits at least.
+    - Tuning: Keep AdamW's rate, and set `t_alpha` and `t_beta3` to the length of the run. For a
+      run of a few thousand steps, lower the third beta to 0.999.
+    - Pitfalls: Without those warmups, early steps can diverge. The slow momentum keeps pulling
+      towards old data after the data changes.
+    - Paper: Pagliardini and others, arXiv 2409.03137.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        optim_bits: int = 32,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdEMAMix32bit(Named):
+    """The type `ademamix_32bit`, with the arguments of `bitsandbytes.optim.AdEMAMix32bit`. It also
+    takes `AdEMAMix`'s keywords. `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class AdEMAMix8bit(Named):
+    """The type `ademamix_8bit`, with the arguments of `bitsandbytes.optim.AdEMAMix8bit`. It also takes
+    `AdEMAMix`'s keywords. `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
 
 class Adadelta(Named):
     """Scales each gradient by the ratio of recent steps to recent gradients.
@@ -563,6 +686,56 @@ class Adamax(Named):
         **shared: Unpack[SharedWithoutForeach],
     ) -> None: ...
 
+class Adopt(Named):
+    """The type `adopt`, with the arguments of `timm.optim.Adopt`. It also takes `ADOPT`'s keywords.
+    `downslope describe adopt` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.9999),
+        eps: float = 1e-06,
+        clip_exp: float | None = 0.333,
+        weight_decay: float | Tensor = 0.0,
+        decoupled: bool = False,
+        corrected_weight_decay: bool = False,
+        *,
+        caution: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class CAME(Named):
+    """Averages Adafactor's updates, and divides by how much they scatter around that average.
+    It replaces `came_pytorch.CAME`.
+
+    - Use: Diffusion and language models, at half of AdamW's state.
+    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector.
+    - Tuning: Use 0.5 to 0.9 of AdamW's rate, with a warmup.
+    - Pitfalls: No average has its bias corrected, so a matrix's first steps are many times `lr`.
+      A convolution is factored over its kernel's two dimensions, which for 3 x 3 takes more
+      state than AdamW.
+    - Paper: Luo and others, arXiv 2307.02047.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe came` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0002,
+        eps: tuple[float, float] = (1e-30, 1e-16),
+        clip_threshold: float = 1.0,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        weight_decay: float | Tensor = 0.0,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class KLShampoo(Named):
     """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
     It replaces `heavyball.KLShampoo`.
@@ -935,6 +1108,70 @@ class NorMuon(Named):
         ns_eps: float = 1e-07,
         neurons: Literal['rows', 'columns', 'long_side'] = 'rows',
         **shared: Unpack[SharedWithoutMaximizeForeach],
+    ) -> None: ...
+
+class PagedAdEMAMix(Named):
+    """The type `paged_ademamix`, with the arguments of `bitsandbytes.optim.PagedAdEMAMix`. It also
+    takes `AdEMAMix`'s keywords. `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        optim_bits: int = 32,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdEMAMix32bit(Named):
+    """The type `paged_ademamix_32bit`, with the arguments of `bitsandbytes.optim.PagedAdEMAMix32bit`.
+    It also takes `AdEMAMix`'s keywords. `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class PagedAdEMAMix8bit(Named):
+    """The type `paged_ademamix_8bit`, with the arguments of `bitsandbytes.optim.PagedAdEMAMix8bit`. It
+    also takes `AdEMAMix`'s keywords. `downslope describe ademamix` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        min_8bit_size: int = 4096,
+        *,
+        block_wise: bool = True,
+        **shared: Unpack[Shared],
     ) -> None: ...
 
 class PagedAdam(Named):
@@ -1467,5 +1704,39 @@ class ScheduleFreeAdamW(Named):
         r: float = 0.0,
         weight_lr_power: float = 2.0,
         foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
+class StableAdamW(Named):
+    """AdamW that lowers a tensor's rate while its gradients outgrow their second moment.
+    It replaces `optimi.StableAdamW`.
+
+    - Use: Runs with loss spikes, in place of gradient clipping.
+    - Memory: Two slots.
+    - Tuning: As for AdamW.
+    - Pitfalls: It reads each gradient twice. Its moments are stored with their bias corrected, so
+      they are not AdamW's. With `decouple_lr`, a decay of about 1e-5 is usual.
+    - Paper: Wortsman and others, arXiv 2304.13013.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe stable_adamw` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.01,
+        eps: float = 1e-06,
+        decouple_lr: bool = False,
+        max_lr: float | None = None,
+        kahan_sum: bool | None = None,
+        foreach: bool | None = None,
+        triton: bool | None = None,
+        gradient_release: bool = False,
         **shared: Unpack[SharedWithoutForeach],
     ) -> None: ...

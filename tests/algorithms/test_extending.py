@@ -17,33 +17,33 @@ from support.helpers import code_blocks, make_params, train, unchanged
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     """The page as a module in a file, from which the options' docstrings are read."""
-    path = tmp_path_factory.mktemp("page") / "ademamix.py"
+    path = tmp_path_factory.mktemp("page") / "adabelief.py"
     path.write_text(code_blocks("docs/extending.md")[0])
-    module = sys.modules["ademamix"] = ModuleType("ademamix")
+    module = sys.modules["adabelief"] = ModuleType("adabelief")
     module.__file__ = str(path)
     exec(compile(path.read_text(), path, "exec"), vars(module))
     yield module
-    del ALGORITHMS["ademamix"], sys.modules["ademamix"]
+    del ALGORITHMS["adabelief"], sys.modules["adabelief"]
 
 
 @pytest.mark.usefixtures("page")
-class TestAdEMAMix(Contract):
-    algorithm = "ademamix"
+class TestAdaBelief(Contract):
+    algorithm = "adabelief"
 
 
 def test_it_matches_another_implementation(page):
-    from pytorch_optimizer import AdEMAMix
+    from pytorch_optimizer import AdaBelief
 
     ours, theirs = make_params(dtype=torch.float64), make_params(dtype=torch.float64)
-    train(ds.build(ours, {"type": "ademamix", "weight_decay": 0.1}), ours, 100)
-    train(AdEMAMix(theirs, weight_decay=0.1, weight_decouple=True), theirs, 100)
+    train(ds.build(ours, {"type": "adabelief", "weight_decay": 0.1}), ours, 100)
+    train(AdaBelief(theirs, weight_decay=0.1, weight_decouple=True), theirs, 100)
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["ademamix", "Mine", "mine_8bit", None])
+@pytest.mark.parametrize("name", ["adabelief", "Mine", "mine_8bit", None])
 def test_a_name_that_cannot_be_used(page, name):
     with pytest.raises(ds.ConfigError, match="name"):
-        ds.register_optimizer(type("Mine", (page.AdEMAMix,), {"name": name}))
+        ds.register_optimizer(type("Mine", (page.AdaBelief,), {"name": name}))
 
 
 def moves(state, hp):
@@ -71,10 +71,10 @@ MISTAKES = {
 
 @pytest.mark.parametrize("words", MISTAKES)
 def test_a_mistake_in_a_rule_is_named_before_any_write(page, monkeypatch, words):
-    monkeypatch.setattr(page.AdEMAMix, "stages", lambda *_: MISTAKES[words])
-    monkeypatch.setattr(page.AdEMAMix, "joint", True)
+    monkeypatch.setattr(page.AdaBelief, "stages", lambda *_: MISTAKES[words])
+    monkeypatch.setattr(page.AdaBelief, "joint", True)
     params = make_params()
-    optimizer = ds.build(params, "ademamix")
+    optimizer = ds.build(params, "adabelief")
     with unchanged(optimizer), pytest.raises((TypeError, AttributeError), match=words):
         train(optimizer, params, 1)
 
@@ -85,11 +85,11 @@ def by_width(state, hp):
 
 def test_stages_that_read_the_shape_get_each_parameters_own(page, monkeypatch):
     stages = lambda self, options, step: [Update(by_width, width=step.shape[-1])]  # noqa: E731
-    monkeypatch.setattr(page.AdEMAMix, "stages", stages)
+    monkeypatch.setattr(page.AdaBelief, "stages", stages)
     params = [torch.zeros(4, width, requires_grad=True) for width in (8, 64, 8)]
     for param in params:
         param.grad = torch.ones_like(param)
-    ds.build(params, {"type": "ademamix", "lr": 1}).step()
+    ds.build(params, {"type": "adabelief", "lr": 1}).step()
     assert [param.sum().item() for param in params] == [-4, -4, -4]
 
 
@@ -97,8 +97,8 @@ def test_stages_that_read_the_shape_get_each_parameters_own(page, monkeypatch):
     ("mode", "words"), [("l2", "expected coupled"), ("in_update", "no Update")]
 )
 def test_a_decay_that_cannot_act_is_refused(page, monkeypatch, mode, words):
-    monkeypatch.setattr(page.AdEMAMix, "stages", lambda *_: [Pass(moves)])
-    monkeypatch.setattr(page.AdEMAMix, "decay_mode", lambda *_: mode)
+    monkeypatch.setattr(page.AdaBelief, "stages", lambda *_: [Pass(moves)])
+    monkeypatch.setattr(page.AdaBelief, "decay_mode", lambda *_: mode)
     params = make_params()
     with pytest.raises(TypeError, match=words):
-        train(ds.build(params, {"type": "ademamix", "weight_decay": 0.5}), params, 1)
+        train(ds.build(params, {"type": "adabelief", "weight_decay": 0.5}), params, 1)

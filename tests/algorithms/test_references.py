@@ -43,7 +43,8 @@ def assert_same_state(ours, theirs, tolerance):
     groups = zip(ours.param_groups, theirs.param_groups, strict=True)
     for a, b in (pair for x, y in groups for pair in zip(x["params"], y["params"], strict=True)):
         expected = {"weights": b, **theirs.state[b]}
-        expected.pop("RMS", None)  # transformers keeps it, but never reads it again.
+        for key in ("RMS", "eps_sq", "kahan_comp"):  # These carry nothing over.
+            expected.pop(key, None)
         found = {"weights": a, **ours.state[a]}
         assert found.keys() - {"step"} == expected.keys() - {"step"}
         for key, value in expected.items():

@@ -23,10 +23,13 @@ REPLACED = [
 OWN_DEFAULTS = ("foreach", "block_size", "bf16_stochastic_round")
 UNSET = ("adamw_lr", "adamw_betas", "adamw_wd", "adamw_eps", "shampoo_beta")
 """These follow another option unless they are given."""
+WITHOUT_DEFAULT = {("CAME", "lr"), ("StableAdamW", "lr")}
+"""The reference demands these."""
 
 
 def located(path):
-    pytest.importorskip("torchao") if path.startswith("torchao") else None
+    if path.startswith(("torchao", "timm")):
+        pytest.importorskip(path.partition(".")[0])
     module, _, name = path.rpartition(".")
     return getattr(pydoc.locate(module), name)
 
@@ -51,8 +54,9 @@ def test_a_class_has_its_references_arguments_order_and_defaults(name, path):
         k: it for k, it in theirs.items() if type(it.default) is not object and k not in UNSET
     }
     for key in (ours.keys() & theirs.keys()).difference(OWN_DEFAULTS):
-        assert ours[key].default == theirs[key].default, key
+        assert ours[key].default == theirs[key].default or (name, key) in WITHOUT_DEFAULT, key
     defaults = {key: it.default for key, it in theirs.items() if it.default is not it.empty}
+    defaults = {key: it for key, it in defaults.items() if (name, key) not in WITHOUT_DEFAULT}
     defaults.pop("bf16_stochastic_round", None)
     optimizer = kind(params, **defaults | needed(kind))
     assert optimizer.defaults == kind(params, **needed(kind)).defaults
@@ -65,7 +69,7 @@ def test_every_class_of_bitsandbytes_is_served_or_refused_by_name():
     lacking -= {"GlobalOptimManager", "PytorchLARS"}
     assert lacking
     for name in lacking:
-        with pytest.raises(AttributeError, match=r"(lacks AdEMAMix|bitsandbytes. LA).*\. Use "):
+        with pytest.raises(AttributeError, match=r"bitsandbytes. LA.*\. Use "):
             getattr(ds, name)
 
 
@@ -105,7 +109,8 @@ def errors(name, path, **options):
     ],
 )
 def test_steps_are_those_of_bitsandbytes(alias):
-    large, small = errors(alias.name, alias.replaces, weight_decay=0.1)
+    # Its AdEMAMix32bit has no room for the slow momentum, and fails.
+    large, small = errors(alias.name, alias.replaces.replace("Mix32bit", "Mix"), weight_decay=0.1)
     assert large < (0.1 if "8bit" in alias.name else 1e-3)
     assert small < 1e-3
 

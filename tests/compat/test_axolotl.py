@@ -183,7 +183,7 @@ def test_a_key_that_the_tool_leaves_unused_warns(data, key):
         ({"base_model": "any"}, "learning_rate: is missing, so axolotl"),
         ({"finetuning_type": "lora"}, "learning_rate: is missing, so LLaMA-Factory"),
         (AXOLOTL | {"learning_rate": "2,5e-5"}, "learning_rate: .*comma"),
-        (AXOLOTL | {"optimizer": "came_pytorch"}, "optimizer: in axolotl .*'came_pytorch'"),
+        (AXOLOTL | {"optimizer": "dion"}, "optimizer: in axolotl .*'dion'"),
         (AXOLOTL | {"optimizer": "muon"}, "optimizer: axolotl .*muon"),
         (AXOLOTL | {"relora": True}, "relora: asks axolotl for ReLoRA"),
         (AXOLOTL | {"adam_eps": 1e-6}, "adam_eps: .*'adam_epsilon'"),

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,10 @@ DEFAULTS = {"lr": 0.05, "beta": 0.8, "signed": False, "weight_decay": 0.0, "warm
 
 @pytest.fixture(scope="module", autouse=True)
 def _registered():
-    with program(PROGRAMS / "ademamix.py"), program(PROGRAMS / "outside_algorithms.py"):
+    with ExitStack() as stack:
+        with pytest.warns(UserWarning, match="'ademamix' now means"):
+            stack.enter_context(program(PROGRAMS / "ademamix.py"))
+        stack.enter_context(program(PROGRAMS / "outside_algorithms.py"))
         yield
 
 

@@ -49,13 +49,16 @@ SAME_WEIGHTS = {
     "rmsprop": "alpha=0.9,momentum=0.5,centered=true",
     "schedule_free_adamw": "r=1,weight_lr_power=1",
     "paged_adamw_32bit": "",
+    "ademamix": "beta2=0.95,beta3=0.99,alpha=8,t_alpha=3,t_beta3=4",
+    "paged_ademamix_32bit": "eps=0.01,beta1=0.5",
+    "stable_adamw": "decouple_lr=True,max_lr=0.1",
     "lion_32bit": "",
     "paged_lion_32bit": "",
     "rmsprop_bnb": "",
     "rmsprop_bnb_32bit": "",
 }
 EIGHT_BITS = ["adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "lion_8bit", "paged_lion_8bit"]
-EIGHT_BITS += ["rmsprop_bnb_8bit"]
+EIGHT_BITS += ["rmsprop_bnb_8bit", "ademamix_8bit"]
 OTHER_BACK_ENDS = {
     "adamw_apex_fused": 32,
     "adamw_torch_xla": 32,
@@ -69,7 +72,7 @@ OTHER_BACK_ENDS = {
 def test_an_optimizer_trains_as_trainers(optim, tmp_path):
     arguments = {"optim": optim, "optim_args": SAME_WEIGHTS.get(optim), "learning_rate": 0.01}
     arguments |= {"weight_decay": 0.3, "warmup_steps": 2, "max_grad_norm": 0.5}
-    if "adamw" in optim or "lion" in optim:
+    if "adamw" in optim or "lion" in optim or optim == "ademamix_8bit":
         arguments |= {"adam_beta1": 0.8, "adam_beta2": 0.9}
     arguments |= {"adam_epsilon": 1e-3} if "adamw" in optim else {}
     torch.manual_seed(0)

@@ -75,6 +75,20 @@ def test_the_warmup_and_cosine_that_axolotl_adds_yield_to_a_recipe_only(plugin, 
     assert rates({"downslope_recipe": RECIPE}) == [1e-3, 7.5e-4, 5e-4, 2.5e-4]
 
 
+@pytest.mark.usefixtures("trainers_leave_no_trace")
+def test_an_optimizer_of_axolotls_own_is_served_if_we_have_it(plugin, tmp_path):
+    cfg = {"learning_rate": 1e-3, "weight_decay": 0.1}
+    args = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, **cfg)
+    own = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {})}
+    trainer = transformers.Trainer(Net(), args, train_dataset=ROWS, **own)
+    with pytest.raises(ds.ConfigError, match="'dion' is axolotl's own"):
+        plugin.post_trainer_create(cfg | {"optimizer": "dion"}, trainer)
+    plugin.post_trainer_create(cfg | {"optimizer": "came_pytorch", "adam_beta3": 0.99}, trainer)
+    trainer.train()
+    found = [(it["type"], it["betas"], it["weight_decay"]) for it in trainer.optimizer.param_groups]
+    assert found == [("came", (0.9, 0.999, 0.99), decay) for decay in (0.1, 0)]
+
+
 def test_the_cookbooks_files_are_accepted(plugin):
     blocks = map(yaml.safe_load, code_blocks("docs/cookbook.md", "yaml"))
     files = [it for it in blocks if it.get("plugins") == PLUGINS["plugins"]]

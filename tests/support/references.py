@@ -1,11 +1,13 @@
 """An independent implementation of each algorithm, made from the same options as ours."""
 
+import came_pytorch
 import lion_pytorch
+import optimi
 import prodigyopt
 import schedulefree
 import torch
 
-from support import formulas, prodigy_plus
+from support import adam_formulas, formulas, prodigy_plus
 
 
 def _prodigy(params, warmup_steps=0, **options):
@@ -24,6 +26,14 @@ def _adafactor(params, **options):
     from transformers.optimization import Adafactor
 
     return Adafactor(params, **options)
+
+
+def _came(params, lr=2e-4, **options):
+    return came_pytorch.CAME(params, lr, **options)
+
+
+def _stable_adamw(params, lr=1e-3, **options):
+    return optimi.StableAdamW(params, lr, triton=False, **options)
 
 
 def _schedule_free(params, **options):
@@ -47,6 +57,10 @@ REFERENCES = {
     "rmsprop": torch.optim.RMSprop,
     "adafactor": _adafactor,
     "schedule_free_adamw": _schedule_free,
+    "ademamix": adam_formulas.AdEMAMix,
+    "adopt": adam_formulas.ADOPT,
+    "came": _came,
+    "stable_adamw": _stable_adamw,
     "lamb": formulas.LAMB,
     "lars": formulas.LARS,
     "kl_shampoo": formulas.KLShampoo,

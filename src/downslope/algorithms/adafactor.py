@@ -82,38 +82,54 @@ def _normalized(state: State, hp: Hyperparameters) -> Value:
 def measure(state: State, hp: Hyperparameters) -> None:
     if hp.scale_parameter:
         state.total("p_squares", finite_square(state.p))
-    if hp.factored:
-        state.row_sum("rows", state.g**2)
-        state.column_sum("columns", state.g**2)
-    else:
-        measure_update(state, hp)
+    (measure_gradient if hp.factored else measure_update)(state, hp)
+
+
+def measure_gradient(state: State, hp: Hyperparameters) -> None:
+    state.row_sum("rows", state.g**2)
+    state.column_sum("columns", state.g**2)
+
+
+def _average(state: State, hp: Hyperparameters, slot: str, sums: str, count: Value) -> Value:
+    mean = getattr(state, hp.sums + sums) * (1 / count) + hp.least
+    average = ema(getattr(state, hp.slot + slot), mean, hp.beta)
+    setattr(state, hp.slot + slot, average)
+    return average
 
 
 def update_rows(state: State, hp: Hyperparameters) -> None:
-    """Each row's sum of squares becomes its multiplier."""
-    mean = state.rows * (1 / state.num_columns) + hp.eps[0]
-    state.exp_avg_sq_row = ema(state.exp_avg_sq_row, mean, hp.beta2)
-    state.matrix_sum("row_mean", state.exp_avg_sq_row * (1 / state.num_rows))
-    state.rows = 1 / sqrt(state.exp_avg_sq_row)
+    average = _average(state, hp, "_row", "rows", state.num_columns)
+    state.matrix_sum(f"{hp.sums}row_mean", average * (1 / state.num_rows))
+    setattr(state, f"{hp.sums}rows", 1 / sqrt(average))
 
 
 def update_columns(state: State, hp: Hyperparameters) -> None:
-    mean = state.columns * (1 / state.num_rows) + hp.eps[0]
-    state.exp_avg_sq_col = ema(state.exp_avg_sq_col, mean, hp.beta2)
+    average = _average(state, hp, "_col", "columns", state.num_rows)
     # Roots come first, since a zero column's factor and the rows' are too far apart to divide.
-    state.columns = sqrt(state.row_mean) / sqrt(state.exp_avg_sq_col)
+    setattr(state, f"{hp.sums}columns", sqrt(getattr(state, f"{hp.sums}row_mean")) / sqrt(average))
+
+
+def factoring(slot: str, beta: float, eps: float, sums: str = "") -> list[Stage]:
+    """Average the sums of squares `rows` and `columns`, after the prefix `sums`, into a slot's
+    factors. Each sum then becomes a multiplier, and their product is one over the root."""
+    values = {"slot": slot, "sums": sums, "beta": beta, "least": eps}
+    return [RowPass(update_rows, **values), ColumnPass(update_columns, **values)]
 
 
 def measure_update(state: State, hp: Hyperparameters) -> None:
     state.total("u_squares", _normalized(state, hp) ** 2)
 
 
-def update(state: State, hp: Hyperparameters) -> Scaled:
+def clipped_update(state: State, hp: Hyperparameters) -> Value:
+    """The normalized gradient, within `clip_threshold`. It updates a vector's second moment."""
     u = _normalized(state, hp)
     if not hp.factored:
         state.exp_avg_sq = _second_moment(state, hp)
-    u = u * (1 / maximum(1.0, sqrt(hp.u_squares / state.numel) / hp.clip_threshold))
-    lr = hp.lr
+    return u * (1 / maximum(1.0, sqrt(hp.u_squares / state.numel) / hp.clip_threshold))
+
+
+def update(state: State, hp: Hyperparameters) -> Scaled:
+    u, lr = clipped_update(state, hp), hp.lr
     if hp.scale_parameter:
         lr = lr * maximum(hp.eps[1], sqrt(hp.p_squares / state.numel))
     if hp.beta1 is None:
@@ -122,8 +138,18 @@ def update(state: State, hp: Hyperparameters) -> Scaled:
     return Scaled(state.exp_avg, 1.0, decay_lr=lr)
 
 
-def _is_factored(shape: Shape) -> bool:
+def is_factored(shape: Shape) -> bool:
     return len(shape) >= 2 and 0 not in shape
+
+
+def factor_slots(slot: str, shape: Shape) -> Slots:
+    return {f"{slot}_row": Factor.of(shape, "row"), f"{slot}_col": Factor.of(shape, "column")}
+
+
+def second_moment_slots(shape: Shape) -> Slots:
+    if is_factored(shape):
+        return factor_slots("exp_avg_sq", shape)
+    return {"exp_avg_sq": Slot("positive")}
 
 
 @register_optimizer
@@ -152,10 +178,7 @@ class Adafactor(Algorithm[AdafactorOptions]):
 
     def slots(self, options: AdafactorOptions, shape: Shape) -> Slots:
         slots: Slots = {} if options.beta1 is None else {"exp_avg": Slot()}
-        if not _is_factored(shape):
-            return slots | {"exp_avg_sq": Slot("positive")}
-        rows, columns = Factor.of(shape, "row"), Factor.of(shape, "column")
-        return slots | {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
+        return slots | second_moment_slots(shape)
 
     def rate(self, options: AdafactorOptions, t: int, group: Mapping[str, Any]) -> float:
         return (
@@ -165,15 +188,8 @@ class Adafactor(Algorithm[AdafactorOptions]):
         )
 
     def stages(self, options: AdafactorOptions, step: Step) -> list[Stage]:
-        t, factored = step.t, _is_factored(step.shape)
-        values = {
-            "lr": self.rate(options, t, step.group),
-            "beta2": 1 - t**options.decay_rate,
-            "factored": factored,
-        }
-        factoring = [
-            RowPass(update_rows, **values),
-            ColumnPass(update_columns, **values),
-            Pass(measure_update, **values),
-        ]
-        return [Pass(measure, **values), *factoring * factored, Update(update, **values)]
+        t, factored = step.t, is_factored(step.shape)
+        beta2 = 1 - t**options.decay_rate
+        values = {"lr": self.rate(options, t, step.group), "beta2": beta2, "factored": factored}
+        between = [*factoring("exp_avg_sq", beta2, options.eps[0]), Pass(measure_update, **values)]
+        return [Pass(measure, **values), *between * factored, Update(update, **values)]

@@ -9,6 +9,8 @@ from downslope.errors import ConfigError
 from downslope.validation import brief
 
 Translate = Callable[[str, Any], dict[str, Any]]
+Saved = tuple[dict[str, Any], list[dict[str, Any]]]
+"""A group of a state dict, and the state of each of its parameters."""
 REQUIRED = Parameter.empty
 """The default of an argument that has none."""
 
@@ -98,6 +100,9 @@ class TrainerKeys(Protocol):
     def optim_args(self, *names: str) -> dict[str, Any]:
         """Those of these keys that `optim_args` has."""
 
+    def switch(self, name: str) -> bool | None:
+        """A key of `optim_args` as a plain bool, or None if it is not given."""
+
     def all_optim_args(self) -> dict[str, Any]:
         """`optim_args`, without `weight_decay`, which Trainer's groups override."""
 
@@ -126,8 +131,9 @@ class OtherNames:
     trainer: Callable[[TrainerKeys], dict[str, Any]] | None = None
     """The options that a trainer gives it, beside `lr` and `weight_decay`. A key that the user
     set and this function does not ask for is warned about."""
-    checkpoint: Callable[[dict[str, Any], list[dict[str, Any]]], None] | None = None
-    """Rewrites a group that the replaced class saved, and its parameters' state, in our terms."""
+    checkpoint: Callable[[dict[str, Any], list[dict[str, Any]]], Saved | None] | None = None
+    """A group that another library saved, in our terms; or None if it is not this algorithm's.
+    bitsandbytes' state arrives as floats. State with our keys needs no such function."""
     lacking: Mapping[str, str] = field(default_factory=dict)
     """Relatives that we lack: a pattern of the name in lower case, without underscores or storage,
     and the end of the sentence "downslope lacks ...", with a remedy."""

@@ -41,7 +41,7 @@ from downslope.algorithms.options import (
     Options,
     Positive,
 )
-from downslope.algorithms.other_names import Argument, OtherNames, flag, refused
+from downslope.algorithms.other_names import Argument, OtherNames, Saved, flag, refused
 from downslope.algorithms.prodigy import beta3_of, by_pool, check_same_estimator, total
 from downslope.algorithms.radam import rectifier
 from downslope.algorithms.registry import register_optimizer
@@ -294,7 +294,9 @@ def _experimental(name: str) -> Argument:
     return Argument(bool, False, refused(remedy))
 
 
-def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> Saved | None:
+    if "use_stableadamw" not in group:
+        return None
     if group.pop("optimiser_version", (1,))[0] != 2:
         raise CheckpointError("the checkpoint is not from prodigyplus 2. Start afresh")
     if used := [name for name in _EXPERIMENTAL if group.pop(name)]:
@@ -314,6 +316,7 @@ def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> No
             for key, dim in ((_ROW, max(dims)), (_COLUMN, min(dims))):
                 entry[key] = means[dim].squeeze(dim)
         entry["step"] = group["k"] - 1
+    return group, entries
 
 
 @register_optimizer

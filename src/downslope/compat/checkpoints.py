@@ -8,7 +8,7 @@ from torch import Tensor
 
 from downslope.algorithms.options import Options
 from downslope.algorithms.other_names import other_names
-from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type
 from downslope.errors import CheckpointError
 
 Entry = dict[str, Any]
@@ -40,6 +40,13 @@ def adopt(
     """The algorithms that may have saved a group; and it and its entries, ready for `name`."""
     group, entries = dict(saved), [{**entry, **entry.get(_PACKED, {})} for entry in entries]
     try:
+        for entry in entries:
+            entry.update(
+                {f"state{n}": _dequantized(entry, n) for n in (1, 2) if f"state{n}" in entry}
+            )
+        for built_in, algorithm in BUILT_IN.items():
+            if (read := other_names(algorithm).checkpoint) and (ours := read(group, entries)):
+                return [built_in_type(built_in)], *ours
         if any("state1" in entry for entry in entries):
             return _from_bitsandbytes(name, group, entries)
         types = likely_types(group)
@@ -49,9 +56,7 @@ def adopt(
             group["train_mode"] = group["train_mode"] or not group["k"]
             group.setdefault("scheduled_lr", 0.0)
             entries = [entry and {"step": group["k"], **entry} for entry in entries]
-        elif types == [name] and (rewrite := other_names(ALGORITHMS[name]).checkpoint):
-            rewrite(group, entries)
-    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         message = f"another library's checkpoint is damaged ({error!r}). Use another checkpoint"
         raise CheckpointError(message) from None
     return types, group, entries
@@ -100,7 +105,7 @@ def _from_bitsandbytes(
         [
             entry
             and {"step": entry["step"]}
-            | {key: _dequantized(entry, n) for n, key in enumerate(_SLOTS[name], 1)}
+            | {key: entry[f"state{n}"] for n, key in enumerate(_SLOTS[name], 1)}
             for entry in entries
         ],
     )
@@ -111,7 +116,8 @@ def _dequantized(entry: Entry, number: int) -> Tensor:
     if state.dtype != torch.uint8:
         return state
     scales: Tensor = entry[f"absmax{number}"]
-    if len(scales) != -(-state.numel() // _BLOCK):
+    codes = state.reshape(*scales.shape[:-1], -1)  # Two slots may be stacked, each with its scales.
+    if scales.shape[-1] != -(-codes.shape[-1] // _BLOCK):
         raise RuntimeError(f"its scales are not those of blocks of {_BLOCK}")
-    values: Tensor = entry[f"qmap{number}"].to(state.device)[state.flatten().long()]
-    return (values * scales.repeat_interleave(_BLOCK)[: len(values)]).view(state.shape)
+    values: Tensor = entry[f"qmap{number}"].to(state.device)[codes.long()]
+    return (values * scales.repeat_interleave(_BLOCK, -1)[..., : codes.shape[-1]]).view(state.shape)

@@ -112,6 +112,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
     clean = {k: v if _holds_tensor(v) else getattr(options, k) for k, v in given.items()}
+    # What the options worked out from each other is inherited, like what was given.
+    clean |= {key: getattr(options, key) for key in options.model_fields_set - given.keys()}
     own: dict[str, Any] = {"type": name} if typed else {}
     own |= {key: getattr(options, key) for key in implied | stated if key in given}
     own |= {"fused": True} if fused else {}

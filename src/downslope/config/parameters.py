@@ -24,8 +24,8 @@ from downslope.schedules.scheduler import is_progress
 from downslope.validation import Problems, brief, plain
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-_WRAPPERS_KEYS = ("rho", "alpha")
-"""Options of some algorithm that SAM, Lookahead and their kin put into any group."""
+_WRAPPERS_KEYS = ("rho", "alpha", "max_lr")
+"""Options of some algorithm that SAM, Lookahead, schedulers and their kin put into any group."""
 _ALSO_USERS_KEYS = ("layer_decay", "gradients", "monitor")
 """Keys of a recipe that a program may also keep in its groups, for its own use."""
 _WHOLE = "holds for the whole optimizer; pass it there instead"

@@ -3,13 +3,16 @@
 axolotl never calls a plugin's `create_optimizer`, so this one equips the finished trainer.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
 from downslope.checkpoint.options import OptionSource
+from downslope.compat.names import synonyms
 from downslope.compat.training_arguments.keys import Axolotl
+from downslope.config.blocks import OptimizerBlock
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, choices, nearest
 from downslope.integrations.arguments import IN_THE_RECIPE, as_arguments, defaults
@@ -60,6 +63,15 @@ def _is_rate(value: Any, rate: float) -> bool:
         return False
 
 
+def _axolotls_own(cfg: Any) -> OptimizerBlock:
+    """An optimizer that transformers lacks, whose keys do not reach the trainer's arguments."""
+    if cfg.get("optimizer") not in synonyms():
+        message = f"{brief(cfg.get('optimizer'))} is axolotl's own; use one of transformers'"
+        raise ConfigError.at("optimizer", f"{message} names, or give a {_RECIPE}")
+    keys = "optimizer", "optim_args", "learning_rate", "weight_decay", *Axolotl.for_some
+    return Recipe.load({"base_model": "any"} | {key: cfg.get(key) for key in keys}).optimizer
+
+
 class Plugin(BasePlugin):
     """Trains with our optimizer: by `downslope_recipe`, or else by axolotl's own keys."""
 
@@ -94,6 +106,7 @@ class Plugin(BasePlugin):
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         """The last hook before training."""
+        block = None
         if (recipe := _recipe(cfg)) is not None:  # Nobody typed axolotl's cosine and warmup.
             unset = defaults(trainer.args)
             trainer.args.lr_scheduler_type = type(trainer.args.lr_scheduler_type)(
@@ -101,6 +114,7 @@ class Plugin(BasePlugin):
             )
             trainer.args.warmup_steps = unset["warmup_steps"]
         elif trainer.optimizer_cls_and_kwargs:
-            message = f"{brief(cfg.get('optimizer'))} is axolotl's own; use one of transformers'"
-            raise ConfigError.at("optimizer", f"{message} names, or give a {_RECIPE}")
+            block, trainer.optimizer_cls_and_kwargs = _axolotls_own(cfg), None
         convert(trainer, recipe, cfg.get("downslope_options"))
+        if block:
+            trainer.recipe = replace(trainer.recipe, optimizer=block)

@@ -9,7 +9,7 @@ from downslope.compat.builder import RecipeBuilder
 from downslope.compat.names import find_type
 from downslope.compat.training_arguments.keys import Arguments
 from downslope.errors import ConfigError, Path
-from downslope.validation import brief
+from downslope.validation import Block, brief
 
 _OWN_KEYS = ("type", "lr", "learning_rate")
 
@@ -19,6 +19,10 @@ class Taken(NamedTuple):
 
     value: Any
     path: Path
+
+
+class _Switch(Block):
+    on: bool | None = None
 
 
 def _optim_args(args: Arguments, builder: RecipeBuilder) -> dict[str, Any]:
@@ -61,6 +65,10 @@ class _Keys(TrainerKeys):
         given = (name for name in names if name in self._optim_args)
         return {name: self._take(self._optim_args[name], "optim_args", name) for name in given}
 
+    def switch(self, name: str) -> bool | None:
+        given = {"on": self.optim_arg(name, Taken(None, ())).value}
+        return self.builder.read_scattered(_Switch, given, lambda _: ("optim_args", name)).on
+
     def all_optim_args(self) -> dict[str, Any]:
         return self.optim_args(*(it for it in self._optim_args if it != "weight_decay"))
 
@@ -102,7 +110,9 @@ def _unwrapped(value: Any, path: Path, builder: RecipeBuilder) -> Any:
         builder.origins[path] = value.path
         return value.value
     if isinstance(value, tuple):
-        return tuple(_unwrapped(it, (*path, at), builder) for at, it in enumerate(value))
+        # A mistake is reported for the whole tuple, and the other keys are checked already.
+        builder.origins[path] = ("optim_args",)
+        return tuple(it.value if isinstance(it, Taken) else it for it in value)
     if isinstance(value, dict):
         return {key: _unwrapped(it, (*path, key), builder) for key, it in value.items()}
     return value
