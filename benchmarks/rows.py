@@ -186,7 +186,7 @@ ROWS = [
         "stable_adamw",
         {"type": "stable_adamw"},
         "optimi",
-        [partial(optimi.StableAdamW, lr=1e-3)],
+        [partial(optimi.StableAdamW, lr=1e-3, triton=False, foreach=it) for it in (False, True)],
         targets(2.5, 4),
         ["gv", "gPMV"],
     ),

@@ -128,3 +128,19 @@ def test_a_key_that_the_host_does_not_follow_is_warned_about(keys, words):
 def test_a_bad_value_is_reported_at_its_key(name, given):
     with pytest.raises(ds.ConfigError, match=f"optim_args.*{given.partition('=')[2]}"):
         ds.Recipe.load(AXOLOTL | {"optimizer": name, "optim_args": given})
+
+
+@pytest.mark.parametrize(("name", "slot"), [("ademamix", "exp_avg_slow"), ("adopt", "exp_avg_sq")])
+def test_a_slow_average_follows_float32_under_narrow_state(name, slot):
+    params = [torch.zeros(16, 256, requires_grad=True) for _ in range(3)]
+    groups = [{"params": [p], "state_bits": n} for p, n in zip(params, (32, 8, 4), strict=True)]
+    optimizer, generator = ds.build(groups, name), torch.Generator().manual_seed(0)
+    mean, spread = torch.randn(2, 16, 256, generator=generator)
+    for _ in range(500):
+        grad = (mean + torch.randn(16, 256, generator=generator)) * spread.exp()
+        for param in params:
+            param.grad = grad
+        optimizer.step()
+    exact, *others = (optimizer.state[p][slot].float() for p in params)
+    for other in others:
+        assert ((other - exact) / exact).abs().median() < 0.03
