@@ -49,6 +49,7 @@ bench-peak: .venv/dev.installed
 
 bench-storage: .venv/bench.installed
 	$(BIN)/python -m benchmarks.drift
+	$(BIN)/python -m benchmarks.slow_averages
 	$(BIN)/python -m benchmarks.paging
 	$(BIN)/python -m benchmarks.quality
 

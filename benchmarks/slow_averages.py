@@ -45,6 +45,7 @@ def drifts(name):
 
 
 def main():
+    torch.set_num_threads(1)
     print_header("algorithm", *(f"{bits}-bit" for bits in WIDTHS))
     names = ["ademamix", without_least_widths("ademamix"), "adopt", without_least_widths("adopt")]
     for name in (*names, "stable_adamw", "came", "adamw"):

@@ -711,7 +711,8 @@ class CAME(Named):
     It replaces `came_pytorch.CAME`.
 
     - Use: Diffusion and language models, at half of AdamW's state.
-    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector.
+    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector,
+      and three for a 1 x 1 convolution.
     - Tuning: Use 0.5 to 0.9 of AdamW's rate, with a warmup.
     - Pitfalls: No average has its bias corrected, so a matrix's first steps are many times `lr`.
       A convolution is factored over its kernel's two dimensions, which for 3 x 3 takes more

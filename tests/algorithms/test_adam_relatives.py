@@ -28,7 +28,7 @@ STABLE |= {"triton": False}
     ],
 )
 def test_a_run_goes_on_from_the_other_librarys_checkpoint(name, theirs, options, tolerance):
-    params = make_params([(65, 67), (9,)])
+    params = make_params([(65, 67), (9,), (4, 3, 1, 1), (2, 5, 1), (1, 6)])
     other = theirs(params, **options)
     start = clones(train(other, params, 4))
     ours = clones(start)
@@ -39,6 +39,13 @@ def test_a_run_goes_on_from_the_other_librarys_checkpoint(name, theirs, options,
         assert (a - b).norm() < tolerance * (b - first).norm()
     with pytest.raises(ds.CheckpointError, match=f"is from {optimizer.type_name}"):
         ds.AdamW(ours).load_state_dict(other.state_dict())
+
+
+def test_came_on_matrices_of_one_row_or_column():
+    runs = [make_params([(4, 3, 1, 1), (2, 5, 1), (1, 6)], torch.float64) for _ in "ab"]
+    for params, kind in zip(runs, (ds.CAME, came_pytorch.CAME), strict=True):
+        train(kind(params, 0.01, (0.1, 0.2), 0.5, (0.8, 0.9, 0.99), 0.1), params, 20)
+    torch.testing.assert_close(*runs, rtol=1e-9, atol=0)
 
 
 def test_decay_apart_from_the_rate_is_relative_to_the_top_rate():
@@ -130,7 +137,10 @@ def test_a_bad_value_is_reported_at_its_key(name, given):
         ds.Recipe.load(AXOLOTL | {"optimizer": name, "optim_args": given})
 
 
-@pytest.mark.parametrize(("name", "slot"), [("ademamix", "exp_avg_slow"), ("adopt", "exp_avg_sq")])
+@pytest.mark.parametrize(
+    ("name", "slot"),
+    [("ademamix", "exp_avg_slow"), pytest.param("adopt", "exp_avg_sq", marks=pytest.mark.full)],
+)
 def test_a_slow_average_follows_float32_under_narrow_state(name, slot):
     params = [torch.zeros(16, 256, requires_grad=True) for _ in range(3)]
     groups = [{"params": [p], "state_bits": n} for p, n in zip(params, (32, 8, 4), strict=True)]

@@ -1,6 +1,7 @@
 """Training arguments give the optimizer, groups and rates that transformers' Trainer makes."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -58,7 +59,7 @@ SAME_WEIGHTS = {
     "rmsprop_bnb_32bit": "",
 }
 EIGHT_BITS = ["adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "lion_8bit", "paged_lion_8bit"]
-EIGHT_BITS += ["rmsprop_bnb_8bit", "ademamix_8bit"]
+EIGHT_BITS += ["rmsprop_bnb_8bit", "ademamix_8bit", "paged_ademamix_8bit"]
 OTHER_BACK_ENDS = {
     "adamw_apex_fused": 32,
     "adamw_torch_xla": 32,
@@ -69,10 +70,13 @@ OTHER_BACK_ENDS = {
 
 
 @pytest.mark.parametrize("optim", [*SAME_WEIGHTS, *EIGHT_BITS])
-def test_an_optimizer_trains_as_trainers(optim, tmp_path):
+def test_an_optimizer_trains_as_trainers(optim, tmp_path, monkeypatch):
+    if optim == "stable_adamw":  # optimi would choose Triton, even on a CPU.
+        module = importlib.import_module("optimi.stableadamw")
+        monkeypatch.setattr(module, "_default_to_triton", lambda _: False)
     arguments = {"optim": optim, "optim_args": SAME_WEIGHTS.get(optim), "learning_rate": 0.01}
     arguments |= {"weight_decay": 0.3, "warmup_steps": 2, "max_grad_norm": 0.5}
-    if "adamw" in optim or "lion" in optim or optim == "ademamix_8bit":
+    if "adamw" in optim or "lion" in optim or "ademamix_8bit" in optim:
         arguments |= {"adam_beta1": 0.8, "adam_beta2": 0.9}
     arguments |= {"adam_epsilon": 1e-3} if "adamw" in optim else {}
     torch.manual_seed(0)

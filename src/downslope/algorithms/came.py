@@ -14,10 +14,10 @@ from downslope.algorithms.adafactor import (
 from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Stage, Step, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Beta, DecoupledDecay, NonNegative, Options, Positive, Rate
-from downslope.algorithms.other_names import OtherNames, TrainerKeys
+from downslope.algorithms.other_names import OtherNames, Saved, TrainerKeys
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
-from downslope.ir.ops import ema
+from downslope.ir.ops import ema, sqrt
 from downslope.ir.tracing import Hyperparameters, State
 
 
@@ -54,6 +54,27 @@ def update_vector(state: State, hp: Hyperparameters) -> Value:
     return state.exp_avg
 
 
+def update_line(state: State, hp: Hyperparameters) -> Value:
+    """For matrices of one row or one column, whose factors would only repeat the full averages."""
+    square = _advance(state, hp) ** 2
+    state.exp_avg_res = ema(state.exp_avg_res, square + hp.eps[1], hp.betas[2])
+    return state.exp_avg / sqrt(state.exp_avg_res)
+
+
+def _is_line(shape: Shape) -> bool:
+    return is_factored(shape) and 1 in shape[-2:]
+
+
+def _from_came_pytorch(group: dict[str, Any], entries: list[dict[str, Any]]) -> Saved | None:
+    matrices = [entry for entry in entries if "exp_avg_res_row" in entry]
+    for entry in matrices:
+        shape = entry["exp_avg"].shape
+        for slot in ("exp_avg_sq", "exp_avg_res") if _is_line(shape) else ():
+            rows, columns = entry.pop(f"{slot}_row"), entry.pop(f"{slot}_col")
+            entry[slot] = (rows if shape[-1] == 1 else columns).reshape(shape)
+    return (group, entries) if matrices else None
+
+
 def _from_trainer(keys: TrainerKeys) -> dict[str, Any]:
     """As in axolotl, each key that is left out has CAME's default, not Adam's."""
     fields = CAMEOptions.model_fields
@@ -67,7 +88,8 @@ class CAME(Algorithm[CAMEOptions]):
     """Averages Adafactor's updates, and divides by how much they scatter around that average.
 
     - Use: Diffusion and language models, at half of AdamW's state.
-    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector.
+    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector,
+      and three for a 1 x 1 convolution.
     - Tuning: Use 0.5 to 0.9 of AdamW's rate, with a warmup.
     - Pitfalls: No average has its bias corrected, so a matrix's first steps are many times `lr`.
       A convolution is factored over its kernel's two dimensions, which for 3 x 3 takes more
@@ -80,18 +102,28 @@ class CAME(Algorithm[CAMEOptions]):
     elementwise = False
     row_and_column_sums = True
     replaces = "came_pytorch.CAME"
-    other_names = OtherNames(types={"came_pytorch": {}}, trainer=_from_trainer)
+    other_names = OtherNames(
+        types={"came_pytorch": {}}, trainer=_from_trainer, checkpoint=_from_came_pytorch
+    )
     contract_hints = ContractHints(values={"eps": [(0.1, 1e-16), (1e-30, 0.1)]})
 
     def slots(self, options: CAMEOptions, shape: Shape) -> Slots:
+        if _is_line(shape):
+            averages = {
+                "exp_avg_sq": Slot("positive"),
+                "exp_avg_res": Slot("positive", min_bits=16),
+            }
+            return {"exp_avg": Slot(), **averages}
         residuals = factor_slots("exp_avg_res", shape) if is_factored(shape) else {}
         return {"exp_avg": Slot(), **second_moment_slots(shape), **residuals}
 
     def stages(self, options: CAMEOptions, step: Step) -> list[Stage]:
-        (_, beta2, beta3), factored = options.betas, is_factored(step.shape)
+        (_, beta2, beta3), is_line = options.betas, _is_line(step.shape)
+        factored = is_factored(step.shape) and not is_line
         values = {"beta2": beta2, "factored": factored}
         if not factored:
-            return [Pass(measure_update, **values), Update(update_vector, **values)]
+            update = update_line if is_line else update_vector
+            return [Pass(measure_update, **values), Update(update, **values)]
         return [
             Pass(measure_gradient, **values),
             *factoring("exp_avg_sq", beta2, options.eps[0]),

@@ -3,7 +3,6 @@
 axolotl never calls a plugin's `create_optimizer`, so this one equips the finished trainer.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from axolotl.integrations.base import BasePlugin
@@ -116,5 +115,4 @@ class Plugin(BasePlugin):
         elif trainer.optimizer_cls_and_kwargs:
             block, trainer.optimizer_cls_and_kwargs = _axolotls_own(cfg), None
         convert(trainer, recipe, cfg.get("downslope_options"))
-        if block:
-            trainer.recipe = replace(trainer.recipe, optimizer=block)
+        trainer._block = block

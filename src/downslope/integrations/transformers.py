@@ -11,6 +11,7 @@ import transformers
 from transformers import TrainerCallback, TrainingArguments
 
 from downslope.checkpoint.options import OptionSource, check_source
+from downslope.config.blocks import OptimizerBlock
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
 from downslope.integrations.accelerate import expose, route_backward
@@ -115,6 +116,8 @@ class Trainer(transformers.Trainer):
         self.args = copy.copy(self.args)
         self.add_callback(_Companion)
         self._has_recipe, self._options = given is not None, options
+        self._block: OptimizerBlock | None = None
+        """The optimizer, if a host names it in keys of its own that the arguments lack."""
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
         self._ran: dict[str, Any] = {}
@@ -149,6 +152,8 @@ class Trainer(transformers.Trainer):
         self._reporting.close()
         # A search sets the arguments late.
         self.recipe = _checked(self, self.recipe if self._has_recipe else None)
+        if self._block:
+            self.recipe = replace(self.recipe, optimizer=self._block)
         is_ours = self._own and self._own is getattr(self.optimizer, "optimizer", self.optimizer)
         trained = self.model if model is None else model
         if self._has_recipe:
