@@ -15,6 +15,7 @@ import pytorch_optimizer
 import schedulefree
 import torch
 from pytorch_optimizer.optimizer.utils.matrix import zero_power_via_newton_schulz_5
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from transformers.optimization import Adafactor
 
 import downslope as ds
@@ -45,6 +46,14 @@ class Row:
 def schedule_free(params):
     optimizer = schedulefree.AdamWScheduleFree(params)
     optimizer.train()
+    return optimizer
+
+
+def with_averaged_model(params):
+    """torch's fused AdamW, with an update of torch's moving average after each step."""
+    optimizer, model = fused_adamw(params), torch.nn.ParameterList(params)
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9999))
+    optimizer.register_step_post_hook(lambda *_: averaged.update_parameters(model))
     return optimizer
 
 
@@ -93,6 +102,14 @@ ROWS = [
         [ClippedAdamW],
         targets(1.7, 4),
         ["g", "gPMV"],
+    ),
+    Row(
+        "adamw_ema",
+        {"type": "adamw", "ema": True},
+        "torch fused + AveragedModel",
+        [with_averaged_model],
+        {"gpt": 1.25},
+        ["gPMVE"],
     ),
     Row(
         "adamw_bf16",
@@ -266,7 +283,7 @@ def rival(row, peer_name, make, workloads=("gpt", "lora"), target=1):
     return replace(_BY_NAME[row], **changes, compiles=True)
 
 
-ROWS.insert(4, rival("adamw_8bit", "torch fused, float32", fused_adamw))
+ROWS.insert(5, rival("adamw_8bit", "torch fused, float32", fused_adamw))
 RIVALS = [
     rival("adamw", "DeepSpeed", peer("deepspeed.ops.adam", "DeepSpeedCPUAdam")),
     rival("adamw", "HeavyBall", peer("heavyball", "AdamW")),

@@ -61,12 +61,14 @@ __all__ = [
     'Prodigy',
     'ProdigyPlusScheduleFree',
     'RAdam',
+    'RAdamScheduleFree',
     'RMSprop',
     'RMSprop32bit',
     'RMSprop8bit',
     'SGD',
     'SGD32bit',
     'SGD8bit',
+    'SGDScheduleFree',
     'SOAP',
     'ScheduleFreeAdamW',
     'StableAdamW',
@@ -1489,6 +1491,37 @@ class RAdam(Named):
         **shared: Unpack[Shared],
     ) -> None: ...
 
+class RAdamScheduleFree(Named):
+    """Schedule-free AdamW that needs no warmup either.
+    It replaces `schedulefree.RAdamScheduleFree`.
+
+    - Use: When neither the length of the run nor that of a warmup is known.
+    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
+    - Tuning: Use 1 to 10 times AdamW's rate. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: As for `schedule_free_adamw`. The first four steps move nothing.
+    - Paper: Defazio and others, arXiv 2405.15682; Liu and others, arXiv 1908.03265.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe schedule_free_radam` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        silent_sgd_phase: bool = True,
+        **shared: Unpack[SharedWithoutForeach],
+    ) -> None: ...
+
 class RMSprop(Named):
     """Divides each gradient by its running root mean square.
     It replaces `torch.optim.RMSprop`.
@@ -1633,6 +1666,36 @@ class SGD8bit(Named):
         *,
         block_wise: bool = True,
         **shared: Unpack[Shared],
+    ) -> None: ...
+
+class SGDScheduleFree(Named):
+    """SGD that averages its path instead of decaying its rate.
+    It replaces `schedulefree.SGDScheduleFree`.
+
+    - Use: In place of SGD with momentum, when the length of the run is not known.
+    - Memory: One slot, and a copy of the weights between `eval()` and `train()`.
+    - Tuning: Use 10 to 50 times the rate of SGD with momentum, with `warmup_steps`.
+    - Pitfalls: As for `schedule_free_adamw`.
+    - Paper: Defazio and others, arXiv 2405.15682.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe schedule_free_sgd` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float | Tensor = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **shared: Unpack[SharedWithoutForeach],
     ) -> None: ...
 
 class SOAP(Named):

@@ -176,10 +176,11 @@ def _warn_of_traps(optimizer: Optimizer, form: Alias, stated: Mapping[str, Any])
     # kohya's scripts call `eval` by the end of the class's name, and take no other sign of it.
     is_missed = not type(optimizer).__name__.lower().endswith("schedulefree")
     if is_missed and _KOHYA in sys.modules and any("train_mode" in group for group in groups):
+        remedy = ", without ema or schedule_free" * bool({"ema", "schedule_free"} & stated.keys())
         warnings.warn(
             f"kohya's scripts do not call eval() for {type(optimizer).__name__}, so they would "
             "save and sample the training weights, not their average. "
-            "Give optimizer_type as downslope.AdamWScheduleFree",
+            f"Give optimizer_type as downslope.AdamWScheduleFree{remedy}",
             stacklevel=3,
         )
 

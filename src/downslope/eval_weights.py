@@ -1,17 +1,17 @@
 """Swaps training weights for evaluation weights and back, for groups that have both."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
 
 from downslope.algorithms.base import Pass
 from downslope.backends.fingerprints import Inspector
 from downslope.config.groups import Group, State, label, members
-from downslope.distributed.sharding import local
-from downslope.distributed.state import Placed
+from downslope.distributed.sharding import is_dtensor, local
+from downslope.ema_weights import has_average, local_average
 from downslope.engine.base import Engine
 from downslope.engine.cohorts import cohorts_of
 from downslope.engine.guards import Guards, Subset
@@ -20,47 +20,21 @@ from downslope.engine.kernels import Compiler
 from downslope.engine.rounds import Rounds
 from downslope.engine.step import commit_state
 from downslope.entries import conform
-from downslope.errors import ConfigError
+from downslope.gradients.surroundings import instances_of
 from downslope.interrupts import Uninterrupted
-from downslope.slots import full_precision, like
 from downslope.state.conform import ASIDE
-from downslope.state.layout import Layout
-from downslope.transforms.ema import AVERAGE, TIME, missed_share
+
+_FSDP_MODULES = WeakKeyDictionary[Engine, WeakSet[Any]]()
 
 
-def _average(group: Group, layout: Layout, placed: Placed, param: Tensor) -> Tensor:
-    """This rank's part of a parameter's `ema`, with the updates that it missed while it rested."""
-    parts, own = placed.parts, local(param).detach()
-    wide = torch.promote_types(own.dtype, torch.float32)
-    average: Tensor = parts[AVERAGE].to(own.device)
-    if own.is_complex() and not average.is_complex():
-        average = torch.view_as_complex(average.to(wide.to_real()).contiguous())
-    average = average.to(wide, copy=True)
-    if missed := missed_share(group["ema_clock"], float(parts[TIME])):
-        weights = full_precision(layout, placed, parts.get(ASIDE, own).to(own.device))
-        return torch.where(weights == average, average, average.lerp(weights, missed))
-    return average
+def _reshard(engine: Engine) -> None:
+    """After a forward pass without backward, FSDP2 goes on using the weights that it gathered."""
+    from torch.distributed.fsdp import FSDPModule
 
-
-def _has_average(group: Group, entry: Mapping[str, Any]) -> bool:
-    return bool(group.get("ema_step") and entry.get("step") and AVERAGE in entry)
-
-
-def ema_weights(engine: Engine, groups: Sequence[Group], state: State) -> dict[str, Tensor]:
-    """A copy of each average, in float32 at least. Until its first step, that is the weight."""
-    configs, averages = engine.configs(groups), {}
-    if not any("ema" in config.stateful for config in configs):
-        raise ConfigError.at("ema", "is not on in any group; add it to the recipe")
-    for at, position, param in members(groups):
-        if "ema" in configs[at].stateful and id(param) not in engine.others:
-            if _has_average(groups[at], entry := state.get(param, {})):
-                placed = conform(configs[at], groups, (at, position), entry)
-                average = like(param, _average(groups[at], *placed, param))
-            else:
-                wide = torch.promote_types(param.dtype, torch.float32)
-                average = param.detach().to(wide, copy=True)
-            averages[label(groups, at, position)] = average
-    return averages
+    if not _FSDP_MODULES.get(engine):
+        _FSDP_MODULES[engine] = WeakSet(instances_of(FSDPModule))
+    for module in _FSDP_MODULES[engine]:
+        module.reshard()
 
 
 def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bool) -> None:
@@ -87,12 +61,11 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         config, place = configs[at], (at, position)
         if training and ASIDE in entry:
             restored.append((param, config, conform(config, groups, place, entry)[1].state))
-        elif "ema" in config.stateful:
-            if not training:
-                averaged.append((param, at, *conform(config, groups, place, entry)))
         elif config.modes and entry.get("step"):
             computed.append(param)
             places[id(param)] = place
+        elif config.stateful and not training:  # Even at step 0, so that all have the same keys.
+            averaged.append((param, at, *conform(config, groups, place, entry)))
     if training and computed:
         name = label(groups, *places[id(computed[0])])
         warnings.warn(
@@ -113,6 +86,9 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     rounds.allocate(jobs)
     for placed in () if training else [*subset.fresh.values(), *(it[3] for it in averaged)]:
         placed.set_weights_aside()
+    swapped = [*computed, *(it[0] for it in (*restored, *averaged))]
+    if any(map(is_dtensor, swapped)):
+        _reshard(engine)
 
     with Uninterrupted():
         engine.partially_updated = True
@@ -121,12 +97,11 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
             if entry["step"]:
                 local(param).copy_(local(aside))
         for param, at, layout, placed in averaged:
-            has_average = _has_average(groups[at], state[param])
+            if "ema" in configs[at].stateful and has_average(groups[at], state[param]):
+                local(param).copy_(local_average(groups[at], layout, placed, param))
             commit_state(engine, state, [(param, configs[at], placed.state)])
-            if has_average:
-                local(param).copy_(_average(groups[at], layout, placed, param))
         commit_state(engine, state, [*restored, *subset.new_entries()])
-        torch.autograd.graph.increment_version([*computed, *(it[0] for it in restored + averaged)])
+        torch.autograd.graph.increment_version(swapped)
         rounds.start(jobs)
         for job in jobs:
             if job.batch.kind.is_paged:

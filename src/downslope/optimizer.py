@@ -26,11 +26,12 @@ from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
 from downslope.config.transforms import idle_transforms
+from downslope.ema_weights import ema_weights
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
 from downslope.engine.outcome import StepInfo
 from downslope.errors import ConfigError
-from downslope.eval_weights import ema_weights, set_mode
+from downslope.eval_weights import set_mode
 from downslope.explanation import Explanation, explain
 from downslope.gradients.base import GradientMode
 from downslope.gradients.modes import MODES

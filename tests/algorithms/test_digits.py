@@ -18,6 +18,7 @@ RATES = {
     "muon": 0.02,
     "radam": 0.03,
     "schedule_free_adamw": 0.02,
+    "schedule_free_radam": 0.05,
     "rmsprop": 3e-3,
     "adam": 5e-3,
     "adamw": 5e-3,

@@ -195,7 +195,6 @@ def test_an_alias_and_its_type_share_checkpoints():
         ("adamw", "Did you mean 'AdamW'"),
         ("_AdamW", "Did you mean 'AdamW'"),
         ("biuld", "Did you mean 'build'"),
-        ("RAdamScheduleFree", "lacks schedule-free SGD and RAdam"),
         ("AdamWFp8", "lacks float8 state"),
         ("__wrapped__", "'__wrapped__'$"),
     ],

@@ -37,6 +37,8 @@ SERVED = {
     "adagrad": ("adagrad", 32, False),
     "sgd": ("sgd", 32, False),
     "schedule_free_adamw": ("schedule_free_adamw", 32, False),
+    "schedule_free_radam": ("schedule_free_radam", 32, False),
+    "schedule_free_sgd": ("schedule_free_sgd", 32, False),
     "AdamWScheduleFree": ("schedule_free_adamw", 32, False),
 }
 

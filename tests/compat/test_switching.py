@@ -41,6 +41,8 @@ def test_bitsandbytes(kind, name, options, bits, tolerance):
         {"type": "prodigy"},
         {"type": "prodigy", "slice_p": 3},
         {"type": "schedule_free_adamw"},
+        {"type": "schedule_free_radam"},
+        {"type": "schedule_free_sgd"},
         {"type": "adafactor"},
     ],
 )

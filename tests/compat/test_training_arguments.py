@@ -49,6 +49,8 @@ SAME_WEIGHTS = {
     "adagrad": "lr_decay=0.1,eps=1e-3",
     "rmsprop": "alpha=0.9,momentum=0.5,centered=true",
     "schedule_free_adamw": "r=1,weight_lr_power=1",
+    "schedule_free_radam": "r=1",
+    "schedule_free_sgd": "weight_lr_power=1",
     "paged_adamw_32bit": "",
     "ademamix": "beta2=0.95,beta3=0.99,alpha=8,t_alpha=3,t_beta3=4",
     "paged_ademamix_32bit": "eps=0.01,beta1=0.5",
@@ -79,6 +81,8 @@ def test_an_optimizer_trains_as_trainers(optim, tmp_path, monkeypatch):
     if "adamw" in optim or "lion" in optim or "ademamix_8bit" in optim:
         arguments |= {"adam_beta1": 0.8, "adam_beta2": 0.9}
     arguments |= {"adam_epsilon": 1e-3} if "adamw" in optim else {}
+    if optim == "schedule_free_sgd":  # Its steps would be too near the weights' rounding.
+        arguments["learning_rate"] = 1.0
     torch.manual_seed(0)
     start = Net()
     theirs, ours = copy.deepcopy(start), copy.deepcopy(start)

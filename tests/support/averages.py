@@ -32,3 +32,21 @@ class MovingAverage:
     def check(self, optimizer, **tolerances):
         ours = list(optimizer.ema_weights().values())
         torch.testing.assert_close(ours, self.averages, check_dtype=False, **tolerances)
+
+
+def with_average(optimizer, **options):
+    """A torch optimizer with a moving average, which its `eval` and `train` swap in and out."""
+    params = optimizer.param_groups[0]["params"]
+    average, aside = MovingAverage(params, **options), []
+
+    def put(values):
+        for param, value in zip(params, values, strict=False):
+            param.detach().copy_(value)
+
+    def evaluate():
+        aside[:] = [param.detach().clone() for param in params]
+        put(average.averages)
+
+    optimizer.register_step_post_hook(lambda *_: average.update())
+    optimizer.eval, optimizer.train = evaluate, lambda: put(aside)
+    return optimizer

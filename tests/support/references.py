@@ -36,10 +36,13 @@ def _stable_adamw(params, lr=1e-3, **options):
     return optimi.StableAdamW(params, lr, triton=False, **options)
 
 
-def _schedule_free(params, **options):
-    optimizer = schedulefree.AdamWScheduleFree(params, **options)
-    optimizer.train()
-    return optimizer
+def _schedule_free(kind):
+    def make(params, **options):
+        optimizer = kind(params, **options)
+        optimizer.train()
+        return optimizer
+
+    return make
 
 
 REFERENCES = {
@@ -56,11 +59,13 @@ REFERENCES = {
     "radam": torch.optim.RAdam,
     "rmsprop": torch.optim.RMSprop,
     "adafactor": _adafactor,
-    "schedule_free_adamw": _schedule_free,
     "ademamix": adam_formulas.AdEMAMix,
     "adopt": adam_formulas.ADOPT,
     "came": _came,
     "stable_adamw": _stable_adamw,
+    "schedule_free_adamw": _schedule_free(schedulefree.AdamWScheduleFree),
+    "schedule_free_radam": _schedule_free(schedulefree.RAdamScheduleFree),
+    "schedule_free_sgd": _schedule_free(schedulefree.SGDScheduleFree),
     "lamb": formulas.LAMB,
     "lars": formulas.LARS,
     "kl_shampoo": formulas.KLShampoo,

@@ -10,6 +10,7 @@ from torch import nn
 
 import downslope as ds
 
+from support.averages import with_average
 from support.helpers import assert_equal
 
 EPOCHS, PER_EPOCH, ACCUMULATION, BATCH = 3, 4, 2, 4
@@ -119,7 +120,14 @@ class Promises:
         assert found.losses == pytest.approx(expected.losses, rel=1e-5)
         assert found.rates == pytest.approx(expected.rates)
 
-    @pytest.mark.parametrize("block", [FREE, {"type": "prodigy_8bit", "d0": 1e-3}])
+    def test_the_moving_average_is_evaluated_saved_and_left_in_the_model(self, tmp_path):
+        expected = by_hand(lambda it: with_average(torch.optim.AdamW(it, 0.05), decay=0.8))
+        found = self.run({"type": "adamw", "lr": 0.05, "ema": 0.8}, tmp_path)
+        ours, theirs = ((it.weights, it.saved) for it in (found, expected))
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+        assert found.losses == pytest.approx(expected.losses, rel=1e-5)
+
+    @pytest.mark.parametrize("block", [FREE, {"type": "prodigy_8bit", "d0": 1e-3, "ema": 0.8}])
     def test_resume_is_exact(self, tmp_path, block):
         recipe = RECIPE | {"optimizer": block | {"min_quantized_size": 0}}
         whole = self.run(recipe, tmp_path, bf16=True)

@@ -27,9 +27,10 @@ def trained():
     return optimizer, params
 
 
-def test_evaluation_weights_are_the_references(backend):
-    runs = [make_params(), make_params()]
-    optimizers = ds.build(runs[0], RECIPE | {"backend": backend}), reference(runs[1], RECIPE)
+@pytest.mark.parametrize("name", ["adamw", "radam", "sgd"])
+def test_evaluation_weights_are_the_references(backend, name):
+    runs, recipe = [make_params(), make_params()], RECIPE | {"type": f"schedule_free_{name}"}
+    optimizers = ds.build(runs[0], recipe | {"backend": backend}), reference(runs[1], recipe)
     for optimizer, params in zip(optimizers, runs, strict=True):
         train(optimizer, params, 20)
         optimizer.eval()

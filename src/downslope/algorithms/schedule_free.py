@@ -1,11 +1,12 @@
-"""Schedule-free AdamW: averaging in place of a schedule."""
+"""Schedule-free AdamW, and what its relatives share: averaging in place of a schedule."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from downslope.algorithms.adam import bias_corrections
 from downslope.algorithms.base import (
     Algorithm,
+    O,
     Pass,
     Shape,
     Slot,
@@ -26,7 +27,7 @@ from downslope.algorithms.other_names import Alias, OtherNames, TrainerKeys
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema, sqrt
-from downslope.ir.tracing import Hyperparameters, State
+from downslope.ir.tracing import Hyperparameters, State, Transform
 from downslope.transforms.decay import DecayMode
 from downslope.transforms.schedule_free import (
     Momentum,
@@ -56,9 +57,37 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return state.g / (sqrt(state.exp_avg_sq) * hp.bias_correction2_rsqrt + hp.eps)
 
 
-def _from_trainer(keys: TrainerKeys) -> dict[str, Any]:
-    warmup = {} if keys.args.tool == "axolotl" else {"warmup_steps": int(keys.args.warmup_steps)}
-    return keys.adam() | keys.optim_args("r", "weight_lr_power") | warmup
+def trainers_averaging(keys: TrainerKeys, *, warms_up: bool = True) -> dict[str, Any]:
+    """The options of the average that a trainer gives."""
+    is_given = warms_up and keys.args.tool != "axolotl"
+    warmup = {"warmup_steps": int(keys.args.warmup_steps)} if is_given else {}
+    return keys.optim_args("r", "weight_lr_power") | warmup
+
+
+class Averaged(Algorithm[O]):
+    """An algorithm whose `Update` goes to the slot `z`. It has `r` and `weight_lr_power`."""
+
+    update_transforms: ClassVar[tuple[Transform, ...]] = (ScheduleFree(),)
+    modes = (to_evaluation, to_training)
+    positional_flags: ClassVar[tuple[str, ...]] = ("foreach",)
+
+    def warmup(self, options: Any, t: int) -> float:
+        """The factor on the rate in the group's step `t`."""
+        return float(min(1, t / max(1, options.warmup_steps)))
+
+    def decay_mode(self, options: O) -> DecayMode:
+        return "in_update"
+
+    def init_group_state(self, options: O) -> dict[str, Any]:
+        return {"k": 0, "weight_sum": 0.0, "lr_max": 0.0, "scheduled_lr": 0.0, "train_mode": True}
+
+    def update_group_state(self, groups: Sequence[tuple[Any, dict[str, Any]]]) -> None:
+        for options, group in groups:
+            group["scheduled_lr"] = options.lr * self.warmup(options, group["k"] + 1)
+            weigh_step(group, options, group["scheduled_lr"])
+
+    def rate(self, options: O, t: int, group: Mapping[str, Any]) -> float:
+        return float(group["scheduled_lr"])
 
 
 _POSITIONAL = (
@@ -74,7 +103,7 @@ _POSITIONAL = (
 
 
 @register_optimizer
-class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
+class ScheduleFreeAdamW(Averaged[ScheduleFreeOptions]):
     """AdamW that averages its path instead of decaying its rate.
 
     - Use: When the length of the run is not known.
@@ -91,34 +120,14 @@ class ScheduleFreeAdamW(Algorithm[ScheduleFreeOptions]):
     other_names = OtherNames(
         types={"adamw_schedule_free": {}},
         classes=[Alias("AdamWScheduleFree", "schedulefree.AdamWScheduleFree", "{}", _POSITIONAL)],
-        trainer=_from_trainer,
+        trainer=lambda keys: keys.adam() | trainers_averaging(keys),
     )
     options = ScheduleFreeOptions
-    update_transforms = (ScheduleFree(),)
-    modes = (to_evaluation, to_training)
     replaces = "schedulefree.AdamWScheduleFree"
-    positional_flags = ("foreach",)
     contract_hints = ContractHints(needs={"weight_lr_power": {"warmup_steps": 10}})
-
-    def decay_mode(self, options: ScheduleFreeOptions) -> DecayMode:
-        return "in_update"
 
     def slots(self, options: ScheduleFreeOptions, shape: Shape) -> Slots:
         return {"z": Slot("weights"), "exp_avg_sq": Slot("positive")}
-
-    def init_group_state(self, options: ScheduleFreeOptions) -> dict[str, Any]:
-        return {"k": 0, "weight_sum": 0.0, "lr_max": 0.0, "scheduled_lr": 0.0, "train_mode": True}
-
-    def update_group_state(
-        self, groups: Sequence[tuple[ScheduleFreeOptions, dict[str, Any]]]
-    ) -> None:
-        for options, group in groups:
-            warmup = min(1, (group["k"] + 1) / max(1, options.warmup_steps))
-            group["scheduled_lr"] = options.lr * warmup
-            weigh_step(group, options, group["scheduled_lr"])
-
-    def rate(self, options: ScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
-        return float(group["scheduled_lr"])
 
     def stages(self, options: ScheduleFreeOptions, step: Step) -> list[Pass]:
         group = step.group

@@ -9,6 +9,7 @@ from torch import Tensor
 from downslope.algorithms.options import Options
 from downslope.algorithms.other_names import other_names
 from downslope.algorithms.registry import ALGORITHMS, BUILT_IN, built_in_type
+from downslope.algorithms.schedule_free import Averaged
 from downslope.errors import CheckpointError
 
 Entry = dict[str, Any]
@@ -52,7 +53,7 @@ def adopt(
         types = likely_types(group)
         if types == ["prodigy"]:
             _from_prodigyopt(group, entries, params)
-        elif types == ["schedule_free_adamw"]:
+        elif len(types) == 1 and isinstance(ALGORITHMS[types[0]], Averaged):
             group["train_mode"] = group["train_mode"] or not group["k"]
             group.setdefault("scheduled_lr", 0.0)
             entries = [entry and {"step": group["k"], **entry} for entry in entries]

@@ -22,9 +22,6 @@ _LACKING = {
     "adamwanyprecision": "torchdistx's AdamW. Use adamw; see `state_bits` and `rounding: kahan`",
     "adamwhf": "transformers' former AdamW, which adds eps before bias correction. Use adamw",
     "adamw?fp8": "float8 state. Use adamw_8bit, which is as small",
-    "schedulefree(radam|sgd)|(radam|sgd)schedulefree": (
-        "schedule-free SGD and RAdam. Use schedule_free_adamw"
-    ),
 }
 """Other libraries' algorithms that we lack, as patterns of squeezed names, with the remedy.
 An entry lapses when a built-in algorithm has a name that it matches."""

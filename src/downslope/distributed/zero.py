@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from downslope.config.groups import label, members
 from downslope.config.parameters import Params
 from downslope.config.recipe import RecipeSource
 from downslope.distributed.collectives import objects_from
@@ -144,6 +145,22 @@ class Zero(ZeroRedundancyOptimizer):
         self._set_mode(self.optim.eval)
 
     eval_weights = Optimizer.eval_weights
+
+    def ema_weights(self) -> dict[str, torch.Tensor]:
+        """As `Optimizer.ema_weights`. All ranks must call it, and each gets all the averages."""
+        groups, own, averages = self.param_groups, self.optim.ema_weights(), {}
+        configs = self.optim._engine.configs(groups)
+        for at, position, param in members(groups):
+            if "ema" in configs[at].stateful:
+                name, wide = (
+                    label(groups, at, position),
+                    torch.promote_types(param.dtype, torch.float32),
+                )
+                average = own.pop(name) if name in own else torch.empty_like(param, dtype=wide)
+                averages[name] = average.contiguous()
+                owner = self._param_to_rank[param]
+                dist.broadcast(averages[name], group=self.process_group, group_src=owner)
+        return averages
 
 
 def zero(

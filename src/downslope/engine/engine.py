@@ -169,7 +169,7 @@ class KernelEngine(Engine):
     ) -> Any:
         placed = conform(configs[place[0]], groups, place, {})[1]
         # A distributed checkpoint from evaluation mode loads only the keys that are there.
-        if "ema" in configs[place[0]].stateful and not groups[place[0]].get("train_mode", True):
+        if configs[place[0]].stateful and not groups[place[0]].get("train_mode", True):
             placed.set_weights_aside()
         return placed.state
 

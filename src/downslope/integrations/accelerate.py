@@ -118,7 +118,7 @@ class _Follower:
         self._model, self._optimizer = model, optimizer
         self._loaded: set[str] = set()
         vars(model)["train"] = self
-        model.register_forward_pre_hook(Hook(self._before_forward))
+        model.register_forward_pre_hook(Hook(self._before_forward), prepend=True)  # Before FSDP's.
         before_state_dict(model, optimizer.eval)
         optimizer.register_state_dict_pre_hook(Hook(optimizer.eval))
         optimizer.register_load_state_dict_post_hook(Hook(partial(self._note_load, "state")))

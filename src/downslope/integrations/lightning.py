@@ -24,7 +24,13 @@ from downslope.integrations.lightning_rates import (
     serve_fine_tuning,
     start_from_set_rates,
 )
-from downslope.integrations.shared import before_state_dict, fitted, step_logs, watched_metric
+from downslope.integrations.shared import (
+    before_state_dict,
+    expect_checkpoint,
+    fitted,
+    step_logs,
+    watched_metric,
+)
 from downslope.optimizer import Optimizer, build
 
 __all__ = ["configure"]
@@ -42,7 +48,7 @@ def configure(
     """What `configure_optimizers` returns: an optimizer for the module, or for `params`.
 
     It takes the lengths from the trainer, and adds a callback for logs, plateaus, gradient modes
-    and schedule-free evaluation weights. With `options="recipe"`, a resume keeps the recipe's rate
+    and evaluation weights. With `options="recipe"`, a resume keeps the recipe's rate
     and other options in place of the checkpoint's.
     """
     check_source(options)
@@ -66,6 +72,8 @@ def configure(
     watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
     optimizer._resumes_with = options
+    if trainer.strategy.restore_checkpoint_after_setup:  # It has yet to say whether it resumes.
+        expect_checkpoint(optimizer)
     callbacks = trainer.callbacks
     if not any(isinstance(callback, _Companion) for callback in callbacks):
         callbacks.append(_Companion())
@@ -133,6 +141,8 @@ class _Companion(Callback):
         self._route_backward(trainer)
         for optimizer in _ours(trainer):
             follow_callbacks(trainer, optimizer, self._undo)
+            if not optimizer.state:  # No checkpoint came.
+                optimizer.train()
         serve_fine_tuning(trainer, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -18,7 +18,13 @@ from downslope.integrations.accelerate import expose, route_backward
 from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
 from downslope.integrations.backward import leave_gradients_alone, takes_gradients
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
-from downslope.integrations.shared import fitted, resume_with, step_logs, watched_metric
+from downslope.integrations.shared import (
+    expect_checkpoint,
+    fitted,
+    resume_with,
+    step_logs,
+    watched_metric,
+)
 from downslope.integrations.stock import build_like, catch_up, overrider, recipe_of
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler
@@ -208,6 +214,8 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self._own is not None
+        if checkpoint:
+            expect_checkpoint(self._own)
         with resume_with(self._own, self._options):
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and self._options == "recipe" and not self._has_recipe:

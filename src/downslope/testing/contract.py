@@ -245,7 +245,7 @@ class Contract(TransformContract):
         for param in params:
             param.data.zero_().view(-1)[-1] = -math.inf
         optimizer = build(params, _with_decay(recipe, 0.0) | {"backend": any_backend})
-        for step in range(4):
+        for step in range(6):  # Schedule-free RAdam rests in the first four.
             for grad in give_gradients(params, step):
                 grad.view(-1)[-1] = 0
             optimizer.step()

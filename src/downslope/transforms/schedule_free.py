@@ -50,19 +50,25 @@ def _switch(state: State, z: Value, momentum: Value, *, training: bool) -> None:
 class ScheduleFree(Transform):
     """For an algorithm with a slot `z`: applies the update to that, with the weight `hp.share`."""
 
+    def momentum(self, hp: Hyperparameters) -> Value:
+        """The average's share in the training weights."""
+        beta: Value = hp.betas[0]
+        return beta
+
     def update(self, state: State, hp: Hyperparameters, step: Scaled) -> None:
-        state.p = _next_weights(state.p, state.z, step, hp.betas[0], hp.share)
+        state.p = _next_weights(state.p, state.z, step, self.momentum(hp), hp.share)
         state.z = state.z - step.update * step.lr
 
+    def to_evaluation(self, state: State, hp: Hyperparameters) -> None:
+        """The rule from training weights to evaluation weights."""
+        _switch(state, state.z, self.momentum(hp), training=False)
 
-def to_evaluation(state: State, hp: Hyperparameters) -> None:
-    """Such an algorithm's rule from training weights to evaluation weights."""
-    _switch(state, state.z, hp.betas[0], training=False)
+    def to_training(self, state: State, hp: Hyperparameters) -> None:
+        """The rule back."""
+        _switch(state, state.z, self.momentum(hp), training=True)
 
 
-def to_training(state: State, hp: Hyperparameters) -> None:
-    """The rule back."""
-    _switch(state, state.z, hp.betas[0], training=True)
+to_evaluation, to_training = ScheduleFree().to_evaluation, ScheduleFree().to_training
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def read(args: Arguments, algorithm: str, builder: RecipeBuilder) -> None:
         builder.problems.add(path, message + choices(shape, [*kind.uses, PLATEAU]))
         return
     kwargs, block = _kwargs(args, builder), dict[str, Any](_warmup(args, builder))
-    own_warmup = algorithm == "schedule_free_adamw"
+    own_warmup = algorithm in ("schedule_free_adamw", "schedule_free_sgd")
     if shape in ("constant", PLATEAU) and not (
         own_warmup and (isinstance(args, Axolotl) or args.warmup_steps >= 1)
     ):

@@ -1,0 +1,65 @@
+"""Schedule-free RAdam: schedule-free AdamW, with RAdam's rectifier as its warmup."""
+
+from downslope.algorithms import schedule_free
+from downslope.algorithms.adam import bias_corrections
+from downslope.algorithms.base import Pass, Shape, Slot, Slots, Step, Update
+from downslope.algorithms.options import Beta, DecoupledDecay, Eps, Options, Rate
+from downslope.algorithms.other_names import OtherNames
+from downslope.algorithms.radam import rectifier
+from downslope.algorithms.registry import register_optimizer
+from downslope.algorithms.schedule_free import Averaged, trainers_averaging
+from downslope.ir.graph import Value
+from downslope.ir.ops import where
+from downslope.ir.tracing import Hyperparameters, State
+from downslope.transforms.schedule_free import Momentum, RatePower, StepPower
+
+_LEAST_LENGTH = 4
+
+
+class RAdamScheduleFreeOptions(Options):
+    lr: Rate = 2.5e-3
+    betas: tuple[Momentum, Beta] = (0.9, 0.999)
+    """The average's share in the training weights, and the decay of the second moment."""
+    eps: Eps = 1e-8
+    weight_decay: DecoupledDecay = 0.0
+    r: StepPower = 0.0
+    weight_lr_power: RatePower = 2.0
+    silent_sgd_phase: bool = True
+    """Rest in the first four steps, while the second moment is unsure. If false, they are SGD's."""
+
+
+def update(state: State, hp: Hyperparameters) -> Value:
+    return where(hp.rectifier > 0, schedule_free.update(state, hp), state.g)
+
+
+@register_optimizer
+class RAdamScheduleFree(Averaged[RAdamScheduleFreeOptions]):
+    """Schedule-free AdamW that needs no warmup either.
+
+    - Use: When neither the length of the run nor that of a warmup is known.
+    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
+    - Tuning: Use 1 to 10 times AdamW's rate. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: As for `schedule_free_adamw`. The first four steps move nothing.
+    - Paper: Defazio and others, arXiv 2405.15682; Liu and others, arXiv 1908.03265.
+    """
+
+    name = "schedule_free_radam"
+    other_names = OtherNames(
+        types={"radam_schedule_free": {}},
+        trainer=lambda keys: keys.adam() | trainers_averaging(keys, warms_up=False),
+    )
+    options = RAdamScheduleFreeOptions
+    replaces = "schedulefree.RAdamScheduleFree"
+    positional_flags = ("foreach", "silent_sgd_phase")
+
+    def slots(self, options: RAdamScheduleFreeOptions, shape: Shape) -> Slots:
+        return {"z": Slot("weights"), "exp_avg_sq": Slot("positive")}
+
+    def warmup(self, options: RAdamScheduleFreeOptions, t: int) -> float:
+        return rectifier(options.betas[1], t, _LEAST_LENGTH) or float(not options.silent_sgd_phase)
+
+    def stages(self, options: RAdamScheduleFreeOptions, step: Step) -> list[Pass]:
+        group = step.group
+        values = bias_corrections(options.betas, group["k"])
+        values["rectifier"] = rectifier(options.betas[1], group["k"], _LEAST_LENGTH)
+        return [Update(update, lr=group["scheduled_lr"], share=group["share"], **values)]
