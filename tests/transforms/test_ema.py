@@ -214,9 +214,9 @@ def small_run(recipe=RECIPE):
     return model, ds.build(model, recipe)
 
 
-def load_distributed(path, model, optimizer):
+def load_distributed(path, model, optimizer, planner=None):
     weights, state = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path, planner=planner)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
 
@@ -250,6 +250,19 @@ def test_it_can_be_added_on_resume_and_start_counts_the_runs_steps(start):
         assert_equal(twins, params)
     follow(twin, twins, 6, MovingAverage(twins, **ema, step=5), 5)
     assert_equal(twins, train(optimizer, params, 6, 5))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_it_can_be_added_to_a_distributed_checkpoint(tmp_path):
+    (model, optimizer), (twin_model, twin) = small_run({"type": "adamw", "lr": 0.05}), small_run()
+    train(optimizer, list(model), 4)
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
+    load_distributed(tmp_path, twin_model, twin, dcp.DefaultLoadPlanner(allow_partial_load=True))
+    twins = list(twin_model)
+    average = MovingAverage(twins, 0.9, step=4)
+    average.check(twin)
+    follow(twin, twins, 3, average, 4)
 
 
 def test_it_can_be_dropped_on_resume_even_from_evaluation_mode():
