@@ -378,6 +378,9 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
     def modes_for(self, options: ProdigyScheduleFreeOptions) -> tuple[Rule, Rule] | None:
         return self.modes if options.use_schedulefree else None
 
+    def updates_last(self, options: ProdigyScheduleFreeOptions) -> bool:
+        return False
+
     def decay_mode(self, options: ProdigyScheduleFreeOptions) -> DecayMode:
         return "in_update" if options.use_schedulefree else "decoupled"
 

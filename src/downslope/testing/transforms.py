@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pytest
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from downslope.algorithms.options import TRANSFORMS
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.config.groups import GroupConfig
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer, build
 from downslope.testing.gradients import GradientContract
@@ -151,15 +153,17 @@ CHECKS = {
 }
 
 
-def _decoupled(name: str) -> Recipe:
-    """Options under which the algorithm has a decay that is no L2 penalty."""
-    algorithm = ALGORITHMS[name]
-    if "weight_decay" in algorithm.options.model_fields:
-        for recipe in (fullest(name), *(it.changed for it in variants(name))):
-            options = {key: value for key, value in recipe.items() if key != "type"}
-            if algorithm.decay_mode(algorithm.options.model_construct(**options)) != "coupled":
-                return recipe | {"weight_decay": _DECAY}
-    pytest.skip(f"{name} has no decoupled weight decay")
+def _decays_apart(config: GroupConfig) -> bool:
+    return hasattr(config.options, "weight_decay") and config.decay_mode != "coupled"
+
+
+def _first(name: str, suits: Callable[[GroupConfig], bool], what: str) -> Recipe:
+    """Options that suit a transform. Without any, the test is skipped."""
+    for recipe in (fullest(name), *(it.changed for it in variants(name))):
+        with suppress(ConfigError):
+            if suits(GroupConfig(recipe, ())):
+                return recipe
+    pytest.skip(f"{name} lacks {what}")
 
 
 class TransformContract(GradientContract):
@@ -175,9 +179,11 @@ class TransformContract(GradientContract):
         """A recipe with long steps and the transform, if the two go together."""
         if transform not in ALGORITHMS[name].options.transforms():
             pytest.skip(f"{name} has an option {transform} of its own")
-        if CHECKS[transform].averages and ALGORITHMS[name].modes:
-            pytest.skip(f"{name} averages its weights itself")
-        recipe = _decoupled(name) if transform == "cautious_decay" else fullest(name)
+        recipe = fullest(name)
+        if transform == "cautious_decay":
+            recipe = _first(name, _decays_apart, "a decoupled decay") | {"weight_decay": _DECAY}
+        elif CHECKS[transform].averages:
+            recipe = _first(name, lambda it: not it.modes, "a form that does not average")
         recipe = recipe | long_steps(name) | {transform: CHECKS[transform].value}
         params = self._params()
         try:
