@@ -9,12 +9,12 @@ class CautiousDecay(WeightDecay):
     """Weight decay that spares the weights which the update moves away from zero."""
 
     def update(self, state: State, hp: Hyperparameters, step: Scaled) -> Scaled:
-        p, u = state.p, step.direction()
-        decays = where(p < 0, -u, u) >= 0
+        p = state.p
+        spared = step.direction() * p < 0
         decayed = super().update(state, hp, step)
         if self.mode == "in_update":
-            return step._replace(update=where(decays, decayed.update, step.update))
-        state.p = where(decays, state.p, p)
+            return step._replace(update=where(spared, step.update, decayed.update))
+        state.p = where(spared, p, state.p)
         if self.mode == "decoupled_after":
-            return step._replace(lr=where(decays, decayed.lr, step.lr).to(p.dtype))
+            return step._replace(lr=where(spared, step.lr, decayed.lr).to(p.dtype))
         return step
