@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from torch.nn.parameter import is_lazy
 
-from downslope.config.groups import Group, group_names, label, members
+from downslope.config.groups import Group, GroupConfig, group_names, label, members
 from downslope.engine.base import Engine
 from downslope.tables import table
 from downslope.validation import as_data, plain
@@ -115,6 +115,21 @@ def _group_row(engine: Engine, name: str, group: Group, rows: Sequence[Row]) -> 
     )
 
 
+def _transforms(names: Sequence[str], configs: Sequence[GroupConfig]) -> list[str]:
+    """A note with a line for each transform that is on, and where."""
+    places: dict[str, list[str]] = {}
+    for name, config in zip(names, configs, strict=True):
+        for key in config.options.transforms():
+            if value := getattr(config.options, key):
+                words = "" if value is True else _in_words(as_data(value))
+                places.setdefault(f"{key} {words}".strip(), []).append(name)
+    lines = [
+        f"{what}: {'all groups' if len(where) == len(names) else ', '.join(where)}"
+        for what, where in places.items()
+    ]
+    return ["\n".join(lines)] if lines else []
+
+
 def explain(
     engine: Engine,
     groups: Sequence[Group],
@@ -137,4 +152,5 @@ def explain(
         rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
         trained[at] += [rows[-1]] * (storage != _FROZEN)
     each = zip(group_names(groups), groups, trained, strict=True)
-    return Explanation.of(rows, [*notes, *engine.notes()], [_group_row(engine, *it) for it in each])
+    notes = [*_transforms(group_names(groups), configs), *notes, *engine.notes()]
+    return Explanation.of(rows, notes, [_group_row(engine, *it) for it in each])

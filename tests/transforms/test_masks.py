@@ -200,6 +200,14 @@ def test_a_fallback_and_a_rule_of_another_type_inherit_them():
     assert found == {"muon": ALL, "adamw": ALL, "lion": ALL | {"cautious": False}}
 
 
+def test_explain_says_where_each_is_on():
+    a, b, *_ = doubles()
+    groups = [{"params": [a], "name": "a", "update_clip": 0.5, "ema": {"decay": 0.9}}]
+    groups.append({"params": [b]})
+    summary = ds.AdamW(groups, cautious=True).explain().summary
+    assert summary.endswith("cautious: all groups\nupdate_clip 0.5: a\nema (decay 0.9): a")
+
+
 def test_lbfgs_refuses_them():
     for name, value in ALL.items():
         with pytest.raises(ds.ConfigError, match=f"{name}: does not apply to lbfgs"):

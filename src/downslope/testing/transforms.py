@@ -74,7 +74,7 @@ def _check_cautious(start: Start) -> None:
 def _check_cautious_decay(start: Start) -> None:
     optimizer, counts = start(weight_decay=_DECAY), set[bool]()
     block = optimizer.recipe.optimizer
-    changes = {"weight_decay": 0.0}, {"cautious_decay": False}, {}
+    changes: list[Recipe] = [{"weight_decay": 0.0}, {"cautious_decay": False}, {}]
     for p, _, plain, decayed, ours in _twins(optimizer, *changes):
         decays = plain * p >= 0
         counts.update(decays.flatten().tolist())
