@@ -57,6 +57,11 @@ def with_averaged_model(params):
     return optimizer
 
 
+def prodigy_plus(params):
+    """With one group this is its default, which it would otherwise announce inside the table."""
+    return peer("prodigyplus", "ProdigyPlusScheduleFree", split_groups=False)(params)
+
+
 def peer(module, name, **options):
     """One that is imported when it is needed, as these are slow to import and not always there."""
     return lambda params: getattr(import_module(module), name)(params, **options)
@@ -177,7 +182,7 @@ ROWS = [
         "prodigy_schedule_free",
         {"type": "prodigy_schedule_free"},
         "prodigyplus",
-        [peer("prodigyplus", "ProdigyPlusScheduleFree")],
+        [prodigy_plus],
         targets(2.5, 4),
         ["gz", "g", "gPZ"],
     ),
