@@ -175,6 +175,7 @@ def test_the_class_takes_the_authors_arguments_in_their_order():
     ]
     stated = ds.ProdigyPlusScheduleFree(make_params(), *(it.default for it in theirs))
     assert_same_optimizer(stated, ds.ProdigyPlusScheduleFree(make_params()))
+    assert_same_optimizer(stated, ds.build(make_params(), "ProdigyPlusScheduleFree"))
     nearest = ds.ProdigyPlusScheduleFree(make_params(), stochastic_rounding=False)
     assert nearest.param_groups[0]["rounding"] == "nearest"
     with pytest.warns(UserWarning, match="factored_fp32=False is not used"):

@@ -351,6 +351,7 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
         *_EXPERIMENTAL[1:],
     )
     other_names = OtherNames(
+        types={"prodigy_plus_schedule_free": {}},
         arguments={
             "factored_fp32": Argument(bool, True, _always_float32),
             "stochastic_rounding": Argument(bool, True, flag({}, {"rounding": "nearest"})),
