@@ -89,6 +89,19 @@ def test_the_peak_of_every_combination(name, bits, mode):
     assert_peak_is_predicted(language_model, options | {"state_bits": bits, "gradients": mode})
 
 
+def test_convolutions_that_are_factored_along_their_channels():
+    def train():
+        model = nn.Sequential(*(nn.Conv2d(128, 128, 3) for _ in range(20)))
+        optimizer = ds.ProdigyPlusScheduleFree(model)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        return optimizer.memory()
+
+    memory, peak = peak_of(train)
+    assert memory.peak_bytes == pytest.approx(peak, rel=0.05)
+
+
 def test_weights_that_kernels_cannot_walk_are_counted_twice():
     def train():
         model = nn.Sequential(*(nn.Conv2d(64, 64, 3, dtype=torch.bfloat16) for _ in range(8)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from downslope.algorithms.base import Shape, factor_shape
+from downslope.algorithms.base import Factor, Shape, factor_shape
 from downslope.backends import torch_backend
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig
@@ -56,6 +56,9 @@ class _Stack(NamedTuple):
         shape = self.layout.whole_shape
         if not self.config.algorithm.row_and_column_sums or len(shape) < 2:
             return 0
+        slots = self.config.algorithm.slots(self.config.options, shape).values()
+        if len(shape) > 2 and not any(isinstance(slot, Factor) for slot in slots):
+            return 0  # It is not taken for a stack of matrices, as a convolution's 3 by 3 would be.
         return self.bytes_of(factor_shape(shape, "row"), factor_shape(shape, "column"))
 
     @property

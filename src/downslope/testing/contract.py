@@ -54,10 +54,14 @@ class Contract(TransformContract):
         return self.backend if request.param == "fused" else "torch"
 
     def test_each_option_changes_the_result(self, name: str) -> None:
+        results: dict[str, Tensor] = {}  # Most variants have the same base.
+
         def result(recipe: Recipe) -> Tensor:
-            params = self._params(ALGORITHMS[name].contract_hints.shapes, torch.float64)
-            train(build(params, recipe | {"backend": "torch"}), params, 25)
-            return torch.cat([param.detach().flatten() for param in params])
+            if (key := repr(recipe)) not in results:
+                params = self._params(ALGORITHMS[name].contract_hints.shapes, torch.float64)
+                train(build(params, recipe | {"backend": "torch"}), params, 25)
+                results[key] = torch.cat([param.detach().flatten() for param in params])
+            return results[key]
 
         for variant in variants(name):
             try:
