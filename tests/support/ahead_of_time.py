@@ -15,12 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from downslope.backends.triton import functions, sums
-from downslope.backends.triton.accumulators import float32_terms
 from downslope.backends.triton.kernel import parts
 from downslope.backends.triton.source import options, tile
 from downslope.backends.triton.sums_source import LANES, WARPS
 from downslope.gradients.compress import sum_program
-from downslope.ir.graph import Level
+from downslope.ir.graph import Level, float32_terms
 
 from support.machine_code import bytes_moved, is_float64, read_amd, read_nvidia
 from support.matrix import ALL, DEFAULTS

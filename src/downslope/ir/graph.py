@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, NoReturn
@@ -34,6 +34,19 @@ class Node(NamedTuple):
     dtype: str
     level: Level
     attr: str = ""
+
+
+def float32_terms(nodes: Mapping[int, Node], index: int) -> tuple[int, int] | None:
+    """The float32 node and the power, 1 or 2, of which a node is the exact value, if any."""
+    node = nodes[index]
+    if node.dtype == "f32":
+        return index, 1
+    if node.op == "cast" and nodes[node.args[0]].dtype == "f32":
+        return node.args[0], 1
+    if node.op == "mul" and node.args[0] == node.args[1]:
+        root = float32_terms(nodes, node.args[0])
+        return (root[0], 2) if root and root[1] == 1 else None
+    return None
 
 
 class Buffer(NamedTuple):

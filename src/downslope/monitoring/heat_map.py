@@ -68,16 +68,19 @@ def _label_rows(axes: Any, names: Sequence[str]) -> None:
 
 def _mark(figure: Any, axes: Any, events: Sequence[_Event], names: Sequence[str]) -> None:
     """A ring or a square around each culprit's cell, and a numbered line for it below the map."""
+    from matplotlib.patheffects import withStroke
+
+    halo = {"path_effects": [withStroke(linewidth=3, foreground="w")], "color": "k"}
     rows, handles = {name: at for at, name in enumerate(names)}, []
     for number, event in enumerate(events, 1):
         row = rows.get(event.name or "", -0.5)
-        style = {"marker": "o" if event.kind == "spike" else "s", "markersize": 10, "color": "k"}
+        style = {"marker": "o" if event.kind == "spike" else "s", "markersize": 10, **halo}
         where = event.steps, [row] * len(event.steps)
         handles += axes.plot(*where, linestyle="", fillstyle="none", clip_on=False, **style)
         for step in event.steps if event.kind == "skip" else ():
             axes.axvline(step, color="k", linestyle=":", linewidth=0.8)
         if number <= _MOST_EVENTS:
-            offset = {"xytext": (-8, 0), "textcoords": "offset points", "va": "center"}
+            offset = {"xytext": (-8, 0), "textcoords": "offset points", "va": "center", **halo}
             axes.annotate(str(number), (event.steps[0], row), ha="right", weight="bold", **offset)
     if events:
         lines = [f"{number}  {event}" for number, event in enumerate(events[:_MOST_EVENTS], 1)]

@@ -8,7 +8,7 @@ from downslope.backends.cpu.control import item
 from downslope.backends.cpu.instructions import TYPES, Lanes, emit_prefetch
 from downslope.backends.cpu.records import Frame
 from downslope.backends.cpu.words import Function
-from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program, bits_of
+from downslope.ir.graph import BLOCK, BLOCK_REDUCTIONS, Level, Program, bits_of, float32_terms
 
 WIDTH = 16
 """Lanes per instruction. It is the same on every CPU, so sums are too; LLVM splits as needed.
@@ -183,7 +183,10 @@ class _Body:
                 self._store(lanes, name, offset, index, values[index], mask)
             for cell, kind, (_, index) in zip(cells, kinds, folds, strict=True):
                 old = builder.load(cell)
-                new = lanes.combine(*kind, old, values[index])
+                if kind == ("sum", "f64") and (float32_terms(nodes, index) or (0, 0))[1] == 2:
+                    new = lanes.add_square(old, values[nodes[index].args[0]])
+                else:
+                    new = lanes.combine(*kind, old, values[index])
                 builder.store(new if mask is None else builder.select(mask, new, old), cell)
 
         whole = builder.and_(self._length, _I64(-lanes.width))

@@ -166,6 +166,13 @@ class Lanes:
         chosen = builder.select(builder.fcmp_ordered(relation, a, b), a, b)
         return builder.select(builder.fcmp_unordered("uno", a, a), a, chosen)
 
+    def add_square(self, total: Any, widened: Any) -> Any:
+        """`total` plus the square of a float32 value in float64.
+
+        That square is exact, so the bits are the same whether or not the CPU fuses the two.
+        """
+        return self._call("fmuladd", "f64", total.type, widened, widened, total)
+
     def fold(self, op: str, dtype: str, vector: Any) -> Any:
         """Combine all lanes into one, in a fixed order."""
         width = self.width

@@ -7,25 +7,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from downslope.ir.graph import Node
+from downslope.ir.graph import Node, float32_terms
 
 _DIGITS = 20
 """Bits of a term that are added as an integer. 1024 such terms fit in an int32."""
 _GUARD = 28
 """Further bits of the int64 total, which keep what a change of scale shifts out."""
-
-
-def float32_terms(nodes: Mapping[int, Node], index: int) -> tuple[int, int] | None:
-    """The float32 node and the power, 1 or 2, of which a node is the exact value, if any."""
-    node = nodes[index]
-    if node.dtype == "f32":
-        return index, 1
-    if node.op == "cast" and nodes[node.args[0]].dtype == "f32":
-        return node.args[0], 1
-    if node.op == "mul" and node.args[0] == node.args[1]:
-        root = float32_terms(nodes, node.args[0])
-        return (root[0], 2) if root and root[1] == 1 else None
-    return None
 
 
 class Accumulator:
