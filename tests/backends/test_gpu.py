@@ -60,13 +60,13 @@ def test_streamed_state_equals_resident_state(case, monkeypatch):
 
 
 @pytest.mark.parametrize("paged", [False, True])
-def test_a_step_does_not_wait(name, paged):
+@pytest.mark.parametrize("monitor", [False, True])
+def test_a_step_does_not_wait(name, paged, monitor):
     if ALGORITHMS[name].joint:
         pytest.skip("its estimate is made on the host")
     clip = {"global_norm": 1.0, "value": 0.1}
-    optimizer = ds.build(
-        make_params(), {"type": name, "paged": paged, "clip": clip, "nonfinite": "propagate"}
-    )
+    recipe = {"type": name, "paged": paged, "clip": clip, "nonfinite": "propagate"}
+    optimizer = ds.build(make_params(), recipe | {"monitor": monitor})
     train(optimizer, params_of(optimizer), 3)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -74,6 +74,17 @@ def test_a_step_does_not_wait(name, paged):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert optimizer.last_step.clipped
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_monitor_gives_the_norms_of_the_step(name, paged):
+    params = make_params()
+    optimizer = ds.build(params, {"type": name, "paged": paged, "monitor": 3, "backend": "triton"})
+    before = helpers.clones(train(optimizer, params, 2))
+    train(optimizer, params, 1, start=2)
+    for new, old, found in zip(params, before, optimizer.stats().values(), strict=True):
+        expected = [it.double().norm().item() for it in (new.grad, new, new - old)]
+        assert found[:3] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("nonfinite", ["skip", "propagate"])
