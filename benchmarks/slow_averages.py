@@ -48,7 +48,7 @@ def main():
     torch.set_num_threads(1)
     print_header("algorithm", *(f"{bits}-bit" for bits in WIDTHS))
     names = ["ademamix", without_least_widths("ademamix"), "adopt", without_least_widths("adopt")]
-    for name in (*names, "stable_adamw", "came", "adamw"):
+    for name in (*names, "stable_adamw", "came"):
         print_row(name, *(" / ".join(f"{x:.3f}" for x in pair) for pair in drifts(name)))
 
 
