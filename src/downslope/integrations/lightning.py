@@ -48,8 +48,8 @@ def configure(
     """What `configure_optimizers` returns: an optimizer for the module, or for `params`.
 
     It takes the lengths from the trainer, and adds a callback for logs, plateaus, gradient modes
-    and evaluation weights. With `options="recipe"`, a resume keeps the recipe's rate
-    and other options in place of the checkpoint's.
+    and evaluation weights. With `options="recipe"`, a resume keeps the recipe's rate and other
+    options in place of the checkpoint's.
     """
     check_source(options)
     trainer = module.trainer
@@ -72,8 +72,6 @@ def configure(
     watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
     optimizer._resumes_with = options
-    if trainer.strategy.restore_checkpoint_after_setup:  # It has yet to say whether it resumes.
-        expect_checkpoint(optimizer)
     callbacks = trainer.callbacks
     if not any(isinstance(callback, _Companion) for callback in callbacks):
         callbacks.append(_Companion())
@@ -138,11 +136,11 @@ class _Companion(Callback):
         if type(strategy).load_optimizer_state_dict is Strategy.load_optimizer_state_dict:
             strategy.load_optimizer_state_dict = load
             self._undo.callback(delattr, strategy, "load_optimizer_state_dict")
+        if strategy.restore_checkpoint_after_setup:  # As the sharding strategies do.
+            self._announce_checkpoints(trainer)
         self._route_backward(trainer)
         for optimizer in _ours(trainer):
             follow_callbacks(trainer, optimizer, self._undo)
-            if not optimizer.state:  # No checkpoint came.
-                optimizer.train()
         serve_fine_tuning(trainer, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -154,6 +152,18 @@ class _Companion(Callback):
                 engine = optimizer._engine
                 optimizer.recipe = engine.recipe = optimizer.recipe.with_length(*_lengths(trainer))
                 engine.scheduler.refit(engine.recipe.settings, optimizer.param_groups)
+
+    def _announce_checkpoints(self, trainer: Trainer) -> None:
+        strategy: Any = trainer.strategy
+        original = strategy.load_checkpoint
+
+        def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
+            for optimizer in _ours(trainer):
+                expect_checkpoint(optimizer)
+            return original(*args, **kwargs)
+
+        strategy.load_checkpoint = load_checkpoint
+        self._undo.callback(setattr, strategy, "load_checkpoint", original)
 
     def _route_backward(self, trainer: Trainer) -> None:
         """Automatic and manual optimization both come through the precision plugin."""
