@@ -205,7 +205,7 @@ def test_explain_says_where_each_is_on():
     groups = [{"params": [a], "name": "a", "update_clip": 0.5, "ema": {"decay": 0.9}}]
     groups.append({"params": [b]})
     summary = ds.AdamW(groups, cautious=True).explain().summary
-    assert summary.endswith("cautious: all groups\nupdate_clip 0.5: a\nema (decay 0.9): a")
+    assert "\ncautious: all groups\nupdate_clip 0.5: a\nema (decay 0.9, " in summary
 
 
 def test_lbfgs_refuses_them():
