@@ -83,6 +83,15 @@ def kl_shampoo(params):
     return optimizer
 
 
+def low_rank_row(name, module, kind, **keys):
+    """A refresh comes every 200 steps, and a measurement takes one in."""
+    keys = {"rank": 128, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std", **keys}
+    make = peer(module, kind, no_deprecation_warning=True)
+    peers = [lambda params: make([{"params": params, **keys}])]
+    recipe = {"type": name.removesuffix("_mini"), **keys}
+    return Row(name, recipe, module, peers, {"gpt": 1.3}, [], keeps=is_hidden, period=200)
+
+
 def torch_row(name, passes):
     kind = getattr(torch.optim, name)
     peers = [partial(kind, foreach=foreach) for foreach in (False, True)]
@@ -98,6 +107,7 @@ def targets(gpt, lora):
     return {"gpt": gpt, "lora": lora}
 
 
+_APOLLO = "apollo_torch", "APOLLOAdamW"
 ROWS = [
     Row("adamw", {"type": "adamw"}, "torch fused", [fused_adamw], targets(1.15, 3), ["gPMV"]),
     Row(
@@ -278,6 +288,9 @@ ROWS = [
         keeps=is_hidden,
         period=2,
     ),
+    low_rank_row("galore", "galore_torch", "GaLoreAdamW"),
+    low_rank_row("apollo", *_APOLLO, proj="random", scale_type="channel"),
+    low_rank_row("apollo_mini", *_APOLLO, proj="random", scale_type="tensor", rank=1),
 ]
 _BY_NAME = {row.name: row for row in ROWS}
 

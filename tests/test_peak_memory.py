@@ -8,6 +8,7 @@ from torch import nn
 
 import downslope as ds
 from downslope.algorithms import muon
+from downslope.algorithms.registry import ALGORITHMS
 from downslope.gradients.modes import MODES
 from downslope.memory import Memory
 
@@ -29,6 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
         SOAP,
         pytest.param({"type": "normuon", "precision": "full"}, marks=FULL),
         pytest.param({"type": "kl_shampoo"}, marks=FULL),
+        {"type": "galore_8bit", "rank": 32, "gradients": "release"},
+        pytest.param({"type": "apollo", "rank": 1, "scale_type": "tensor"}, marks=FULL),
         {"type": "prodigy", "slice_p": 2},
         {"type": "prodigy_8bit", "gradients": "release"},
         {"type": "adamw", "backend": "torch"},
@@ -85,7 +88,7 @@ def test_a_recipe_that_accumulates_is_predicted_so():
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_the_peak_of_every_combination(name, bits, mode):
-    options = SOAP if name == "soap" else {"type": name}
+    options = SOAP if name == "soap" else {"type": name, **ALGORITHMS[name].contract_hints.all_stages}
     assert_peak_is_predicted(language_model, options | {"state_bits": bits, "gradients": mode})
 
 

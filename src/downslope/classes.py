@@ -220,8 +220,9 @@ def _make_class(algorithm: Algorithm[Any], form: Alias) -> type[Named]:
             raise TypeError(f"{title}(): {error}") from None
         if algorithm.fallback:
             bound.arguments.setdefault("fallback", default_fallback(algorithm))
+        unstated = {algorithm.selected_by} - bound.arguments.keys()
         bound.apply_defaults()
-        own = dict(bound.arguments)
+        own = {key: value for key, value in bound.arguments.items() if key not in unstated}
         _, params, shared = own.pop("self"), own.pop("params"), own.pop("shared")
         # A subclass may name another algorithm.
         name = built_in_type(algorithm.name) if self.type_name == algorithm.name else self.type_name

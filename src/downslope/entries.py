@@ -80,8 +80,10 @@ def conform(
     if overlaps_itself(local(param)):
         raise StepError(f"{name} has elements that share memory; clone it first")
     try:
+        algorithm, (at, position) = config.algorithm, place
+        index = position + sum(len(it["params"]) for it in groups[:at]) if algorithm.scalars else 0
         placed = Placed(
-            config.algorithm, layout, param, entry, position=place[1], stepping=stepping
+            algorithm, layout, param, entry, position=position, index=index, stepping=stepping
         )
     except StateError as error:
         remedy = "Mend it, or call reset_state()"

@@ -47,6 +47,8 @@ def read_slot(
     values = values.to(param.device, layout.format.compute, copy=True)
     is_complex = param.is_complex() and slot.every == 1
     values = torch.view_as_complex(values.contiguous()) if is_complex else values
+    if slot.shape and (sharding := Sharding.of(param)):
+        return sharding.by_rows.wrap(values, slot.shape)
     return like(param, values)
 
 

@@ -155,8 +155,8 @@ class TestWithoutRecipe:
         assert last["weight_decay"] == 0.3
 
     def test_an_optimizer_that_we_lack_is_refused_at_once(self, tmp_path):
-        with pytest.raises(ds.ConfigError, match=r"optim: .*galore_adamw"):
-            make(Trainer, tmp_path, {"optim": "galore_adamw"})
+        with pytest.raises(ds.ConfigError, match=r"optim: .*galore_adafactor"):
+            make(Trainer, tmp_path, {"optim": "galore_adafactor"})
 
 
 @dataclass

@@ -7,7 +7,7 @@ import prodigyopt
 import schedulefree
 import torch
 
-from support import adam_formulas, formulas, prodigy_plus
+from support import adam_formulas, formulas, low_rank, prodigy_plus
 
 
 def _prodigy(params, warmup_steps=0, **options):
@@ -72,6 +72,9 @@ REFERENCES = {
     "muon": formulas.Muon,
     "normuon": formulas.NorMuon,
     "soap": formulas.SOAP,
+    "adamw_hf": low_rank.adamw_hf,
+    "galore": low_rank.galore,
+    "apollo": low_rank.apollo,
 }
 
 

@@ -68,7 +68,7 @@ class Step(Protocol):
         """Whether the slot has never been updated."""
 
     def scratch(self, name: str) -> Tensor:
-        """A scratch buffer for all the parameters, of shape (parameters, *shape)."""
+        """A scratch buffer for all the parameters, stacked."""
 
     def read(self, slot: str) -> Tensor:
         """An `Array` slot for all the parameters, stacked. If you change it, `write` it back."""
@@ -87,6 +87,10 @@ class Pass:
 
 class Update(Pass):
     """A pass whose rule returns the update. Weight decay and the rate `lr` then apply it."""
+
+
+class ProjectedPass(Pass):
+    """A pass over the slots that have a `shape` of their own, and the `projected_scratch`."""
 
 
 class RowPass(Pass):
@@ -166,6 +170,8 @@ class Algorithm(Generic[O]):
     """State of one number per parameter, beside `step`, with its starting value."""
     scratch: ClassVar[tuple[str, ...]] = ()
     """Buffers of the parameter's shape that live for one step. Batches then share a shape."""
+    projected_scratch: ClassVar[tuple[str, ...]] = ()
+    """More such buffers, beside those, in the `shape` that its slots give."""
     update_transforms: ClassVar[tuple[Transform, ...]] = ()
     """Transforms that are part of the algorithm. They come after weight decay."""
     uses_step_count: ClassVar[bool] = True
@@ -174,6 +180,9 @@ class Algorithm(Generic[O]):
     """Rules from training to evaluation weights and back, with `train_mode` in the group."""
     fallback: ClassVar[str | None] = None
     """For an algorithm of hidden matrices: the type that takes all other parameters."""
+    selected_by: ClassVar[str | None] = None
+    """An option by which torch-style groups ask for it. Unless the optimizer states that option, a
+    group without it goes to the `fallback`."""
     wraps: ClassVar[Any] = None
     """A torch optimizer that does the whole step, in place of slots and stages."""
     contract_hints: ClassVar[ContractHints] = ContractHints()
@@ -214,6 +223,10 @@ class Algorithm(Generic[O]):
     def modes_for(self, options: O) -> tuple[Rule, Rule] | None:
         """`modes`, where an option can turn them off."""
         return self.modes
+
+    def initial_scalars(self, index: int) -> Mapping[str, float]:
+        """How the `scalars` start, for the parameter at this index among those of all groups."""
+        return self.scalars
 
     def shared_with_fallback(self, options: O) -> tuple[str, ...]:
         """The options that mean the same to the default `fallback`, which then inherits them."""

@@ -166,7 +166,7 @@ def _check_sizes(theirs: GroupConfig, new: Group, state: State, at: int) -> None
 
 
 def _size(slot: Slot | Array) -> object:
-    return slot.every if isinstance(slot, Slot) else slot.shape
+    return slot.shape, isinstance(slot, Slot) and slot.every
 
 
 def _in_our_terms(

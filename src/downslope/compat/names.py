@@ -12,15 +12,11 @@ from downslope.validation import brief
 TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """torch's choices of implementation. We have one, which is fused, so only two can be true."""
 
-_LOW_RANK = "To save memory, use adamw_8bit or adamw_4bit"
 _LACKING = {
-    "galore.*": f"GaLore. {_LOW_RANK}",
-    "apollo.*": f"APOLLO. {_LOW_RANK}",
     "lomo": "LOMO. To update during backward, use sgd with `gradients: release`",
     "adalomo": "AdaLomo. To update during backward, use adafactor with `gradients: release`",
     "grokadamw": "GrokAdamW. Use adamw, or add it with register_optimizer",
     "adamwanyprecision": "torchdistx's AdamW. Use adamw; see `state_bits` and `rounding: kahan`",
-    "adamwhf": "transformers' former AdamW, which adds eps before bias correction. Use adamw",
     "adamw?fp8": "float8 state. Use adamw_8bit, which is as small",
 }
 """Other libraries' algorithms that we lack, as patterns of squeezed names, with the remedy.

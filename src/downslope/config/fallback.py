@@ -65,10 +65,12 @@ def rate_warning(block: OptimizerBlock, *, rate_is_later: bool) -> str | None:
 
 def idle_warning(block: OptimizerBlock, fallback: Mapping[str, Any]) -> str:
     """For an algorithm that was asked for by name, and has nothing to update."""
+    option = block.algorithm.selected_by
+    matrices = f"matrices, in a group with a {option}" if option else "matrices"
     return (
         f"{block.type} has no hidden matrix to train here, so its fallback, {fallback['type']}, "
-        f"updates these parameters, at lr={plain(fallback['lr'])}. Pass it matrices, or ask for "
-        f"{fallback['type']} itself"
+        f"updates these parameters, at lr={plain(fallback['lr'])}. Pass it {matrices}, "
+        f"or ask for {fallback['type']} itself"
     )
 
 

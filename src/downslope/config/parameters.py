@@ -44,6 +44,12 @@ class UserGroup(NamedTuple):
     option_schedules: OptionSchedules
     extras: dict[str, Any]
     """The user's own keys, such as a name for logs. They stay in the group."""
+    listed: bool = False
+    """Whether the user wrote it as a group, and listed its parameters."""
+
+
+class _Ungrouped(dict[str, Any]):
+    """The one group of parameters that were given without any."""
 
 
 def as_groups(params: Params) -> list[Any]:
@@ -62,7 +68,7 @@ def as_groups(params: Params) -> list[Any]:
     if not items:
         raise ConfigError.at("params", "got an empty parameter list; pass at least one")
     if not isinstance(items[0], Mapping):
-        return [{"params": items}]
+        return [_Ungrouped(params=items)]
     return [dict(items[0]), *items[1:]]  # torch tells groups from tensors by the first one's type.
 
 
@@ -129,7 +135,8 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         wanted = "muon" if extras["use_muon"] else "adamw"
         message = f"has no effect, so the group is {block.type}'s; give it type: {wanted} instead"
         warnings.warn(str(Problem((*path, "use_muon"), message)), stacklevel=2)
-    return UserGroup(params, names, module, block, "type" in group, schedule, options, extras)
+    typed, listed = "type" in group, module is None and not isinstance(group, _Ungrouped)
+    return UserGroup(params, names, module, block, typed, schedule, options, extras, listed)
 
 
 def _option_keys(algorithm: Algorithm[Any]) -> set[str]:

@@ -132,7 +132,7 @@ class _Split:
                     raise self._shapeless(position)
                 asker = first if implies else self.typed_by(rules)
                 asked = asker >= 0 and self._rules[asker].match.role is not None
-                why = fallback.why_fallback(info, ndim, asked)
+                why = fallback.why_fallback(info, ndim, asked) or self._why_unselected(rules)
             self.infos.append(info)
             self.matches.append(matches)
             self._whys.append(why)
@@ -150,6 +150,14 @@ class _Split:
         """The last of these rules that states a type, or -1."""
         typed = [at for at in rules if at >= 0 and "type" in self._rules[at].optimizer]
         return typed[-1] if typed else -1
+
+    def _why_unselected(self, rules: tuple[int, ...]) -> str | None:
+        """For an algorithm that torch-style groups ask for by an option: that this one has not."""
+        given, option = self._given, self.blocks[rules].algorithm.selected_by
+        if not (option and given.listed) or given.typed or self.typed_by(rules) >= 0:
+            return None
+        stated = [given.block.given, *(self._rules[at].optimizer for at in rules if at >= 0)]
+        return None if any(option in it for it in stated) else f"its group has no {option}"
 
     def _ndim(self, position: int, info: ParamInfo) -> int:
         """A lazy module's parameter has no shape yet, but its role tells whether it is a matrix."""

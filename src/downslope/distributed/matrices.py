@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Shape, Stage, Step, TorchStage, run_torch_stage
+from downslope.algorithms.base import Algorithm, Shape, Stage, Step, TorchStage, run_torch_stage
 from downslope.backends import transfers
 from downslope.backends.launch import Column
 from downslope.distributed.collectives import PartialSums, ShardTransfer, exchange, shard_group
@@ -19,6 +19,7 @@ from downslope.state.layout import Layout
 class ShardedStep(Step, Protocol):
     """A step over this rank's shards of some tensors."""
 
+    algorithm: Algorithm[Any]
     stages: Sequence[Stage]
     sharding: Sharding | None
     layout: Layout
@@ -42,7 +43,9 @@ class WholeMatrices:
         layout = shards.layout.of_whole
         assert layout is not None
         self._arrays = {key: layout.tensors[key].shape for key in layout.arrays}
-        shapes = dict.fromkeys(shards.scratch_sizes, shards.shape) | self._arrays
+        projected = dict.fromkeys(shards.algorithm.projected_scratch, layout.projected or ())
+        self._by_rows = projected | self._arrays
+        shapes = dict.fromkeys(shards.scratch_sizes, shards.shape) | self._by_rows
         like: dict[str, Any] = {"dtype": layout.format.compute, "device": shards.device}
         self._wholes = {key: torch.empty(len(self.mine), *shapes[key], **like) for key in shapes}
         self._exchanges, self._last = 0, 2 * _torch_stages(shards)
@@ -61,7 +64,7 @@ class WholeMatrices:
         self._exchanges += 1
         for key, stacked in self._wholes.items():
             if key not in self._arrays or self._exchanges in (1, self._last):
-                sharding = self._sharding.by_rows if key in self._arrays else self._sharding
+                sharding = self._sharding.by_rows if key in self._by_rows else self._sharding
                 shape, wholes = tuple(stacked.shape[1:]), dict(zip(self.mine, stacked, strict=True))
                 parts = self.shards.columns[key].tensors
                 for at, (part, owner) in enumerate(zip(parts, self._owners, strict=True)):

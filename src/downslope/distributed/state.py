@@ -12,7 +12,7 @@ from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.distributed.collectives import from_all_shards
 from downslope.distributed.sharding import Sharding, local, whole
-from downslope.state.choice import stored_quantizer
+from downslope.state.choice import stored_keys, stored_quantizer
 from downslope.state.codecs.base import Shape
 from downslope.state.conform import ASIDE, Conformed, StateError, slot_values
 from downslope.state.layout import Layout, layout_of
@@ -21,7 +21,9 @@ from downslope.state.tensors import ordinary_tensors
 
 
 def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:
-    return sharding.by_rows if key in layout.arrays else sharding
+    projected = (stored_keys(name) for name, slot, _ in layout.format.slots if slot.shape)
+    has_own_shape = key in layout.arrays or any(key in keys for keys in projected)
+    return sharding.by_rows if has_own_shape else sharding
 
 
 def local_layout(algorithm: Algorithm[Any], o: Options, param: Tensor) -> Layout:
@@ -39,7 +41,11 @@ def local_layout(algorithm: Algorithm[Any], o: Options, param: Tensor) -> Layout
         for key, spec in layout.tensors.items()
     }
     return layout._replace(
-        shape=sharding.local_shape(layout.shape), tensors=tensors, ordered=True, of_whole=layout
+        shape=sharding.local_shape(layout.shape),
+        tensors=tensors,
+        ordered=True,
+        projected=layout.projected and sharding.by_rows.local_shape(layout.projected),
+        of_whole=layout,
     )
 
 
@@ -82,6 +88,7 @@ class Placed:
         given: Mapping[str, Any],
         *,
         position: int,
+        index: int = 0,
         copy: bool = False,
         stepping: bool = False,
     ) -> None:
@@ -89,7 +96,7 @@ class Placed:
         self._shapes: dict[str, Shape] = {}
         if self._sharding is not None:
             given = self._decoded(given)
-            self._shapes = {key: self._whole.shape for key, _, _ in layout.format.slots}
+            self._shapes = {key: it.shape or self._whole.shape for key, it, _ in layout.format.slots}
             self._shapes |= {
                 key: it.shape for key, it in self._whole.tensors.items() if not it.host
             }
@@ -101,6 +108,7 @@ class Placed:
             local(param),
             parts,
             position=position,
+            index=index,
             copy=copy,
             stepping=stepping,
             checksum=self._checksum,

@@ -11,13 +11,14 @@ from torch import Tensor
 from downslope.algorithms.base import GlobalReduce, TorchStage, run_torch_stage
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector
-from downslope.backends.launch import Column
+from downslope.backends.launch import Column, Extent
 from downslope.distributed.collectives import PartialSums
 from downslope.distributed.factors import WholeFactors
 from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.engine.kernels import Compiled, Kernels, missing_value
 from downslope.engine.statistics import Squares
 from downslope.ir.tracing import SIZES
+from downslope.state.codecs.base import rows_and_columns
 from downslope.state.codecs.noise import FIRST, SEED, TICK
 from downslope.state.layout import ROUNDING_SEED
 from downslope.transforms.clipping import LIMIT, PEAK
@@ -36,11 +37,8 @@ class Job:
         first, kind = cohorts.each[0], cohorts.batch.kind
         self.t, self.shape, self.options = first.t, first.shape, first.options
         self.group, self.scalars, self.is_new = first.group, first.scalars, first.is_new
-        self.stages, self.device, self.layout = (
-            first.stages,
-            kind.device,
-            self.batch.bucket.form.layout,
-        )
+        self.stages, self.device = first.stages, kind.device
+        self.layout, self.algorithm = self.batch.bucket.form.layout, kind.algorithm
         for cohort in cohorts.each:  # A stage's closure may hold its cohort, and so the gradients.
             cohort.stages = ()
         self.sharding = kind.sharding if kind.sharding and kind.sharding.cuts else None
@@ -62,6 +60,10 @@ class Job:
             kind.format.scratch, self.batch.extent.counts
         )
         """The elements of each scratch buffer, for each parameter."""
+        if self.layout.projected:
+            self._projections = Extent([rows_and_columns(self.layout.projected)] * len(self.batch))
+            for name in kind.algorithm.projected_scratch:
+                self.scratch_sizes[name] = self._projections.counts
         for name, per in kernels.factors.items():
             if name not in kind.keys and not self.sharding:
                 self.scratch_sizes[name] = self.batch.extent.of_factors(per).counts
@@ -90,6 +92,10 @@ class Job:
                 cohorts.per_member(ticks),
                 batch.bucket.first_indices,
             )
+            if stage.over == "projection" and self.sharding:
+                whole_shape = (self.layout.of_whole or self.layout).projected or ()
+                first_row = self.sharding.by_rows.box(whole_shape)[0].start
+                arguments[FIRST] = first_row * rows_and_columns(whole_shape)[1] % 2**31
         if any(map(names.__contains__, SIZES.values())):
             whole = batch.bucket.whole_extent
             arguments |= zip(SIZES.values(), (whole.counts, *whole.matrices.T), strict=True)
@@ -108,7 +114,9 @@ class Job:
             self._scratch[name], self.columns[name] = part, Column.within(part, sizes)
 
     def scratch(self, name: str) -> Tensor:
-        return self._scratch[name].view(len(self.batch), *self.shape)
+        is_projected = name in self.algorithm.projected_scratch
+        shape = (is_projected and self.layout.projected) or self.shape
+        return self._scratch[name].view(len(self.batch), *shape)
 
     def read(self, slot: str) -> Tensor:
         return transfers.stack(self.columns[slot].tensors, self.device)
@@ -142,7 +150,10 @@ class Job:
         if stage.measuring:
             yield from self._launch(at, stage.measuring)
         extent, columns = self._samples.get(stage.every) or (self.batch.extent, self.columns)
-        if stage.over != "element":
+        over_shards = stage.over in ("element", "projection")
+        if stage.over == "projection":
+            extent = self._projections
+        elif not over_shards:
             extent = self.batch.bucket.whole_extent.of_factors(stage.over)
         if self._whole:
             columns = columns | self._whole.columns(stage.program, local=stage.over == "element")
@@ -157,7 +168,7 @@ class Job:
             self.squares.take(results)
         if PEAK in results:
             self.clipped_values.append((results.pop(PEAK) > arguments[LIMIT]).any())
-        if self.sharding and stage.over == "element" and (results or stage.program.sums):
+        if self.sharding and over_shards and (results or stage.program.sums):
             sums = PartialSums(results)
             yield from self._whole.add_up(stage.program, sums) if self._whole else [sums]
             results = sums

@@ -10,6 +10,7 @@ from downslope.algorithms.base import (
     Factor,
     GlobalReduce,
     Pass,
+    ProjectedPass,
     RowPass,
     TorchStage,
     Update,
@@ -26,6 +27,7 @@ from downslope.state.codecs.noise import draws
 from downslope.transforms.statistics import GRADIENT, GradientSquares, WeightSquares
 
 _LEVELS = {"row": Level.ROW, "column": Level.COLUMN}
+_OVER = {RowPass: "row", ColumnPass: "column", ProjectedPass: "projection"}
 _MOST_KEPT = 1024
 
 
@@ -35,7 +37,7 @@ class Compiled(NamedTuple):
     kernel: Kernel
     program: Program
     over: str
-    """What it runs over: `element`, `row` or `column`."""
+    """What it runs over: `element`, `projection`, `row` or `column`."""
     every: int
     measuring: "Compiled | None" = None
     """The pass that comes just before it, with the same values, to sum its update."""
@@ -61,16 +63,20 @@ def _trace(
 ) -> tuple[Traced, str]:
     kind, config = cohorts.batch.kind, cohorts.each[0].config
     plain, slots = base.Plain(kind.format.compute), kind.format.slots
-    over = {RowPass: "row", ColumnPass: "column"}.get(key.type, "element")
+    over = _OVER.get(key.type, "element")
     if over == "element":
         every = 1 if kind.sharding and kind.sharding.cuts else key.every
         weight = base.ParamOnly(kind.format.weight) if eval_weights else kind.format.weight
         buffers: dict[str, Codec] = {"p": weight}
-        buffers |= {name: codec for name, slot, codec in slots if slot.every == every}
+        buffers |= {name: codec for name, it, codec in slots if it.every == every and not it.shape}
         buffers |= dict.fromkeys(kind.format.scratch if every == 1 else (), plain)
         buffers |= cohorts.batch.bucket.form.layout.read_in_samples if every > 1 else ()
         broadcast = {name: _LEVELS[per] for name, per in factors.items() if per in _LEVELS}
         sums = {f"{per}_sum": level for per, level in _LEVELS.items()}
+    elif over == "projection":
+        buffers = {name: codec for name, slot, codec in slots if slot.shape}
+        buffers |= dict.fromkeys(kind.algorithm.projected_scratch, plain)
+        broadcast, sums = {}, {}
     else:  # Each matrix's values are one row of this pass's tensor.
         buffers = {name: plain for name, per in factors.items() if per == over}
         broadcast = {name: Level.ROW for name, per in factors.items() if per == "matrix"}

@@ -87,6 +87,7 @@ def scratch_limit(device: torch.device) -> int:
 def scratch_elements(layout: Layout) -> int:
     """What one parameter counts towards that limit."""
     arrays = [math.prod(layout.tensors[key].shape) for key in layout.arrays]
+    arrays += [math.prod(layout.projected)] if layout.projected else []
     return max([0, *arrays, math.prod(layout.shape) * bool(layout.format.scratch)])
 
 

@@ -27,3 +27,6 @@ class Slot:
     """Keeps the slot as floats of just this width, whatever `state_bits` is."""
     paged: bool = False
     """Pages the slot, even if the rest of the state is not paged."""
+    shape: tuple[int, ...] | None = None
+    """For a slot of a projection of the parameter: that projection's shape, which all such slots
+    of a parameter share. Only a `ProjectedPass` can use it."""

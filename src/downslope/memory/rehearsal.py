@@ -17,7 +17,7 @@ from downslope.state.layout import Layout
 
 _STEPS = 1, 2, 3
 """These run every stage, under the options of the algorithm's `all_stages` hint."""
-_LAPACK_MATRICES = {"_linalg_eigh": 2}
+_LAPACK_MATRICES = {"_linalg_eigh": 2, "_linalg_svd": 2}
 """How many matrices of its argument's size an operation takes as a workspace."""
 
 
@@ -58,6 +58,7 @@ class _Step:
         self.options = config.options.model_copy(update=algorithm.contract_hints.all_stages)
         self.group, self.scalars = dict(config.initial_state), dict(algorithm.scalars)
         shapes = dict.fromkeys(layout.format.scratch, layout.shape)
+        shapes |= dict.fromkeys(algorithm.projected_scratch, layout.projected or ())
         shapes |= {key: layout.tensors[key].shape for key in layout.arrays}
         empty: Callable[..., Tensor] = torch.empty
         self._stacks = {key: empty(count, *shape, **like) for key, shape in shapes.items()}
@@ -86,12 +87,12 @@ def temporaries(
     if device.type != "cpu" and not torch.get_device_module(device).is_available():
         device = torch.device("meta")
     algorithm, counter = config.algorithm, _Counter()
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cpu", enabled=False):
+    with FakeTensorMode(allow_non_fake_inputs=True) as fakes:
         step = _Step(config, layout, count, device, copies)
-        for step.t in _STEPS:
-            algorithm.update_group_state([(step.options, step.group)])
-            for stage in algorithm.stages(step.options, step):
-                if isinstance(stage, TorchStage):
-                    with counter:
-                        stage.function(step)
+    for step.t in _STEPS:
+        algorithm.update_group_state([(step.options, step.group)])
+        for stage in algorithm.stages(step.options, step):
+            if isinstance(stage, TorchStage):
+                with fakes, torch.autocast("cpu", enabled=False), counter:
+                    stage.function(step)
     return counter.most

@@ -44,7 +44,8 @@ class _Stack(NamedTuple):
 
     def buffers(self, layout: Layout) -> int:
         """The scratch buffers of one parameter."""
-        return len(layout.format.scratch) * self.bytes_of(layout.shape)
+        projected = [layout.projected or ()] * len(self.config.algorithm.projected_scratch)
+        return self.bytes_of(*[layout.shape] * len(layout.format.scratch), *projected)
 
     def arrays(self, layout: Layout) -> int:
         """The `Array` slots of one parameter."""

@@ -69,6 +69,8 @@ class Precision(NamedTuple):
     def _codec(self, slot: Slot, shape: Shape, dtype: torch.dtype, cuts_rows: bool) -> Codec:
         full = Plain(torch.promote_types(dtype, torch.float32))
         bits = slot.bits or max(self.state_bits, slot.min_bits)
+        if slot.shape:  # Shards always take whole rows of a projection.
+            shape, cuts_rows = slot.shape, False
         if bits > 16 or math.prod(shape) < max(1, self.min_quantized_size):
             return full
         if slot.bits:  # float16 is finer, and reaches as far as float16 weights do.

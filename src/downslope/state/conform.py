@@ -88,6 +88,7 @@ class Conformed:
     A new rounding seed comes from the parameter's `position` in its group. If the state is for a
     step that is about to be taken (`stepping`), and that is the first, the seed of stochastically
     rounded weights also takes in their `checksum`. Before then they may still be replaced.
+    New scalars may depend on its `index` among the parameters of all groups.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class Conformed:
         given: Mapping[str, Any],
         *,
         position: int,
+        index: int = 0,
         copy: bool = False,
         stepping: bool = False,
         checksum: Callable[[Tensor], int] = checksum,
@@ -116,7 +118,7 @@ class Conformed:
         steps = self._scalar("step", 0)
         if steps < 0 or steps % 1:
             raise StateError(f"'step' is {steps}, but must be a whole number from 0")
-        for key, initial in layout.scalars.items():
+        for key, initial in {**layout.scalars, **algorithm.initial_scalars(index)}.items():
             self._scalar(key, initial)
         if ROUNDING_SEED in layout.tensors:
             seed = self._scalar(ROUNDING_SEED, rounding_seed(position, layout.whole_shape))

@@ -87,6 +87,8 @@ class Layout(NamedTuple):
     """The slots that the algorithm wants for every so-many-th weight only."""
     scalars: dict[str, float]
     """The state of one number, beside `step`, as it starts."""
+    projected: Shape | None = None
+    """The shape of the slots that have one of their own."""
     of_whole: "Layout | None" = None
     """Where this is the layout of one rank's shard: that of the whole parameter."""
 
@@ -120,11 +122,11 @@ class Layout(NamedTuple):
 
     def slot_shape(self, slot: Slot) -> Shape:
         """The shape of a slot, in real numbers."""
-        return _slot_shape(self.shape, slot)
+        return self.projected if slot.shape and self.projected else _slot_shape(self.shape, slot)
 
 
 def _slot_shape(shape: Shape, slot: Slot) -> Shape:
-    return shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),)
+    return slot.shape or (shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),))
 
 
 def host_keys(algorithm: Algorithm[Any], o: Options) -> set[str]:
@@ -197,4 +199,9 @@ def _layout(
     if kind.stochastic:
         tensors[ROUNDING_SEED] = Spec((), torch.int64, host=True, optional=True)
     ordered = kind.stochastic or on_matrices or bool(sampled or scratch)
-    return Layout(kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars))
+    projected = {slot.shape for slot in slots.values() if slot.shape}
+    if len(projected) > 1:
+        raise TypeError(f"a parameter's slots have the shapes {sorted(projected)}; give them one")
+    return Layout(
+        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), *projected
+    )

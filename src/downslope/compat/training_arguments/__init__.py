@@ -7,7 +7,7 @@ from typing import Any
 
 from downslope.compat.builder import RecipeBuilder
 from downslope.compat.evidence import bears_on_the_optimizer, rates
-from downslope.compat.training_arguments import groups, optimizer, scheduler
+from downslope.compat.training_arguments import groups, low_rank, optimizer, scheduler
 from downslope.compat.training_arguments.keys import Arguments, Axolotl, LlamaFactory
 from downslope.errors import Path, nearest
 from downslope.schedules.training_arguments import Axolotl as AxolotlSchedule
@@ -102,8 +102,11 @@ def read(data: Mapping[str, Any], tool: type[Arguments], builder: RecipeBuilder)
     args = builder.read_scattered(tool, given, tool.at)
     if given and not args.model_fields_set:  # The defaults would only mislead the other checks.
         return
-    algorithm, implied = optimizer.read(args, builder)
-    groups.read(args, implied, builder)
+    if rest := low_rank.read(args, builder):
+        args, algorithm = rest, builder.recipe["optimizer"]["type"]
+    else:
+        algorithm, implied = optimizer.read(args, builder)
+        groups.read(args, implied, builder)
     scheduler.read(args, algorithm, builder)
     if args.max_grad_norm > 0 and args.max_grad_norm != float("inf"):
         builder.put("clip", {"global_norm": args.max_grad_norm}, ("max_grad_norm",))

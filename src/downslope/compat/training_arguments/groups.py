@@ -20,9 +20,10 @@ def _rule(name: str, match: dict[str, Any], **rest: Any) -> dict[str, Any]:
     return {"name": name, "match": match, **rest}
 
 
-def _no_decay(**flags: bool) -> Rules:
+def no_decay(regex: str = _NO_DECAY, **flags: bool) -> Rules:
+    """The rules that exempt these names, and any LayerNorm, from weight decay."""
     matches: dict[str, dict[str, Any]] = {
-        "no_decay": {"regex": _NO_DECAY},
+        "no_decay": {"regex": regex},
         "layer_norm": {"module": nn.LayerNorm},
     }
     return [
@@ -44,7 +45,7 @@ def _lora_plus(args: WithLoraPlus, builder: RecipeBuilder) -> Rules:
         (path, _rule("lora_embedding", embeddings, optimizer=rate, optional=True)),
         (path, _rule("lora_b", {"regex": "lora_B"}, lr_scale=scale)),
         (path, _rule("vectors", {"ndim": 1}, lr_scale=scale, optional=True)),
-        *(_no_decay(optional=True, combine=True) if args.weight_decay else ()),
+        *(no_decay(optional=True, combine=True) if args.weight_decay else ()),
     ]
 
 
@@ -60,7 +61,7 @@ def _axolotl_rates(args: Axolotl, builder: RecipeBuilder) -> Rules:
         rule["optimizer"]["lr"] = args.embedding_lr
     else:
         rule["optional"] = True
-    rules: Rules = [((key,), rule), *_no_decay(optional=True)]
+    rules: Rules = [((key,), rule), *no_decay(optional=True)]
     for at, data in enumerate(args.lr_groups):
         path, before = ("lr_groups", at), len(builder.problems.found)
         group = builder.read(RateGroup, builder.pick(data, RateGroup.model_fields, path), path)
@@ -80,10 +81,15 @@ def read(args: Arguments, implied: dict[str, Any], builder: RecipeBuilder) -> No
         if isinstance(args, Axolotl) and any(map(args.changed, _AXOLOTL_RATES)):
             rules = _axolotl_rates(args, builder)
         else:
-            rules = _no_decay(optional=True) if args.weight_decay else []
+            rules = no_decay(optional=True) if args.weight_decay else []
     if implied.get("state_bits") == 8 and "torch" not in args.optim:
         wide = {"optimizer": {"state_bits": 32}, "optional": True, "combine": True}
         rules.append((args.at("optim"), _rule("wide_state", {"module": nn.Embedding}, **wide)))
+    put(rules, builder)
+
+
+def put(rules: Rules, builder: RecipeBuilder) -> None:
+    """Give the recipe these rules."""
     if rules:
         builder.put("groups", [rule for _, rule in rules], ())
         builder.origins |= {("groups", at): path for at, (path, _) in enumerate(rules)}

@@ -71,8 +71,6 @@ class LlamaFactory(WithLoraPlus):
     tool = "LLaMA-Factory"
     lora_embeddings = "lora_embedding_B"
     refused: ClassVar[dict[str, str]] = {
-        "use_galore": "GaLore",
-        "use_apollo": "APOLLO",
         "use_badam": "BAdam",
         "use_adam_mini": "Adam-mini",
         "use_muon": "a Muon of its own, near to ours under match_rms_adamw",
@@ -80,6 +78,24 @@ class LlamaFactory(WithLoraPlus):
         "use_distributed_optimizer": "Megatron's optimizer",
         "use_megatron_bridge": "Megatron's optimizer",
     }
+
+    use_galore: bool = False
+    galore_target: str = "all"
+    galore_rank: int = 16
+    galore_update_interval: int = 200
+    galore_scale: float = 2.0
+    galore_proj_type: str = "std"
+    galore_layerwise: bool = False
+    use_apollo: bool = False
+    apollo_target: str = "all"
+    apollo_rank: int = 16
+    apollo_update_interval: int = 200
+    apollo_scale: float = 32.0
+    apollo_proj: str = "random"
+    apollo_proj_type: str = "std"
+    apollo_scale_type: str = "channel"
+    apollo_scale_front: bool = False
+    apollo_layerwise: bool = False
 
 
 class RateGroup(Block):

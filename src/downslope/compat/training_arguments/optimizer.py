@@ -36,7 +36,7 @@ def _optim_args(args: Arguments, builder: RecipeBuilder) -> dict[str, Any]:
     return {}
 
 
-class _Keys(TrainerKeys):
+class Keys(TrainerKeys):
     """Notes which keys an algorithm takes."""
 
     def __init__(self, args: Arguments, options: type[Options], builder: RecipeBuilder) -> None:
@@ -104,7 +104,7 @@ class _Keys(TrainerKeys):
                 self.builder.warn(("optim_args", key), message)
 
 
-def _unwrapped(value: Any, path: Path, builder: RecipeBuilder) -> Any:
+def unwrapped(value: Any, path: Path, builder: RecipeBuilder) -> Any:
     """The plain value. Each `Taken` in it leaves its key in the builder's origins."""
     if isinstance(value, Taken):
         builder.origins[path] = value.path
@@ -114,7 +114,7 @@ def _unwrapped(value: Any, path: Path, builder: RecipeBuilder) -> Any:
         builder.origins[path] = ("optim_args",)
         return tuple(it.value if isinstance(it, Taken) else it for it in value)
     if isinstance(value, dict):
-        return {key: _unwrapped(it, (*path, key), builder) for key, it in value.items()}
+        return {key: unwrapped(it, (*path, key), builder) for key, it in value.items()}
     return value
 
 
@@ -132,10 +132,10 @@ def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
         message = f"{args.tool} arguments do not say how our {name} is to run"
         message += "; write a native recipe, with its rate and its fallback's"
         builder.problems.add(path, message)
-    keys = _Keys(args, algorithm.options, builder)
-    options = (passed or _Keys.as_our_own)(keys)
+    keys = Keys(args, algorithm.options, builder)
+    options = (passed or Keys.as_our_own)(keys)
     keys.report_the_rest()
     block = {"type": args.optim, "lr": keys.key("learning_rate"), "weight_decay": args.weight_decay}
     block |= {key: value for key, value in options.items() if key not in _OWN_KEYS}
-    builder.put("optimizer", _unwrapped(block, ("optimizer",), builder), path)
+    builder.put("optimizer", unwrapped(block, ("optimizer",), builder), path)
     return name, implied

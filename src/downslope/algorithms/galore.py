@@ -1,0 +1,93 @@
+"""GaLore: Adam along the gradient's leading singular vectors."""
+
+import torch
+
+from downslope.algorithms import projections
+from downslope.algorithms.adamw_hf import QUIET, correction, eps_at, uncorrected
+from downslope.algorithms.base import Pass, ProjectedPass, Stage, Step, TorchStage, Update
+from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.other_names import Alias, Argument, OtherNames, refused
+from downslope.algorithms.projections import KEYS, LAYERWISE, LEFT, RIGHT, Projected, ProjectionOptions
+from downslope.algorithms.registry import register_optimizer
+from downslope.ir.tracing import Hyperparameters, State
+
+
+_ARGUMENTS = "lr betas eps weight_decay correct_bias no_deprecation_warning"
+_8BIT_ARGUMENTS = """lr betas eps weight_decay amsgrad optim_bits args min_8bit_size
+    percentile_clipping block_wise is_paged"""
+
+
+class GaLoreOptions(ProjectionOptions):
+    pass
+
+
+def adapt(state: State, hp: Hyperparameters) -> None:
+    state.projected = uncorrected(state, hp, state.projected)
+
+
+def project_back(step: Step) -> None:
+    x, bases = step.scratch("projected"), projections.read_bases(step)
+    out = projections.matrices(step)
+    if LEFT in bases:
+        x = torch.bmm(bases[LEFT], x, out=None if RIGHT in bases else out)
+    if RIGHT in bases:
+        torch.bmm(x, bases[RIGHT], out=out)
+
+
+@register_optimizer
+class GaLore(Projected[GaLoreOptions]):
+    """Runs Adam on the gradient's projection onto its leading singular vectors.
+
+    - Use: To train all weights where Adam's state does not fit. Given the model, it takes the
+      hidden matrices, and hands the rest to `fallback`: an optimizer block, or null for none. The
+      default, `adamw_hf`, inherits the options that it has too.
+    - Memory: For an m by n matrix with m <= n, two slots of `rank` by n, and a basis of m by
+      `rank`. `state_bits` narrows the slots.
+    - Tuning: Start from a `rank` of a quarter of the model's width. The paper pretrains at a
+      rate of 0.01.
+    - Pitfalls: A refresh takes an SVD of every matrix, which is slow. The moments are kept across
+      it, so the signs that the SVD picks matter, and runs on different hardware drift apart.
+    - Paper: Zhao and others, arXiv 2403.03507.
+    """
+
+    name = "galore"
+    options = GaLoreOptions
+    projected_scratch = ("projected",)
+    keyword_only = ("correct_eps", *KEYS)
+    positional_flags = ("no_deprecation_warning",)
+    other_names = OtherNames(
+        types={"galore_adamw": {}},
+        classes=[
+            Alias("GaLoreAdamW", "galore_torch.GaLoreAdamW", "{}", (*_ARGUMENTS.split(),)),
+            Alias(
+                "GaLoreAdamW8bit",
+                "galore_torch.GaLoreAdamW8bit",
+                "{}_8bit",
+                (*_8BIT_ARGUMENTS.split(),),
+                defaults={"eps": 1e-8, "weight_decay": 0.01, "correct_eps": True},
+            ),
+        ],
+        arguments=QUIET | {"amsgrad": Argument(bool, False, refused("leave it out"))},
+        trainer=lambda keys: keys.optim_args(*KEYS),
+        lacking={
+            "galoreadamw(8bit)?layerwise": LAYERWISE.format("galore"),
+            "galoreadafactor.*": "GaLore on Adafactor. Use galore_adamw, or adafactor",
+        },
+    )
+    contract_hints = ContractHints(
+        needs={"proj_type": {"rank": 3}},
+        values={"rank": [3], "update_proj_gap": [5], "proj_type": ["reverse_std", "left", "right"]},
+        shapes=[(9, 20), (20, 7), (9, 20), (8, 8)],
+    )
+
+    def stages(self, options: GaLoreOptions, step: Step) -> list[Stage]:
+        if 0 in step.shape:
+            return []
+        refresh = projections.find_singular_vectors if projections.is_due(step) else None
+        return [
+            Pass(projections.take_gradient),
+            projections.projection(refresh),
+            ProjectedPass(adapt, eps=eps_at(options, step.t)),
+            TorchStage(project_back, same_at_every_step=True),
+            Update(projections.update, factor=options.scale * correction(options, step.t)),
+        ]
