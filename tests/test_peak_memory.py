@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
         SOAP,
         pytest.param({"type": "normuon", "precision": "full"}, marks=FULL),
         pytest.param({"type": "kl_shampoo"}, marks=FULL),
-        {"type": "galore_8bit", "rank": 32, "gradients": "release"},
+        {"type": "galore_8bit", "rank": 32, "update_proj_gap": 2, "gradients": "release"},
         pytest.param({"type": "apollo", "rank": 1, "scale_type": "tensor"}, marks=FULL),
         {"type": "prodigy", "slice_p": 2},
         {"type": "prodigy_8bit", "gradients": "release"},
@@ -88,7 +88,9 @@ def test_a_recipe_that_accumulates_is_predicted_so():
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_the_peak_of_every_combination(name, bits, mode):
-    options = SOAP if name == "soap" else {"type": name, **ALGORITHMS[name].contract_hints.all_stages}
+    options = (
+        SOAP if name == "soap" else {"type": name, **ALGORITHMS[name].contract_hints.all_stages}
+    )
     assert_peak_is_predicted(language_model, options | {"state_bits": bits, "gradients": mode})
 
 

@@ -15,6 +15,8 @@ from downslope.config.parameters import Params
 
 __all__ = [
     'ADOPT',
+    'APOLLO',
+    'APOLLOAdamW',
     'AdEMAMix',
     'AdEMAMix32bit',
     'AdEMAMix8bit',
@@ -31,10 +33,14 @@ __all__ = [
     'AdamW32bit',
     'AdamW4bit',
     'AdamW8bit',
+    'AdamWHF',
     'AdamWScheduleFree',
     'Adamax',
     'Adopt',
     'CAME',
+    'GaLore',
+    'GaLoreAdamW',
+    'GaLoreAdamW8bit',
     'KLShampoo',
     'LAMB',
     'LARS',
@@ -135,6 +141,36 @@ class SharedWithoutForeach(TypedDict, total=False):
     capturable: bool
     differentiable: bool
 
+class SharedWithoutPercentile_Clipping(TypedDict, total=False):
+    schedule: str | Mapping[str, Any] | None
+    option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
+    total_steps: int | None
+    steps_per_epoch: int | None
+    epochs: float | None
+    accumulation_steps: int
+    nonfinite: Literal['skip', 'raise', 'propagate'] | None
+    backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
+    gradients: Literal['keep', 'release', 'compress']
+    layer_decay: float
+    monitor: bool | int | Mapping[str, Any] | None
+    groups: Sequence[Mapping[str, Any]] | None
+    clip: float | Mapping[str, float | None] | None
+    maximize: bool
+    cautious: bool
+    cautious_decay: bool
+    update_clip: float | None
+    schedule_free: Mapping[str, Any] | bool | None
+    ema: Mapping[str, Any] | bool | float | None
+    state_bits: Literal[4, 8, 16, 32]
+    min_quantized_size: int
+    rounding: Literal['stochastic', 'kahan', 'master', 'nearest'] | None
+    paged: bool
+    page_dir: str | PathLike[str] | None
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
 class Scheduling(TypedDict, total=False):
     schedule: str | Mapping[str, Any] | None
     option_schedules: Mapping[str, str | Mapping[str, Any] | None] | None
@@ -230,6 +266,76 @@ class ADOPT(Named):
         corrected_weight_decay: bool = False,
         *,
         caution: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class APOLLO(Named):
+    """Scales each channel of the gradient as Adam would scale a random projection of it.
+
+    - Use: To train all weights where Adam's state does not fit. It needs no SVD, and its updates
+      have full rank. It shares the parameters with its `fallback` as `galore` does.
+    - Memory: As `galore`. APOLLO-Mini, which is `rank=1, scale_type="tensor", scale=128`, keeps
+      three vectors for each matrix.
+    - Tuning: A lower `rank` needs a higher `scale`. Use a warmup.
+    - Pitfalls: A random projection keeps its `rank` even on a smaller matrix, such as LoRA's, and
+      then takes more memory than Adam.
+    - Paper: Zhu and others, arXiv 2412.05270.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe apollo` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        correct_bias: bool = True,
+        scale_front: bool = False,
+        disable_nl: bool = False,
+        no_deprecation_warning: bool = True,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw_hf',
+        correct_eps: bool = False,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 1.0,
+        proj_type: Literal['std', 'reverse_std', 'left', 'right'] = 'std',
+        proj: Literal['random', 'svd'] = 'random',
+        scale_type: Literal['channel', 'tensor'] = 'channel',
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class APOLLOAdamW(Named):
+    """The type `apollo`, with the arguments of `apollo_torch.APOLLOAdamW`. It also takes `APOLLO`'s
+    keywords. `downslope describe apollo` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        correct_bias: bool = True,
+        scale_front: bool = False,
+        disable_nl: bool = False,
+        no_deprecation_warning: bool = True,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw_hf',
+        correct_eps: bool = False,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 1.0,
+        proj_type: Literal['std', 'reverse_std', 'left', 'right'] = 'std',
+        proj: Literal['random', 'svd'] = 'random',
+        scale_type: Literal['channel', 'tensor'] = 'channel',
         **shared: Unpack[Shared],
     ) -> None: ...
 
@@ -640,6 +746,37 @@ class AdamW8bit(Named):
         **shared: Unpack[Shared],
     ) -> None: ...
 
+class AdamWHF(Named):
+    """AdamW that adds `eps` before the bias correction, and decays after the update.
+
+    - Use: To reproduce work that used transformers' former AdamW. It is also the fallback of
+      `galore` and `apollo`, as in their authors' code. Otherwise use `adamw`.
+    - Memory: Two slots.
+    - Tuning: As `adamw`.
+    - Pitfalls: In the first steps, `eps` counts up to 30 times as much as in `adamw`.
+    - Paper: Kingma and Ba, arXiv 1412.6980, the end of section 2.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe adamw_hf` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+        *,
+        correct_eps: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
 class AdamWScheduleFree(Named):
     """The type `schedule_free_adamw`, with the arguments of `schedulefree.AdamWScheduleFree`. It also
     takes `ScheduleFreeAdamW`'s keywords. `downslope describe schedule_free_adamw` explains the
@@ -737,6 +874,101 @@ class CAME(Named):
         betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
         weight_decay: float | Tensor = 0.0,
         **shared: Unpack[Shared],
+    ) -> None: ...
+
+class GaLore(Named):
+    """Runs Adam on the gradient's projection onto its leading singular vectors.
+
+    - Use: To train all weights where Adam's state does not fit. Given the model, it takes the
+      hidden matrices, and hands the rest to `fallback`: an optimizer block, or null for none. The
+      default, `adamw_hf`, inherits the options that it has too.
+    - Memory: For an m by n matrix with m <= n, two slots of `rank` by n, and a basis of m by
+      `rank`. `state_bits` narrows the slots.
+    - Tuning: Start from a `rank` of a quarter of the model's width. The paper pretrains at a
+      rate of 0.01.
+    - Pitfalls: A refresh takes an SVD of every matrix, which is slow. The moments are kept across
+      it, so the signs that the SVD picks matter, and runs on different hardware drift apart.
+    - Paper: Zhao and others, arXiv 2403.03507.
+
+    It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
+    accumulation_steps, nonfinite, backend, gradients, layer_decay, monitor, groups, clip, maximize,
+    percentile_clipping, cautious, cautious_decay, update_clip, schedule_free, ema, state_bits,
+    min_quantized_size, rounding, paged, page_dir, foreach, fused, capturable, differentiable.
+    `downslope describe galore` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw_hf',
+        correct_eps: bool = False,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 0.25,
+        proj_type: Literal['std', 'reverse_std', 'left', 'right', 'full'] = 'std',
+        amsgrad: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class GaLoreAdamW(Named):
+    """The type `galore`, with the arguments of `galore_torch.GaLoreAdamW`. It also takes `GaLore`'s
+    keywords. `downslope describe galore` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-06,
+        weight_decay: float | Tensor = 0.0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw_hf',
+        correct_eps: bool = False,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 0.25,
+        proj_type: Literal['std', 'reverse_std', 'left', 'right', 'full'] = 'std',
+        **shared: Unpack[Shared],
+    ) -> None: ...
+
+class GaLoreAdamW8bit(Named):
+    """The type `galore_8bit`, with the arguments of `galore_torch.GaLoreAdamW8bit`. It also takes
+    `GaLore`'s keywords. `downslope describe galore` explains the options.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-08,
+        weight_decay: float | Tensor = 0.01,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
+        *,
+        fallback: str | Mapping[str, Any] | None = 'adamw_hf',
+        correct_bias: bool = True,
+        correct_eps: bool = True,
+        rank: int = 128,
+        update_proj_gap: int = 200,
+        scale: float = 0.25,
+        proj_type: Literal['std', 'reverse_std', 'left', 'right', 'full'] = 'std',
+        **shared: Unpack[SharedWithoutPercentile_Clipping],
     ) -> None: ...
 
 class KLShampoo(Named):

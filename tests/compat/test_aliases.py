@@ -77,9 +77,10 @@ def test_every_class_of_bitsandbytes_is_served_or_refused_by_name():
 @pytest.mark.parametrize("alias", ALIASES, ids=lambda alias: alias.name)
 def test_a_name_says_the_storage(alias):
     kind = getattr(ds, alias.name)
-    (group,) = kind(make_params(), **needed(kind)).param_groups
+    groups = kind(make_params(), **needed(kind)).param_groups
     bits = next((it for it in (4, 8) if alias.name.endswith(f"{it}bit")), 32)
-    assert (group["state_bits"], group["paged"]) == (bits, alias.name.startswith("Paged"))
+    for group in groups:
+        assert (group["state_bits"], group["paged"]) == (bits, alias.name.startswith("Paged"))
 
 
 def moves(kind, **options):

@@ -2,15 +2,14 @@
 
 import math
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import torch
-from pydantic import model_validator
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from downslope.algorithms import projections
-from downslope.algorithms.adamw_hf import QUIET, correction, eps_at, uncorrected
+from downslope.algorithms.adamw_hf import correction, eps_at, uncorrected
 from downslope.algorithms.base import (
     Array,
     Pass,
@@ -24,8 +23,15 @@ from downslope.algorithms.base import (
 )
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import NonNegative
-from downslope.algorithms.other_names import Alias, OtherNames
-from downslope.algorithms.projections import KEYS, LAYERWISE, LEFT, Projected, ProjectionOptions, sides
+from downslope.algorithms.other_names import Alias, Argument, OtherNames, flag
+from downslope.algorithms.projections import (
+    KEYS,
+    LAYERWISE,
+    LEFT,
+    Projected,
+    ProjectionOptions,
+    sides,
+)
 from downslope.algorithms.registry import register_optimizer
 from downslope.backends import transfers
 from downslope.ir.graph import Value
@@ -41,6 +47,8 @@ _NORM = "scaled_grad"
 class APOLLOOptions(ProjectionOptions):
     scale: NonNegative = 1.0
     """The update of the projected matrices is multiplied by its square root."""
+    proj_type: Literal["std", "reverse_std", "left", "right"] = "std"
+    """What shrinks to `rank`: the shorter side, the longer one, the rows or the columns."""
     proj: Literal["random", "svd"] = "random"
     """Project at random, or onto the gradient's leading singular vectors."""
     scale_type: Literal["channel", "tensor"] = "channel"
@@ -49,12 +57,6 @@ class APOLLOOptions(ProjectionOptions):
     """Apply `scale` before the limit on the norm's growth, not after it."""
     disable_nl: bool = False
     """Drop that limit, which lets the update's norm grow by 1% a step."""
-
-    @model_validator(mode="after")
-    def _full_needs_svd(self) -> Self:
-        if self.proj_type == "full" and (self.proj, self.scale_type) != ("svd", "tensor"):
-            raise ValueError("proj_type 'full' needs proj 'svd' and scale_type 'tensor'")
-        return self
 
 
 def _next_seed(seed: int) -> int:
@@ -128,7 +130,7 @@ class APOLLO(Projected[APOLLOOptions]):
     other_names = OtherNames(
         types={"apollo_adamw": {}},
         classes=[Alias("APOLLOAdamW", "apollo_torch.APOLLOAdamW", "{}", (*_ARGUMENTS.split(),))],
-        arguments=QUIET,
+        arguments={"no_deprecation_warning": Argument(bool, True, flag({}, {}))},
         trainer=lambda keys: keys.adam() | keys.optim_args(*_KEYS),
         lacking={"apolloadamwlayerwise": LAYERWISE.format("apollo")},
     )
@@ -138,10 +140,10 @@ class APOLLO(Projected[APOLLOOptions]):
         values={
             "rank": [1, 3],
             "update_proj_gap": [5],
-            "proj_type": ["reverse_std", "left", "right"],
             "scale_front": [],
         },
         shapes=[(9, 20), (20, 7), (9, 20), (8, 8)],
+        all_stages={"update_proj_gap": 2},
     )
 
     def initial_scalars(self, index: int) -> dict[str, float]:

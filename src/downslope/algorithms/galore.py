@@ -7,10 +7,16 @@ from downslope.algorithms.adamw_hf import QUIET, correction, eps_at, uncorrected
 from downslope.algorithms.base import Pass, ProjectedPass, Stage, Step, TorchStage, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.other_names import Alias, Argument, OtherNames, refused
-from downslope.algorithms.projections import KEYS, LAYERWISE, LEFT, RIGHT, Projected, ProjectionOptions
+from downslope.algorithms.projections import (
+    KEYS,
+    LAYERWISE,
+    LEFT,
+    RIGHT,
+    Projected,
+    ProjectionOptions,
+)
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.tracing import Hyperparameters, State
-
 
 _ARGUMENTS = "lr betas eps weight_decay correct_bias no_deprecation_warning"
 _8BIT_ARGUMENTS = """lr betas eps weight_decay amsgrad optim_bits args min_8bit_size
@@ -78,6 +84,7 @@ class GaLore(Projected[GaLoreOptions]):
         needs={"proj_type": {"rank": 3}},
         values={"rank": [3], "update_proj_gap": [5], "proj_type": ["reverse_std", "left", "right"]},
         shapes=[(9, 20), (20, 7), (9, 20), (8, 8)],
+        all_stages={"update_proj_gap": 2},
     )
 
     def stages(self, options: GaLoreOptions, step: Step) -> list[Stage]:

@@ -96,7 +96,9 @@ class Placed:
         self._shapes: dict[str, Shape] = {}
         if self._sharding is not None:
             given = self._decoded(given)
-            self._shapes = {key: it.shape or self._whole.shape for key, it, _ in layout.format.slots}
+            self._shapes = {
+                key: it.shape or self._whole.shape for key, it, _ in layout.format.slots
+            }
             self._shapes |= {
                 key: it.shape for key, it in self._whole.tensors.items() if not it.host
             }

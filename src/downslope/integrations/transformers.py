@@ -162,15 +162,12 @@ class Trainer(transformers.Trainer):
             self.recipe = replace(self.recipe, optimizer=self._block)
         is_ours = self._own and self._own is getattr(self.optimizer, "optimizer", self.optimizer)
         trained = self.model if model is None else model
+        accumulation = self.args.gradient_accumulation_steps
         if self._has_recipe:
             if self.optimizer and not is_ours:
                 warnings.warn("the recipe replaces the optimizer that was set", stacklevel=2)
             report_unused(self.args, self.recipe)
-            accumulation = self.args.gradient_accumulation_steps
             own = build(trained, fitted(self.recipe, *self._lengths, accumulation))
-            if takes_gradients(own):
-                own._engine.reports_norm = True
-                route_backward(self.accelerator, accumulates=accumulation > 1)
         elif self._own and is_ours:  # As stock Trainer does, it goes on with the one that it has.
             if self._own.recipe.clip != self.recipe.clip:
                 message = "has changed since the optimizer was made; set trainer.optimizer = None"
@@ -179,6 +176,9 @@ class Trainer(transformers.Trainer):
         else:  # Some subclasses' methods take no model.
             create = partial(super().create_optimizer, *([] if model is None else [model]))
             own = build_like(create, self, trained, self.recipe)
+        if takes_gradients(own):
+            own._engine.reports_norm = True
+            route_backward(self.accelerator, accumulates=accumulation > 1)
         self.optimizer = self._own = own
         self._first_rate = base_rates(own)[0]
         return own

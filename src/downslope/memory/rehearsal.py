@@ -17,7 +17,7 @@ from downslope.state.layout import Layout
 
 _STEPS = 1, 2, 3
 """These run every stage, under the options of the algorithm's `all_stages` hint."""
-_LAPACK_MATRICES = {"_linalg_eigh": 2, "_linalg_svd": 2}
+_LAPACK_MATRICES = {"_linalg_eigh": 2, "_linalg_svd": 1}
 """How many matrices of its argument's size an operation takes as a workspace."""
 
 

@@ -70,7 +70,9 @@ def _put(
         (path, {"name": "embeddings", "match": {"role": "embedding"}, "optional": True}),
         (path, {"name": name, "match": {"module": nn.Linear, **match}, "optimizer": block}),
     ]
-    groups.put([(at, unwrapped(it, ("groups", n), builder)) for n, (at, it) in enumerate(rules)], builder)
+    groups.put(
+        [(at, unwrapped(it, ("groups", n), builder)) for n, (at, it) in enumerate(rules)], builder
+    )
     builder.origins["groups", len(rules) - 1, "match"] = path
 
 
