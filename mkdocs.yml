@@ -5,7 +5,7 @@ theme:
   features: [content.code.copy]
 nav:
   - index.md
-  - Guides: [usage.md, switching.md, cookbook.md, choosing.md, transforms.md, trainers.md, memory.md, gradients.md, monitoring.md, checkpoints.md, distributed.md, gpu.md]
+  - Guides: [usage.md, switching.md, cookbook.md, choosing.md, transforms.md, trainers.md, memory.md, low-rank.md, gradients.md, monitoring.md, checkpoints.md, distributed.md, gpu.md]
   - Reference: [recipes.md, schedules.md, algorithms.md, dialects.md, api.md, performance.md]
   - Inside: [extending.md, architecture.md, contributing.md]
 strict: true

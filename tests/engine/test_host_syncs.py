@@ -43,6 +43,8 @@ class Waits(TorchFunctionMode):
 
 def waits(recipe, backend="torch"):
     params = make_params([(9, 20), (20, 7), (9, 20), (37,)])
+    if option := getattr(ALGORITHMS.get(recipe["type"]), "selected_by", None):
+        recipe = {option: 4} | recipe
     optimizer = ds.build(
         [{"params": params[:2]}, {"params": params[2:]}], recipe | {"backend": backend}
     )

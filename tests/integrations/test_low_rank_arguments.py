@@ -23,7 +23,7 @@ GALORE = {"optim": "galore_adamw", "optim_target_modules": ["attn"]}
     [
         {"optim": "galore_adamw", "optim_target_modules": "all-linear"},
         {"optim": "apollo_adamw", "optim_target_modules": ["s.0"], "adam_beta2": 0.9},
-        {"optim": "apollo_adamw_layerwise", "optim_target_modules": r"layers\.2$"},
+        {"optim": "galore_adamw_layerwise", "optim_target_modules": r"layers\.2$"},
     ],
     ids=lambda it: it["optim"],
 )
