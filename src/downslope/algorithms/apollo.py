@@ -82,7 +82,7 @@ def adapt(state: State, hp: Hyperparameters) -> None:
 def _norms(x: Tensor, dim: int | tuple[int, int]) -> Tensor:
     if dim == 1:  # torch's norm is several times slower down columns.
         return x.square_().sum(1, keepdim=True).sqrt_()
-    return vector_norm(x, dim=dim, keepdim=True)  # type: ignore[no-any-return]
+    return vector_norm(x, dim=dim, keepdim=True)
 
 
 def rescale(step: Step) -> None:

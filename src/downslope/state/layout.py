@@ -202,6 +202,7 @@ def _layout(
     projected = {slot.shape for slot in slots.values() if slot.shape}
     if len(projected) > 1:
         raise TypeError(f"a parameter's slots have the shapes {sorted(projected)}; give them one")
+    own = min(projected, default=None)
     return Layout(
-        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), *projected
+        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), own
     )
