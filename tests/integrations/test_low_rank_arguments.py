@@ -29,6 +29,8 @@ GALORE = {"optim": "galore_adamw", "optim_target_modules": ["attn"]}
 )
 def test_it_trains_as_stock_trainer_does(tmp_path, options):
     usual = {"max_steps": 5, "learning_rate": 0.02, "save_strategy": "no", "disable_tqdm": True}
+    if options["optim"].endswith("layerwise"):  # Stock Trainer's schedule misses these optimizers.
+        usual["lr_scheduler_type"] = "constant"
     runs = []
     for kind in (Trainer, transformers.Trainer):
         args = transformers.TrainingArguments(
