@@ -208,7 +208,8 @@ class KLShampoo(Algorithm[KLShampooOptions]):
     - Memory: One slot, and two n by n matrices for each dimension of length n up to
       `max_precond_dim`.
     - Tuning: Start from AdamW's rate and decay, which an `adamw` fallback inherits. Raise
-      `precondition_frequency` to save time.
+      `precondition_frequency` to save time. With small gradients the steps start short, until the
+      factors have forgotten `init_factor`; lower that for a short run.
     - Pitfalls: The first call only sets the factors up, and moves no matrix. A matrix with a side
       of length n above `max_precond_dim` is whitened on the other side alone, which makes its
       steps sqrt(n) times shorter: raise the limit, or that matrix's rate. Unlike HeavyBall's, it
