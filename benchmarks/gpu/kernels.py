@@ -19,6 +19,8 @@ COMPARISONS = {
     "adamw_8bit": ({"type": "adamw_8bit"} | _CLIPPED, torch.float32, 0.03),
     "adamw_4bit": ({"type": "adamw_4bit"} | _CLIPPED, torch.bfloat16, 0.03),
     "adamw_masks": ({"type": "adamw"} | _MASKS, torch.float32, 1e-4),
+    "adamw_ema": ({"type": "adamw", "ema": {"decay": 0.9, "paged": True}}, torch.float32, 1e-4),
+    "sgd_schedule_free": ({"type": "sgd", "lr": 0.1, "schedule_free": True}, torch.float32, 1e-4),
     "muon": ({"type": "muon"}, torch.float32, 0.03),
     "normuon": ({"type": "normuon", "ns_coefficients": "polar_express"}, torch.float32, 0.03),
     "kl_shampoo": ({"type": "kl_shampoo"}, torch.float32, 0.03),
@@ -45,13 +47,14 @@ def backends(optimizer):
 
 
 def trained(recipe, params, steps):
-    """The weights after some steps, on gradients that are the same on any device."""
+    """The evaluation weights after some steps, on gradients that are the same on any device."""
     optimizer, generator = ds.build(params, recipe), torch.Generator().manual_seed(1)
     means = [torch.randn(param.shape, generator=generator) for param in params]
     for _ in range(steps):
         for param, mean in zip(params, means, strict=True):
             param.grad = (mean + torch.randn(param.shape, generator=generator)).to(param)
         optimizer.step()
+    optimizer.eval()
     assert backends(optimizer) == [recipe["backend"]]
     return flattened(params)
 

@@ -160,14 +160,14 @@ def test_a_new_extent_takes_one_upload_and_a_launch_at_most_one(monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize("bits", [32, 8, 4])
-def test_streamed_state_equals_resident_state(bits, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("bits", "only_ema"), [(32, False), (8, False), (4, False), (8, True)])
+def test_streamed_state_equals_resident_state(bits, only_ema, monkeypatch, tmp_path):
     """State in files stands in for state in host memory, and must not be touched in place."""
     from downslope.state.paging import is_in_a_file
 
     case = Case("lars", bits, torch.float16, "master")
     shapes = [(33, 250), (0,), (7,), (4500,)]
-    expected = case.run(shapes, "cpu")
+    expected = case.run(shapes, "cpu", ema={"decay": 0.5} if only_ema else None)
     monkeypatch.setattr(offload, "PAGE_CHUNKS", 1)
     monkeypatch.setattr(transfers, "is_remote", lambda tensor, _: is_in_a_file(tensor))
     rooms, allocate = [], offload.OffloadPipeline.allocate
@@ -176,7 +176,8 @@ def test_streamed_state_equals_resident_state(bits, monkeypatch, tmp_path):
         "allocate",
         lambda *args: rooms.append(allocate(*args)) or rooms[-1],
     )
-    paged = case.run(shapes, "triton", paged=True, page_dir=tmp_path)
+    options = {"ema": {"decay": 0.5, "paged": True}} if only_ema else {"paged": True}
+    paged = case.run(shapes, "triton", **options, page_dir=tmp_path)
     assert_equal(params_of(paged), params_of(expected))
     assert_equal(paged.state_dict()["state"], expected.state_dict()["state"])
     assert 0 < max(room.nbytes for room in rooms) <= 3 * (8 * source.CHUNK + 256)

@@ -334,6 +334,12 @@ def test_mistakes_are_named(recipe, message):
         ds.build(make_params(), {"type": "adamw"} | recipe)
 
 
-def test_there_are_no_averages_to_ask_for_without_it():
+@pytest.mark.parametrize("off", [None, False, "false"])
+def test_there_are_no_averages_to_ask_for_without_it(off):
     with pytest.raises(ds.ConfigError, match="ema: is not on"):
-        ds.AdamW(make_params()).ema_weights()
+        ds.AdamW(make_params(), ema=off).ema_weights()
+
+
+def test_at_the_top_of_a_recipe_it_is_pointed_to_the_optimizer():
+    with pytest.raises(ds.ConfigError, match="ema: belongs to the optimizer"):
+        ds.Recipe.load({"optimizer": "adamw", "ema": 0.999})

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from downslope.algorithms.options import TRANSFORMS
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.compat.names import find_type
 from downslope.config.blocks import OptimizerBlock, misplaced, parse_block
@@ -62,7 +63,7 @@ def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems:
     for key, value in data.items():
         if key not in valid:
             message = f"unknown section (given {brief(value)}). {choices(key, valid)}"
-            if key in ("lr", "learning_rate", "weight_decay", "betas", "state_bits"):
+            if key in ("lr", "learning_rate", "weight_decay", "betas", "state_bits", *TRANSFORMS):
                 example = f"optimizer: {{type: adamw, {key}: {brief(value)}}}"
                 message = f"belongs to the optimizer; write it there, as in {example}"
             problems.add((*path, str(key)), misplaced(key, value) or message)
