@@ -86,7 +86,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     rounds.allocate(jobs)
     for placed in () if training else [*subset.fresh.values(), *(it[3] for it in averaged)]:
         placed.set_weights_aside()
-    swapped = [*computed, *(it[0] for it in (*restored, *averaged))]
+    swapped = [*computed, *(it[0] for it in restored), *(it[0] for it in averaged)]
     if any(map(is_dtensor, swapped)):
         _reshard(engine)
 

@@ -293,6 +293,8 @@ def test_its_options_can_be_edited_in_place():
     follow(optimizer, params, 3, average)
     optimizer.param_groups[0]["ema"]["decay"] = average.decay = 0.5
     follow(optimizer, params, 3, average, 3)
+    optimizer.param_groups[0]["ema"] = average.decay = 0.7
+    follow(optimizer, params, 3, average, 6)
 
 
 def test_a_fallback_inherits_it_and_a_rule_can_turn_it_off():

@@ -45,10 +45,10 @@ def check_one_average(algorithm: Algorithm[Any], options: Options, path: Path) -
 
 
 def has_users_ema(group: Mapping[str, Any], options: type[Options], path: Path) -> bool:
-    """Whether a group's `ema` is a program's own key, as anything there is but a mapping."""
+    """Whether a group's `ema` is a program's own key: any but a mapping, until one is given."""
     value = group.get("ema")
     is_ours = value is None or value is False or isinstance(value, Mapping)
-    if is_ours or "ema" not in options.transforms():
+    if is_ours or "ema_step" in group or "ema" not in options.transforms():
         return False
     decay = f"'decay': {value}" if isinstance(value, float) else ""
     message = f"got {brief(value)}, which has no effect. To average this group, write {{{decay}}}"
