@@ -23,6 +23,13 @@ from support.helpers import (
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _forget_the_runs():
+    """A live optimizer would keep later tests from taking its algorithm's name."""
+    yield
+    trained.cache_clear()
+
+
 @functools.cache
 def trained(name, bits):
     schedule = None if name == "adafactor" else {"type": "cosine", "steps": 9, "plateau": {}}
