@@ -113,6 +113,9 @@ def test_every_other_optimizer_is_adamw_or_refused_by_name(optim):
     if optim in OTHER_BACK_ENDS:
         block = ds.Recipe.load({"optim": optim}).optimizer
         assert (block.type, block.options.state_bits) == ("adamw", OTHER_BACK_ENDS[optim])
+    elif optim.startswith(("galore_adamw", "apollo_adamw")):
+        (*_, rule) = ds.Recipe.load({"optim": optim, "optim_target_modules": "all-linear"}).groups
+        assert rule.optimizer["type"] == optim.split("_")[0]
     elif optim not in (*SAME_WEIGHTS, *EIGHT_BITS):
         with pytest.raises(ds.ConfigError, match=f"optim: in transformers.*'{optim}' is not supp"):
             ds.Recipe.load({"optim": optim})

@@ -48,6 +48,9 @@ def test_a_mixture_equals_its_parts_under_one_global_norm():
     mixed = everything()
     parts = [ds.build(clones(group["params"]), group["type"]) for group in mixed.param_groups]
     ours, theirs = params_of(mixed), [param for part in parts for param in params_of(part)]
+    first = KERNEL_TYPES.index("apollo")  # Its seeds count the parameters of all groups.
+    for at, param in enumerate(params_of(parts[first]), 2 * first + 1):
+        parts[first].state[param] = {"step": 0, "seed": at}
     for step in range(15):
         give_gradients(ours, step)
         give_gradients(theirs, step)
