@@ -278,15 +278,31 @@ class Optimizer(torch.optim.Optimizer):
         return self
 
     def partition(self, process_group: Any, own: Iterable[Tensor] | None = None) -> None:
-        """Say that each rank of a process group steps weights of its own, as with flat shards.
+        """Say that each rank of a process group steps weights of its own.
 
-        The global norm, the skip decision and Prodigy's sums then span the group. With `own`, this
-        rank steps only those of the listed parameters.
+        That is so for pipeline stages and flat shards. The global norm, the skip decision and
+        Prodigy's sums then span the group. With `own`, this rank steps only those of the listed
+        parameters.
         """
         listed = {param for group in self.param_groups for param in group["params"]}
         others = set() if own is None else listed - set(own)
         self._engine.share_with(process_group or torch.distributed.group.WORLD, others)
         self._engine.shares_list = own is not None
+
+    def partition_experts(self, process_group: Any, experts: Iterable[Tensor]) -> None:
+        """Say that each rank of a process group has other parameters in place of `experts`.
+
+        The global norm, the skip decision and Prodigy's sums then count every rank's experts, and
+        the other parameters once. Experts that are DTensors over that group need no such call.
+        """
+        self._engine.require_between_steps()
+        given = [experts] if isinstance(experts, Tensor) else list(experts)
+        listed = {id(param) for group in self.param_groups for param in group["params"]}
+        for at, param in enumerate(given):
+            if id(param) not in listed and getattr(param, "requires_grad", True):
+                message = "is no parameter of this optimizer; take them from the sharded model"
+                raise ConfigError.at(("experts", at), message)
+        self._engine.set_experts(process_group or torch.distributed.group.WORLD, given)
 
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""

@@ -1,7 +1,8 @@
 """What an optimizer keeps between steps, beside its groups and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -34,6 +35,10 @@ class Engine(ABC):
     """The parameters' names, in the order in which they were given."""
     shares_list = False
     """Whether the ranks of the partition list the same parameters, and each steps some."""
+    expert_group: Any = None
+    """The process group whose ranks each have other `experts`, if there is one."""
+    experts: Mapping[int, Tensor] = MappingProxyType({})
+    """The parameters that differ between its ranks, by their `id`."""
     has_warned_of_skip = False
 
     def __init__(self, recipe: Recipe) -> None:
@@ -138,6 +143,10 @@ class Engine(ABC):
     def share_with(self, process_group: Any, others: Iterable[Tensor]) -> None:
         """Leave `others` to the other ranks of a partition."""
         self.partition, self.others = process_group, {id(param): param for param in others}
+
+    def set_experts(self, process_group: Any, params: Iterable[Tensor]) -> None:
+        """Say that the other ranks of a group have other parameters in place of these."""
+        self.expert_group, self.experts = process_group, {id(param): param for param in params}
 
     @abstractmethod
     def step(
