@@ -55,6 +55,7 @@ bench-storage: .venv/bench.installed
 
 bench-presets: .venv/dev.installed
 	$(BIN)/python -m benchmarks.presets
+	$(BIN)/python -m benchmarks.efficiency
 
 site: .venv/dev.installed
 	$(BIN)/mkdocs build

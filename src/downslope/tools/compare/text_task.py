@@ -2,6 +2,7 @@
 
 import sysconfig
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -31,11 +32,11 @@ def batches(text: Tensor, size: int, seed: int) -> Iterator[Tensor]:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -48,11 +49,11 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Called on a batch of windows, it returns the mean loss in nats per byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256, bias=False)
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(LAYERS)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256, bias=False)
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.1)
 
@@ -61,11 +62,13 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def text_task(batch_size: int = 16, texts: Sequence[Tensor] | None = None) -> Task:
-    """The built-in task, or the same model on other training and held-out bytes."""
+def text_task(
+    batch_size: int = 16, texts: Sequence[Tensor] | None = None, width: int = WIDTH
+) -> Task:
+    """The built-in task, or its model at another width or on other training and held-out bytes."""
     text, held_out = texts or load_text()
     return Task(
-        Transformer,
+        partial(Transformer, width),
         lambda seed: batches(text, batch_size, seed + 1),
         lambda model, windows: model(windows),
         list(islice(batches(held_out, 64, seed=0), 16)),
