@@ -89,7 +89,7 @@ class Shared(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
+    gradients: Literal['keep', 'release', 'compress', 'offload']
     layer_decay: float
     monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
@@ -120,7 +120,7 @@ class SharedWithoutForeach(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
+    gradients: Literal['keep', 'release', 'compress', 'offload']
     layer_decay: float
     monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
@@ -150,7 +150,7 @@ class SharedWithoutPercentile_Clipping(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
+    gradients: Literal['keep', 'release', 'compress', 'offload']
     layer_decay: float
     monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
@@ -188,7 +188,7 @@ class SharedWithoutMaximizeForeach(TypedDict, total=False):
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
+    gradients: Literal['keep', 'release', 'compress', 'offload']
     layer_decay: float
     monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None
@@ -217,7 +217,7 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     accumulation_steps: int
     nonfinite: Literal['skip', 'raise', 'propagate'] | None
     backend: Literal['auto', 'cpu', 'triton', 'torch', 'numba']
-    gradients: Literal['keep', 'release', 'compress']
+    gradients: Literal['keep', 'release', 'compress', 'offload']
     layer_decay: float
     monitor: bool | int | Mapping[str, Any] | None
     groups: Sequence[Mapping[str, Any]] | None

@@ -61,7 +61,16 @@ def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
         ):
             remedy = "make it from the parameter's own shape, and set row_and_column_sums = True"
             raise TypeError(f"{algorithm.name}'s Factor {key!r} does not fit {name}; {remedy}")
-    return local_layout(config.algorithm, config.options, param)
+    layout = local_layout(config.algorithm, config.options, param)
+    return layout._replace(on_host=True) if config.on_host else layout
+
+
+def check_weight(param: Tensor, name: str) -> None:
+    """Refuse a parameter whose memory cannot be read and written."""
+    if problem := check_dense(local(param)):
+        raise StepError(f"{name} {problem}")
+    if overlaps_itself(local(param)):
+        raise StepError(f"{name} has elements that share memory; clone it first")
 
 
 def conform(
@@ -75,10 +84,7 @@ def conform(
     """A parameter's layout, and its state brought into that layout. Nothing is changed."""
     param, name = groups[place[0]]["params"][place[1]], label(groups, *place)
     layout = checked_layout(config, param, name)
-    if problem := check_dense(local(param)):
-        raise StepError(f"{name} {problem}")
-    if overlaps_itself(local(param)):
-        raise StepError(f"{name} has elements that share memory; clone it first")
+    check_weight(param, name)
     try:
         algorithm, (at, position) = config.algorithm, place
         index = position + sum(len(it["params"]) for it in groups[:at]) if algorithm.scalars else 0

@@ -73,7 +73,12 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
             "worked out from the evaluation weights, which is not exact. Save after train().",
             stacklevel=2,
         )
-    guards, subset, jobs = Guards(Inspector()), Subset(computed, None, groups, configs, state), []
+    copies = []
+    if (on_host := engine.host_weights) is not None:
+        on_host.follow(groups, computed)
+        copies = [(local(it), on_host[id(it)].copy_(local(it))) for it in computed]
+    guards, jobs = Guards(Inspector(), on_host), []
+    subset = Subset(computed, None, groups, configs, state)
     guards.set_places(places)
     for whole in guards.batches(subset, engine.wait_for_pages):
         (batch,), modes = whole.staged(engine.backends), configs[whole.bucket.groups[0]].modes
@@ -103,6 +108,8 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         commit_state(engine, state, [*restored, *subset.new_entries()])
         torch.autograd.graph.increment_version(swapped)
         rounds.start(jobs)
+        for weight, copy in copies:
+            weight.copy_(copy)
         for job in jobs:
             if job.batch.kind.is_paged:
                 engine.note_pages_in_flight(job.device)

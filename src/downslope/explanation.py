@@ -147,7 +147,7 @@ def explain(
         else:
             shape, storage, backend = tuple(param.shape), _FROZEN, "-"
             if param.requires_grad:
-                backend = engine.backends.name(param.device)
+                backend = engine.backends.name(engine.device_for(param.device))
                 storage, backend = engine.entries.describe(configs[at], param, name, backend)
         rows.append(Row(name, shape, role or "-", at, algorithm, storage, backend, reason))
         trained[at] += [rows[-1]] * (storage != _FROZEN)

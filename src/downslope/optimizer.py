@@ -153,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, or their 8-bit sums."""
+        """Clear the gradients, or the sums that stand for them."""
         self._gradients.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
@@ -171,7 +171,7 @@ class Optimizer(torch.optim.Optimizer):
         given = read_group(param_group, parse_block(edited, ("defaults",), main), path)
         taken = {id(param) for group in self.param_groups for param in group["params"]}
         for at, param in enumerate(given.params):
-            check_backend(self.recipe.settings.backend, param.device)
+            check_backend(self.recipe.settings.backend, self._engine.device_for(param.device))
             if id(param) in taken:
                 message = "some parameters appear in more than one parameter group; list each once"
                 raise ConfigError.at((*path, "params", at), message)
@@ -271,7 +271,7 @@ class Optimizer(torch.optim.Optimizer):
             return ema_weights(self._engine, self.param_groups, self.state)
 
     def to(self, device: torch.device | str | int) -> Self:
-        """Move the state, unless it is paged. A step brings it back to its parameter's device."""
+        """Move the state, unless it is paged or offloaded. A step brings it back to its weights."""
         self._engine.require_between_steps()
         configs = self._engine.configs(self.param_groups)
         move_state(self.param_groups, configs, self.state, torch.device(device))

@@ -107,10 +107,10 @@ def master_weights(
 def move_state(
     groups: Sequence[Group], configs: Sequence[GroupConfig], state: State, device: torch.device
 ) -> None:
-    """Move all state but counters and what is paged. Nothing moves unless all of it can."""
+    """Move all state but counters and what is paged or offloaded. All of it moves, or none."""
     changes = []
     for at, _, param in members(groups):
-        if (entry := state.get(param)) and not configs[at].options.paged:
+        if (entry := state.get(param)) and not (configs[at].options.paged or configs[at].on_host):
             on_host = host_keys(configs[at].algorithm, configs[at].options)
             for key, slot in configs[at].added_slots.items():
                 on_host |= {key, ASIDE} if slot.paged else set()

@@ -27,6 +27,12 @@ def is_left_to_the_other_mode(test, name, dtype):
     return name != "adamw" and modes not in ([], [turn % 2])
 
 
+def offloads(name, bits, dtype):
+    """Of the forms that always run, `offload` takes one for each algorithm."""
+    forms = [form for form in FORMS if always_runs(name, *form)]
+    return (bits, dtype) == forms[KERNEL_TYPES.index(name) % len(forms)]
+
+
 def covers(test, name, transform):
     """Each algorithm has the maths of one transform, and each promise two transforms."""
     at = TRANSFORMS.index(transform)
@@ -46,5 +52,6 @@ def pytest_collection_modifyitems(items):
         if "::TestBuiltIn::" in item.nodeid and "stored" in item.fixturenames:
             name, (bits, dtype) = item.callspec.params["name"], item.callspec.params["stored"]
             is_spared = is_left_to_the_other_mode(item.originalname, name, dtype)
+            is_spared |= "test_offload" in item.originalname and not offloads(name, bits, dtype)
             if is_spared or not always_runs(name, bits, dtype):
                 item.add_marker(pytest.mark.full)

@@ -1,4 +1,4 @@
-"""`release` and `compress` under DDP, ZeRO and FSDP2, with each rank's own data."""
+"""The gradient modes under DDP, ZeRO and FSDP2, with each rank's own data."""
 
 import contextlib
 import weakref
@@ -38,12 +38,13 @@ def run(model, optimizer, micro_batches=(1, 1, 3, 1), no_sync=contextlib.nullcon
 
 def assert_like_keep(moves):
     assert_equal(moves["release"], moves["keep"])
+    assert_equal(moves["offload"], moves["keep"])
     assert 0 < (moves["compress"] - moves["keep"]).norm() / moves["keep"].norm() < 0.06
 
 
 def with_ddp(options, make):
     moves = {}
-    for mode in ("keep", "release", "compress"):
+    for mode in ("keep", "release", "compress", "offload"):
         inner = Model()
         if "find_unused_parameters" not in options:
             del inner.unused
@@ -68,7 +69,7 @@ def test_zero(two_ranks):
 
 def unused_in_the_last_pass():
     moves = {}
-    for mode in ("keep", "release", "compress"):
+    for mode in ("keep", "release", "compress", "offload"):
         inner = Model()
         model, start = DistributedDataParallel(inner, find_unused_parameters=True), weights(inner)
         optimizer = ds.build(model, SGD | {"gradients": mode})
@@ -111,7 +112,7 @@ def ddp_holds_one_copy(mode):
     assert weight.grad.contents.read().untyped_storage().nbytes() > weight.nbytes
 
 
-@pytest.mark.parametrize("mode", ["release", "compress"])
+@pytest.mark.parametrize("mode", ["release", "compress", "offload"])
 def test_under_ddp_the_buckets_are_the_only_copy(two_ranks, mode):
     two_ranks.run(ddp_holds_one_copy, mode)
 
@@ -135,17 +136,20 @@ def with_fsdp(recipe, syncs, modes, **options):
             model.set_requires_gradient_sync(True)
 
         moves[mode] = run(model, ds.build(model, recipe | {"gradients": mode}), no_sync=no_sync)
-    assert_like_keep(moves) if "compress" in modes else assert_equal(*moves.values())
+    if "compress" in modes:
+        assert_like_keep(moves)
+    else:
+        assert_equal([moves[mode] for mode in modes], [moves["keep"]] * len(modes))
 
 
 @pytest.mark.parametrize(("recipe", "syncs"), [(SGD, True), (SGD | NORM, False)])
 def test_fsdp(ranks, recipe, syncs):
-    ranks.run(with_fsdp, recipe, syncs, ["release", "compress"])
+    ranks.run(with_fsdp, recipe, syncs, ["release", "compress", "offload"])
 
 
 @pytest.mark.parametrize("name", ["prodigy", "adafactor", "lamb", "muon", "adamw_8bit"])
 def test_fsdp_with_algorithms_that_need_the_other_ranks(two_ranks, name):
-    two_ranks.run(with_fsdp, NORM | {"type": name}, True, ["release"], reentrant=False)
+    two_ranks.run(with_fsdp, NORM | {"type": name}, True, ["release", "offload"], reentrant=False)
 
 
 def fsdp_frees_its_shards():

@@ -78,6 +78,7 @@ def restore(
         if not convert:
             _check_widths(group, saved, at)
         new, config = _restore_group(group, saved, at)
+        config.on_host = engine.on_host
         if FLAT in saved:
             pairs = zip(entries, ids, strict=True)
             entries = [as_floats(config, entry, saved[FLAT], key) for entry, key in pairs]

@@ -20,7 +20,8 @@ def finish(
     packed["state"] = {key: dict(entry) for key, entry in packed["state"].items()}
     configs = engine.configs(groups)
     if bits is not None:
-        configs = read_configs([group | {"state_bits": bits, "paged": False} for group in groups])
+        widths = [group | {"state_bits": bits, "paged": False} for group in groups]
+        configs = read_configs(widths, on_host=engine.on_host)
     for at, position, param in members(groups):
         if not (entry := state.get(param)):
             continue

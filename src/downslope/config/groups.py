@@ -52,7 +52,11 @@ class GroupConfig:
     that is `momentum`, which then stands for the first beta of a group that has betas.
     """
 
-    def __init__(self, group: Mapping[str, Any], path: Path, *, mixture: bool = False) -> None:
+    def __init__(
+        self, group: Mapping[str, Any], path: Path, *, mixture: bool = False, on_host: bool = False
+    ) -> None:
+        self.on_host = on_host
+        """Whether the state lies on the host and is stepped there, wherever the parameters are."""
         if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
             raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
         self.algorithm = algorithm = ALGORITHMS[name]
@@ -128,12 +132,16 @@ class GroupConfig:
 
 
 def read_configs(
-    groups: Sequence[Group], earlier: Sequence[GroupConfig] = (), *, mixture: bool = False
+    groups: Sequence[Group],
+    earlier: Sequence[GroupConfig] = (),
+    *,
+    mixture: bool = False,
+    on_host: bool = False,
 ) -> list[GroupConfig]:
     """Each group's config. Only what differs from `earlier` is checked again."""
     return [
         (at < len(earlier) and earlier[at].updated(group))
-        or GroupConfig(group, ("param_groups", at), mixture=mixture)
+        or GroupConfig(group, ("param_groups", at), mixture=mixture, on_host=on_host)
         for at, group in enumerate(groups)
     ]
 

@@ -68,8 +68,8 @@ class Settings(RunLength):
     """What an infinite or NaN gradient does. By default `skip` if a norm is clipped."""
     backend: BackendName = "auto"
     """What runs the kernels."""
-    gradients: Literal["keep", "release", "compress"] = "keep"
-    """Keep them until `step`; update during backward and free them; or sum them in 8 bits."""
+    gradients: Literal["keep", "release", "compress", "offload"] = "keep"
+    """Keep them until `step`; update during backward; sum them in 8 bits; or step on the host."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each layer's rate is this share of the next one's, and the head has the full rate."""
     monitor: Monitoring | Annotated[int, Field(ge=1)] | bool | None = None

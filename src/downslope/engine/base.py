@@ -13,6 +13,7 @@ from downslope.backends import transfers
 from downslope.backends.selection import Backends
 from downslope.config.groups import Group, GroupConfig, State, label, members, read_configs
 from downslope.config.recipe import Recipe
+from downslope.engine.host_weights import HostWeights
 from downslope.engine.monitor import Monitor
 from downslope.engine.outcome import Outcome
 from downslope.engine.skips import last_overflow
@@ -40,6 +41,9 @@ class Engine(ABC):
     experts: Mapping[int, Tensor] = MappingProxyType({})
     """The parameters that differ between its ranks, by their `id`."""
     has_warned_of_skip = False
+    on_host = False
+    """Whether the state lies on the host, and the kernels step `host_weights` there."""
+    host_weights: HostWeights | None = None
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.backends = recipe, Backends(recipe.settings.backend)
@@ -50,12 +54,16 @@ class Engine(ABC):
         """The process group whose ranks each step weights of their own, if there is one."""
         self.others: dict[int, Tensor] = {}
         """The listed parameters that other ranks of the partition step, by their `id`."""
+        self.on_host = recipe.settings.gradients == "offload"
+        self.host_weights = HostWeights() if self.on_host else None
         self._configs: list[GroupConfig] = []
         self._in_flight: dict[torch.device, Any] = {}
         self.restart([])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_configs": [], "_in_flight": {}, "made_by": [*self.made_by.items()]}
+        weights = HostWeights() if self.on_host else None
+        anew = {"_configs": [], "_in_flight": {}, "host_weights": weights}
+        return vars(self) | anew | {"made_by": [*self.made_by.items()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, made_by=WeakIdKeyDictionary(state["made_by"]))
@@ -71,6 +79,10 @@ class Engine(ABC):
         self.partially_updated = False
         self.awaits_step = False
         """Whether a backward pass has updated the weights, and `step` has yet to end that step."""
+
+    def device_for(self, device: torch.device) -> torch.device:
+        """Where the kernels step a parameter that is on `device`."""
+        return torch.device("cpu") if self.on_host else device
 
     def note_skip(
         self, groups: Sequence[Group], state: State, norm: Any, culprit: str | None
@@ -115,7 +127,9 @@ class Engine(ABC):
 
     def configs(self, groups: Sequence[Group]) -> list[GroupConfig]:
         """The groups' algorithms and options, checked."""
-        self._configs = read_configs(groups, self._configs, mixture=self.is_mixture)
+        self._configs = read_configs(
+            groups, self._configs, mixture=self.is_mixture, on_host=self.on_host
+        )
         return self._configs
 
     def configs_at_hand(self, groups: Sequence[Group]) -> list[GroupConfig]:

@@ -45,7 +45,7 @@ class Kind(NamedTuple):
             layout.format,
             tuple(layout.tensors),
             placed.parts["step"].dtype,
-            local(param).device,
+            layout.device(local(param)),
             grad_dtype,
             Sharding.of(param),
             is_flat(param),

@@ -69,7 +69,8 @@ class KernelEngine(Engine):
     ) -> Guards:
         """The guards, told of any change in which group has which parameters."""
         if self._guards is None or self._process != os.getpid():  # A fork shares paged files.
-            self._guards, self._listing, self._process = Guards(self.inspector), (), os.getpid()
+            self._guards = Guards(self.inspector, self.host_weights)
+            self._listing, self._process = (), os.getpid()
             self._compiler = Compiler(self.backends)
         listing = [identity(it["params"]) for it in groups], [it.algorithm for it in configs]
         if listing != self._listing:
@@ -125,15 +126,20 @@ class KernelEngine(Engine):
         if not all(has_grad := list(map(is_not, grads, repeat(None)))):
             params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
         with torch.no_grad():
-            if self._only_asks_for_state(groups, state):
-                self.require_whole()
-                self.allocate(groups, state, having_grads=True)
+            if self.allocates_only(groups, state):
                 return
             step = self.begin(groups, state, loss_scale)
             prepared = step.prepare(params, grads)
             with Uninterrupted():
                 step.write(prepared)
                 step.end()
+
+    def allocates_only(self, groups: Sequence[Group], state: State) -> bool:
+        """If the step is only meant to allocate the state, do that and return True."""
+        if asks := self._only_asks_for_state(groups, state):
+            self.require_whole()
+            self.allocate(groups, state, having_grads=True)
+        return asks
 
     def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
         """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.

@@ -64,10 +64,12 @@ class Subset:
             for index, placed in self.fresh.items()
         ]
 
-    def gradient(self, index: int, place: Place) -> tuple[Tensor | SparseRows, torch.dtype, bool]:
+    def gradient(
+        self, index: int, place: Place, weight: Tensor
+    ) -> tuple[Tensor | SparseRows, torch.dtype, bool]:
         """A checked gradient, its dtype, and whether kernels can read it where it lies."""
         assert self.grads is not None
-        weight, given = local(self.params[index]), self.grads[index]
+        given = self.grads[index]
         if index not in self._usable:
             config, name = self.configs[place[0]], label(self.groups, *place)
             self._usable[index] = usable_gradient(weight, given, config, name)
@@ -82,9 +84,13 @@ def _is_counting(count: float, kind: Kind) -> bool:
 
 
 class Guards:
-    """One optimizer's bindings, and the buckets of the last subset that it stepped."""
+    """One optimizer's bindings, and the buckets of the last subset that it stepped.
 
-    def __init__(self, inspector: Inspector) -> None:
+    If there are `copies` of the weights, by each parameter's `id`, kernels get those instead.
+    """
+
+    def __init__(self, inspector: Inspector, copies: Mapping[int, Tensor] | None = None) -> None:
+        self._copies = copies
         self.inspector, self._table = inspector, BindingTable({})
         self._kinds: dict[Kind, int] = {}
         self._forms: dict[tuple[Any, ...], Form] = {}
@@ -94,6 +100,10 @@ class Guards:
     def places(self) -> Sequence[Place]:
         """The place of each row of the table. It is a new list after each `set_places`."""
         return self._table.places
+
+    def _weight(self, param: Tensor) -> Tensor:
+        weight: Tensor = local(param) if self._copies is None else self._copies[id(param)]
+        return weight
 
     def set_places(self, places: Mapping[int, Place]) -> None:
         """Take each parameter's place by its `id`, and forget those that have left."""
@@ -160,6 +170,8 @@ class Guards:
             ]:
                 return None, changed
             tensors = [list(map(local, each)) for each in tensors]
+        if self._copies is not None:
+            tensors[0] = list(map(self._weight, params))
         tensors += [grads] if grads else []
         return Batch(
             bucket, tensors, self.inspector.read(tensors, bucket.kind.device.type == "cpu")
@@ -184,7 +196,8 @@ class Guards:
         digests = batch.fingerprints[-1, :, DIGEST]
         if digests.tobytes() != bucket.grad_digests.tobytes():
             for at in np.flatnonzero(digests != bucket.grad_digests).tolist():
-                grad, dtype, is_direct = subset.gradient(bucket.indices.item(at), bucket.place(at))
+                index, weight = bucket.indices.item(at), batch.columns["p"].tensors[at]
+                grad, dtype, is_direct = subset.gradient(index, bucket.place(at), weight)
                 batch.odd_gradients[at] = grad
                 if dtype != kind.grad_dtype or (is_direct and at not in bucket.staged):
                     members.append(at)
@@ -201,9 +214,12 @@ class Guards:
         param, entry, place = subset.params[index], subset.entries[index], self._table.places[row]
         config, stepping = subset.configs[place[0]], bool(subset.grads)
         layout, placed = conform(config, subset.groups, place, entry, stepping=stepping)
-        grad, grad_dtype, is_direct = subset.gradient(index, place) if stepping else _NO_GRAD
+        weight = self._weight(param)
+        grad, grad_dtype, is_direct = (
+            subset.gradient(index, place, weight) if stepping else _NO_GRAD
+        )
         kind = Kind.of(config, param, layout, placed, grad_dtype)
-        (prints,) = self.inspector.read([[local(param), *map(placed.parts.get, kind.keys), grad]])
+        (prints,) = self.inspector.read([[weight, *map(placed.parts.get, kind.keys), grad]])
         if not prints[: len(prints) - (not is_direct), DIGEST].all():
             name = label(subset.groups, *place)
             raise StepError(f"a tensor of {name} has no memory of its own; use plain tensors")
@@ -212,7 +228,6 @@ class Guards:
         if form is None or not form.suits(config):
             number = self._kinds.setdefault(kind, len(self._kinds))
             form = self._forms[key] = Form(kind, number, layout, tuple(param.shape), config)
-        weight = local(param)
         staged = is_lazy(weight) or not (
             weight.is_contiguous() if layout.ordered else is_dense(weight)
         )

@@ -17,6 +17,7 @@ from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
 from downslope.engine.monitor import Monitor, Part
 from downslope.engine.outcome import Outcome
+from downslope.engine.plan import Bucket
 from downslope.engine.rounds import Rounds
 from downslope.engine.skips import describe, find_fault, warn_of_skip
 from downslope.engine.statistics import Squares
@@ -59,6 +60,7 @@ class Step:
         self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
         self._applied: set[int] = set()
         self._just_applied = b""
+        self._updated: list[Bucket] = []
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
         is_due = engine.monitor and engine.monitor.is_due(groups, state, engine.partition)
@@ -144,10 +146,17 @@ class Step:
             self._counts.update([(it.group_number, it.t) for it in job.cohorts.each])
         self._count(self._rounds.take_finished())
 
+    def take_updated(self) -> list[Tensor]:
+        """The parameters whose update has been completed since the last call."""
+        buckets, self._updated = self._updated, []
+        places = (it.place(member) for it in buckets for member in range(len(it.rows)))
+        return [self._groups[at]["params"][position] for at, position in places]
+
     def _count(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             self._clipped += job.clipped_values
             job.count(self._guards.inspector)
+            self._updated.append(job.batch.bucket)
             if job.squares and self._parts is not None:
                 self._parts.append((job.batch.bucket.rows, job.sharding, job.squares.sums))
             if job.batch.kind.is_paged:

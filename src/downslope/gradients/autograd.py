@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 
+def current_pass() -> int:
+    """A number that no other backward pass has, or -1 outside them."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
     """Whether autograd is running this code."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return current_pass() != -1
 
 
 def retains_graph() -> bool:

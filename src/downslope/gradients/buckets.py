@@ -1,15 +1,44 @@
 """Gradients are stepped in buckets, so that small tensors share a launch."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from torch import Tensor
 
+from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import sharded_like
 
 
 def bucket_elements(total: int) -> int:
     """The weights that fill a bucket, for an optimizer with `total` trainable ones."""
     return max(total // 64, 2**16)
+
+
+def travelling_bytes(total: int) -> int:
+    """The gradients that may be on their way to the host, for weights of `total` bytes."""
+    return max(total // 32, 2**24)
+
+
+def for_offload(
+    params: Sequence[tuple[Tensor, GroupConfig]], aliased: Container[int] = ()
+) -> list[list[Tensor]]:
+    """The buckets that are stepped on the host in turn. All ranks have the same.
+
+    Weights that share memory, whose `id`s are in `aliased`, stay together. So do the matrices of
+    one shape that are multiplied as a stack, since their last bits depend on what else is in it.
+    """
+    units: dict[object, list[Tensor]] = {}
+    for param, config in params:
+        shape = tuple(param.shape)
+        key = shape if config.algorithm.scratch_for(config.options, shape) else id(param)
+        units.setdefault("aliased" if id(param) in aliased else key, []).append(param)
+    capacity, elements = bucket_elements(sum(param.numel() for param, _ in params)), 0
+    filled: list[list[Tensor]] = [[]]
+    for unit in units.values():
+        if elements >= capacity:
+            filled, elements = [*filled, []], 0
+        filled[-1] += unit
+        elements += sum(param.numel() for param in unit)
+    return filled
 
 
 class GradientBucket:

@@ -1,4 +1,4 @@
-"""Makes a host's own backward call serve `gradients: release` and `compress`."""
+"""Makes a host's own backward call serve the gradient modes."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence

@@ -38,6 +38,9 @@ class Memory(dict[str, int]):
         """The part of the state that is paged, and so is not in `peak_bytes`."""
         self.peak_bytes = peak.total
         """The most that weights, state, gradients and scratch take together."""
+        self.host_bytes = peak.host
+        """What `gradients: offload` keeps on the host beside a device, and so not in `peak_bytes`:
+        the state, the scratch, and a copy of each trainable weight and its gradient."""
         self.notes = peak.notes
         """What could not be predicted."""
 
@@ -55,6 +58,7 @@ class Memory(dict[str, int]):
             ("gradients", self.gradient_bytes),
             ("scratch", self.scratch_bytes),
             ("peak, without activations", self.peak_bytes),
+            *[("on the host, with the state", self.host_bytes)] * bool(self.host_bytes),
         ]
         width = len(f"{max(size for _, size in rows):,}")
         text = table((name, f"{size:>{width},} bytes") for name, size in rows)

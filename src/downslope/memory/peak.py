@@ -1,10 +1,11 @@
 """The peak of a training step: what is held at each moment that could be the highest."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from downslope.gradients import buckets
 from downslope.gradients.base import GradientMode
-from downslope.gradients.buckets import bucket_elements
 from downslope.gradients.compress import decoded_dtype, is_compressed, sum_bytes
 from downslope.gradients.surroundings import ddp_modules
 from downslope.memory.scratch import Scratch, of_allocation
@@ -20,6 +21,7 @@ class Peak(NamedTuple):
     paged: int = 0
     total: int = 0
     notes: tuple[str, ...] = ()
+    host: int = 0
 
 
 class _Moment(NamedTuple):
@@ -38,7 +40,7 @@ def _arriving(weight: Weight) -> int:
 
 
 def _buckets(weights: Sequence[Weight], trainable: Sequence[Weight]) -> Iterator[list[Weight]]:
-    capacity = bucket_elements(sum(weight.param.numel() for weight in trainable))
+    capacity = buckets.bucket_elements(sum(weight.param.numel() for weight in trainable))
     bucket, elements = [], 0
     for weight in weights:
         bucket.append(weight)
@@ -112,7 +114,25 @@ def _compress(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment
         yield _Moment(held + sum(map(_decoded, bucket)), bucket)
 
 
-_MODES = {"keep": _keep, "release": _release, "compress": _compress}
+def _offload(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
+    """Without the host's copies, which are always there."""
+    limit = buckets.travelling_bytes(sum(nbytes(weight.param) for weight in weights))
+    most, waiting, travelling = 0, _first_parts(weights), deque[int]()
+    for weight in _in_order(weights):
+        waiting -= _first_parts([weight])
+        # A later micro-batch's gradient is copied, and the sum so far comes to be added to that.
+        arriving = max(_arriving(weight), 3 * weight.gradient_bytes * accumulating)
+        most = max(most, waiting + sum(travelling) + arriving)
+        travelling.append(weight.gradient_bytes)
+        while sum(travelling) > limit and len(travelling) > 1:
+            travelling.popleft()
+    yield _Moment(most)
+    by_id = {id(weight.param): weight for weight in weights}
+    for bucket in buckets.for_offload([(weight.param, weight.config) for weight in weights]):
+        yield _Moment(0, [by_id[id(param)] for param in bucket])
+
+
+_MODES = {"keep": _keep, "release": _release, "compress": _compress, "offload": _offload}
 """Each yields its moments in order. With `accumulating`, the first is that of backward."""
 
 
@@ -146,7 +166,7 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
     if monitor := mode.engine.monitor:
         size = monitor.most_bytes(len(trainable))
         scratch.notes[f"The history of monitor is left out: it grows to {size:,} bytes."] = None
-    return Peak(
+    peak = Peak(
         weights=own,
         gradients=max(gradients for gradients, _ in held),
         scratch=max(extra for _, extra in held),
@@ -154,3 +174,19 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
         total=own + sum(weight.state_bytes for weight in weights) - paged + max(map(sum, held)),
         notes=tuple(scratch.notes),
     )
+    return _with_host_copies(peak, weights) if mode.engine.on_host else peak
+
+
+def _with_host_copies(peak: Peak, weights: Sequence[Weight]) -> Peak:
+    """The host has a copy of each weight and gradient. Beside a device, it also has the state."""
+    stepped = [weight for weight in weights if weight.layout]
+    copies, gradients = sum(nbytes(weight.param) for weight in stepped), _whole(stepped)
+    if not any(weight.is_apart for weight in weights):
+        return peak._replace(
+            gradients=peak.gradients + gradients,
+            scratch=peak.scratch + copies,
+            total=peak.total + copies + gradients,
+        )
+    state = sum(weight.state_bytes for weight in weights) - peak.paged
+    host = state + copies + gradients + peak.scratch
+    return peak._replace(scratch=0, total=peak.weights + peak.gradients, host=host)

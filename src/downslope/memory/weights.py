@@ -30,11 +30,14 @@ class Weight(NamedTuple):
     param: Tensor
     config: GroupConfig
     device: torch.device
+    """Where it is stepped."""
     state: Mapping[str, Any]
     """The specs of its state if this rank steps it, and else any tensors that it still has."""
     layout: Layout | None
     """Set if this rank steps it."""
     is_tied: bool
+    is_apart: bool = False
+    """Whether it lies on another device than that, as under `gradients: offload`."""
 
     @property
     def numel(self) -> int:
@@ -87,5 +90,8 @@ def list_weights(
                     raise
         if not is_lazy(param):
             home = device or (torch.device("cpu") if param.is_meta else param.device)
-            weights.append(Weight(param, config, home, its_state, layout, is_tied(param)))
+            stepped = engine.device_for(home)
+            weights.append(
+                Weight(param, config, stepped, its_state, layout, is_tied(param), stepped != home)
+            )
     return weights

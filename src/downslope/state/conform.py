@@ -105,6 +105,7 @@ class Conformed:
         checksum: Callable[[Tensor], int] = checksum,
     ) -> None:
         self._layout, self._param, self._copy = layout, param, copy
+        self._device = layout.device(param)
         self._done: set[str] = set()
         unused = _COME_AND_GO - layout.tensors.keys()
         self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
@@ -197,7 +198,7 @@ class Conformed:
             values = slot_values(state, key, slot, self._layout) if present else None
         if values is None and slot.initial:
             values = torch.full(
-                shape, slot.initial, dtype=self._layout.format.compute, device=self._param.device
+                shape, slot.initial, dtype=self._layout.format.compute, device=self._device
             )
         for name in present:
             del state[name]
@@ -211,7 +212,7 @@ class Conformed:
                 if it.key not in self._done:
                     self._adopt(it.key, self._layout.tensors[it.key])
                     self._done.add(it.key)
-            encode(codec, key, state, values)
+            encode(codec, key, state, values.to(self._device))
         else:
             as_real(state[key]).copy_(values.detach())
 
@@ -223,8 +224,8 @@ class Conformed:
         if spec.host:
             return tensor.is_cpu
         if spec.paged and (folder := self._layout.page_folder):
-            return paging.is_paged(tensor, folder, self._param.device)
-        return tensor.device == self._param.device and not paging.is_in_a_file(tensor)
+            return paging.is_paged(tensor, folder, self._device)
+        return tensor.device == self._device and not paging.is_in_a_file(tensor)
 
     def _fits(self, tensor: Tensor, spec: Spec) -> bool:
         follows = self._follows_param(spec)
@@ -239,14 +240,14 @@ class Conformed:
 
     def _allocate(self, spec: Spec) -> Tensor:
         folder = self._layout.page_folder if spec.paged else None
-        device = "cpu" if spec.host else "meta" if folder else self._param.device
+        device = "cpu" if spec.host else "meta" if folder else self._device
         with ordinary_tensors():
             if self._follows_param(spec):
                 strides = self._param.stride()
                 new = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
             else:
                 new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
-            return paging.allocate(new, folder, self._param.device) if folder else new
+            return paging.allocate(new, folder, self._device) if folder else new
 
     def _adopt(self, key: str, spec: Spec) -> None:
         tensor = checked(key, self.state[key], spec)

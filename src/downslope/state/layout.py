@@ -91,6 +91,12 @@ class Layout(NamedTuple):
     """The shape of the slots that have one of their own."""
     of_whole: "Layout | None" = None
     """Where this is the layout of one rank's shard: that of the whole parameter."""
+    on_host: bool = False
+    """Whether the state lies on the host and is stepped there, wherever the parameter is."""
+
+    def device(self, weight: torch.Tensor) -> torch.device:
+        """Where the kernels step this weight."""
+        return torch.device("cpu") if self.on_host else weight.device
 
     @property
     def whole_shape(self) -> Shape:

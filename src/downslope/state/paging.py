@@ -84,7 +84,7 @@ def _pin(device: torch.device, size: int) -> UntypedStorage:
         return pinned_storage(size, device)
     except OSError as error:
         raise PagingError(
-            f"cannot pin {size:,} bytes of host memory for paged state: {error}. "
+            f"cannot pin {size:,} bytes of host memory for paging or offload: {error}. "
             "Free some memory, lower state_bits, or page fewer groups"
         ) from error
 
@@ -122,16 +122,24 @@ def uses_files(device: torch.device) -> bool:
 
 def allocate(like: Tensor, folder: Path, device: torch.device) -> Tensor:
     """Paged memory for a parameter on `device`, in the dense layout of the meta tensor `like`."""
-    shape, strides = like.shape, like.stride()
-    if like.numel() and uses_files(device):
-        storage = _in_a_file(folder, like.nbytes)
-        setattr(storage, _MARK, _mark(folder))
-    elif like.numel() and device.type == "cuda":
-        storage = _in_pinned_memory(device, like.nbytes)
-    else:
-        pin = device.type == "xpu"
-        return torch.empty_strided(shape, strides, dtype=like.dtype, device="cpu", pin_memory=pin)
-    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, shape, strides)
+    if not (like.numel() and uses_files(device)):
+        return host_tensor(like, device)
+    storage = _in_a_file(folder, like.nbytes)
+    setattr(storage, _MARK, _mark(folder))
+    return _over(storage, like)
+
+
+def host_tensor(like: Tensor, device: torch.device) -> Tensor:
+    """Host memory in that layout, which is pinned if `device` can make use of that."""
+    if like.numel() and device.type == "cuda":
+        return _over(_in_pinned_memory(device, like.nbytes), like)
+    shape, strides, pin = like.shape, like.stride(), device.type == "xpu"
+    return torch.empty_strided(shape, strides, dtype=like.dtype, device="cpu", pin_memory=pin)
+
+
+def _over(storage: UntypedStorage, like: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=like.dtype, device="cpu")
+    return empty.set_(storage, 0, like.shape, like.stride())
 
 
 def is_paged(tensor: Tensor, folder: Path, device: torch.device) -> bool:

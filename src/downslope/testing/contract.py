@@ -301,3 +301,4 @@ class Contract(TransformContract):
     def test_with_a_transform_the_gradient_modes_work(self, transformed_and_stored: Stored) -> None:
         self.test_release_under_a_global_norm_equals_keep(transformed_and_stored)
         self.test_compress_steps_with_its_sum_as_keep_would(transformed_and_stored)
+        self.test_offload_equals_keep_on_the_cpu(transformed_and_stored)

@@ -1,4 +1,4 @@
-"""What every algorithm promises when its gradients are released or compressed."""
+"""What every algorithm promises when its gradients are released, compressed or offloaded."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,8 @@ from torch import Tensor
 from downslope.config.groups import GroupConfig
 from downslope.gradients import buckets
 from downslope.gradients.stand_in import contents_of
-from downslope.optimizer import Optimizer
-from downslope.testing.problem import assert_same_optimizer, params_of
+from downslope.optimizer import Optimizer, build
+from downslope.testing.problem import assert_same_optimizer, clones, params_of
 from downslope.testing.storage import StorageContract, Stored, gradients_at
 from downslope.testing.variants import Recipe, fullest
 
@@ -50,6 +50,23 @@ class GradientContract(StorageContract):
     def test_release_under_a_global_norm_equals_keep(self, stored: Stored) -> None:
         recipe, dtype = stored
         self._assert_release_equals_keep(recipe | {"clip": {"global_norm": 1.0}}, dtype)
+
+    @pytest.mark.usefixtures("small_buckets")
+    def test_offload_equals_keep_on_the_cpu(self, stored: Stored) -> None:
+        recipe, dtype = stored
+        recipe = recipe | {"clip": {"global_norm": 1.0}, "backend": "cpu"}
+        ours = self._start(recipe | {"gradients": "offload"}, dtype)
+        kept = build(clones(it.cpu() for it in params_of(ours)), recipe)
+        for optimizer in (ours, kept):
+            for step in range(3):
+                for part in range(1 + step % 2):
+                    _loss(optimizer, gradients_at(2 * step + part)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            optimizer.eval()
+        for param, twin in zip(params_of(ours), params_of(kept), strict=True):
+            torch.testing.assert_close(param.cpu(), twin, rtol=0, atol=0)
+            torch.testing.assert_close(ours.state[param], kept.state[twin], rtol=0, atol=0)
 
     @may_hold
     @pytest.mark.usefixtures("small_buckets")

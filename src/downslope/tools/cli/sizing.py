@@ -19,6 +19,7 @@ from downslope.tools.cli.models import load_model, trust_option
 from downslope.tools.cli.output import json_option, print_json
 
 _TYPES = "adamw", "adamw_8bit", "adamw_4bit", "adafactor"
+_HOST = "host is what offload needs in the host's memory. The peak and the budget leave it out."
 _ONE_BATCH = "If you accumulate gradients, add --accumulating: release then saves nothing."
 
 
@@ -55,11 +56,12 @@ def _record(name: str, recipe: Recipe, memory: Memory, budget: int | None) -> di
         "recipe": name,
         "gradients": recipe.settings.gradients,
         "weight_bytes": memory.weight_bytes,
-        "state_bytes": memory.total_bytes - memory.paged_bytes,
+        "state_bytes": 0 if memory.host_bytes else memory.total_bytes - memory.paged_bytes,
         "paged_bytes": memory.paged_bytes,
         "gradient_bytes": memory.gradient_bytes,
         "scratch_bytes": memory.scratch_bytes,
         "peak_bytes": memory.peak_bytes,
+        "host_bytes": memory.host_bytes,
         "fits": None if budget is None else memory.peak_bytes <= budget,
         "notes": memory.notes,
     }
@@ -73,6 +75,8 @@ def _text(report: dict[str, Any]) -> str:
     if any(record["paged_bytes"] for record in records):
         columns["paged"] = "paged_bytes"
     columns |= {"grads": "gradient_bytes", "scratch": "scratch_bytes", "peak": "peak_bytes"}
+    if offloads := any(record["host_bytes"] for record in records):
+        columns["host"] = "host_bytes"
     rows = [["recipe", "gradients", *(f"{it:>8}" for it in columns), "bytes/weight", "fits"]]
     for record in records:
         sizes = (f"{record[key] / scale:8.1f}" for key in columns.values())
@@ -86,6 +90,7 @@ def _text(report: dict[str, Any]) -> str:
         table(row[:-1] if budget is None else row for row in rows),
         "",
         "Leave room for activations and for torch itself, which the peak does not include.",
+        *[_HOST] * offloads,
         *[_ONE_BATCH] * (not report["accumulating"]),
         *dict.fromkeys(note for record in records for note in record["notes"]),
     ]
