@@ -62,7 +62,7 @@ class Engine(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         weights = HostWeights() if self.on_host else None
-        anew = {"_configs": [], "_in_flight": {}, "host_weights": weights}
+        anew: dict[str, Any] = {"_configs": [], "_in_flight": {}, "host_weights": weights}
         return vars(self) | anew | {"made_by": [*self.made_by.items()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
