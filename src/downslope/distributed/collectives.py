@@ -1,9 +1,7 @@
 """The collectives of a step. Each serves all tensors at once, so their number is fixed."""
 
-import math
 from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,6 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import PerTensor, maths_of
 from downslope.distributed.sharding import Sharding
-from downslope.state.codecs.base import Shape
 
 
 def _gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
@@ -106,69 +103,3 @@ def objects_from(group: Any, value: Any) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
-
-
-class ShardGroup(NamedTuple):
-    """The ranks that hold one tensor's shards: a group with them in it, and where each stands."""
-
-    group: Any
-    ranks: list[int]
-    coordinates: list[list[int]]
-    me: int
-
-
-@cache
-def shard_group(sharding: Sharding) -> ShardGroup:
-    """Shards over several mesh dimensions have no group of their own, so they use the world's."""
-    mesh, dims = sharding.team
-    group: Any = mesh.get_group(dims[0]) if len(dims) == 1 else dist.group.WORLD
-    own = mesh.get_coordinate()
-    choices = [range(mesh.size(at)) if at in dims else [own[at]] for at in range(mesh.ndim)]
-    coordinates = [list(coordinate) for coordinate in product(*choices)]
-    ranks = [dist.get_group_rank(group, int(mesh.mesh[tuple(place)])) for place in coordinates]
-    return ShardGroup(group, ranks, coordinates, coordinates.index(list(own)))
-
-
-class ShardTransfer(NamedTuple):
-    """A sharded tensor, and the member of its members that works on it. Only that has `whole`."""
-
-    sharding: Sharding
-    shape: Shape
-    part: Tensor
-    owner: int
-    whole: Tensor | None
-
-
-def exchange(items: Sequence[ShardTransfer], *, inward: bool) -> None:
-    """Send all parts to their owners, or back from them, in one all-to-all for each group."""
-    routes: dict[Any, list[ShardTransfer]] = {}
-    for transfer in items:
-        routes.setdefault((shard_group(transfer.sharding).group, transfer.part.dtype), []).append(
-            transfer
-        )
-    for (group, dtype), alike in routes.items():
-        parts: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
-        pieces: list[list[Tensor]] = [[] for _ in parts]
-        for sharding, shape, part, owner, whole in alike:
-            members = shard_group(sharding)
-            parts[members.ranks[owner]].append(part)
-            if whole is not None:
-                for rank, coordinate in zip(members.ranks, members.coordinates, strict=True):
-                    pieces[rank].append(whole[sharding.box(shape, coordinate)])
-        sent, received = (parts, pieces) if inward else (pieces, parts)
-        device = alike[0].sharding.mesh.device_type
-        sizes = [
-            [sum(math.prod(t.shape) for t in rank) for rank in side] for side in (received, sent)
-        ]
-        incoming, outgoing = (torch.empty(sum(side), dtype=dtype, device=device) for side in sizes)
-        for tensor, room in _laid_out(sent, outgoing):
-            room.copy_(tensor)
-        dist.all_to_all_single(incoming, outgoing, sizes[0], sizes[1], group=group)
-        for tensor, room in _laid_out(received, incoming):
-            tensor.copy_(room)
-
-
-def _laid_out(by_rank: list[list[Tensor]], flat: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    tensors = [tensor for rank in by_rank for tensor in rank]
-    rooms = flat.split([tensor.numel() for tensor in tensors]) if tensors else ()
-    return ((t, room.view(t.shape)) for t, room in zip(tensors, rooms, strict=True))

@@ -11,6 +11,7 @@ from torch import Tensor
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
 from downslope.distributed.collectives import from_all_shards
+from downslope.distributed.factors import factor_sharding
 from downslope.distributed.sharding import Sharding, local, whole
 from downslope.state.choice import stored_keys, stored_quantizer
 from downslope.state.codecs.base import Shape
@@ -21,6 +22,8 @@ from downslope.state.tensors import ordinary_tensors
 
 
 def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:
+    if per := layout.factors.get(key):
+        return factor_sharding(sharding, len(layout.whole_shape), per)
     projected = (stored_keys(name) for name, slot, _ in layout.format.slots if slot.shape)
     has_own_shape = key in layout.arrays or any(key in keys for keys in projected)
     return sharding.by_rows if has_own_shape else sharding

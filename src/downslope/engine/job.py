@@ -13,10 +13,13 @@ from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector
 from downslope.backends.launch import Column, Extent
 from downslope.distributed.collectives import PartialSums
-from downslope.distributed.factors import WholeFactors
+from downslope.distributed.factors import SUM_DTYPE, ShardedFactors, ShardSums
+from downslope.distributed.matrices import Cargo, cargo_of
 from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.engine.kernels import Compiled, Kernels, missing_value
 from downslope.engine.statistics import Squares
+from downslope.engine.waves import Demand
+from downslope.ir.graph import Program
 from downslope.ir.tracing import SIZES
 from downslope.state.codecs.base import rows_and_columns
 from downslope.state.codecs.noise import FIRST, SEED, TICK
@@ -51,11 +54,9 @@ class Job:
             compiled and self._arguments_of(at, compiled, clipping)
             for at, compiled in enumerate(kernels.stages)
         ]
-        sampled = [it for it in kernels.stages if it and it.every > 1]
-        read = {name for it in sampled for name in it.program.buffers}
-        self._samples = {it.every: self.batch.sample(it.every, read) for it in sampled}
+        self._samples = {} if self.sharding else self._take_samples()
         self._scratch: dict[str, Tensor] = {}
-        self._whole: WholeFactors | None = None
+        self._factors: ShardedFactors | None = None
         self.scratch_sizes: dict[str, Any] = dict.fromkeys(
             kind.format.scratch, self.batch.extent.counts
         )
@@ -64,14 +65,23 @@ class Job:
             self._projections = Extent([rows_and_columns(self.layout.projected)] * len(self.batch))
             for name in kind.algorithm.projected_scratch:
                 self.scratch_sizes[name] = self._projections.counts
-        for name, per in kernels.factors.items():
-            if name not in kind.keys and not self.sharding:
-                self.scratch_sizes[name] = self.batch.extent.of_factors(per).counts
         if self.sharding and kernels.factors:
-            shapes = [form.layout.whole_shape for form in self.batch.bucket.forms]
-            slots = {key: self.columns[key].tensors for key in kernels.factors if key in kind.keys}
-            like: dict[str, Any] = {"dtype": kind.format.compute, "device": kind.device}
-            self._whole = WholeFactors(self.sharding, shapes, kernels.factors, slots, like)
+            shapes = [form.layout.shape for form in self.batch.bucket.forms]
+            self._factors = ShardedFactors(self.sharding, shapes, kernels.factors)
+        for name, per in kernels.factors.items():
+            if name not in kind.keys:
+                self.scratch_sizes[name] = self._of_factors(self.batch.extent, per).counts
+
+    def _of_factors(self, extent: Extent, per: str) -> Extent:
+        return self._factors.extents[per] if self._factors else extent.of_factors(per)
+
+    def _take_samples(self) -> dict[int, tuple[Extent, dict[str, Column]]]:
+        sampled = [it for it in self._kernels.stages if it and it.every > 1]
+        read = {name for it in sampled for name in it.program.buffers}
+        return {it.every: self.batch.sample(it.every, read) for it in sampled}
+
+    def _keep_samples_for(self, later: Sequence[Compiled | None]) -> None:
+        self._samples = {it.every: self._samples[it.every] for it in later if it and it.every > 1}
 
     def _arguments_of(
         self, at: int, stage: Compiled, clipping: Mapping[str, Any]
@@ -113,6 +123,45 @@ class Job:
         for (name, sizes), part in zip(self.scratch_sizes.items(), parts, strict=True):
             self._scratch[name], self.columns[name] = part, Column.within(part, sizes)
 
+    def drop_scratch(self) -> None:
+        """Let go of the workspace."""
+        for name in self._scratch:
+            del self.columns[name]
+        self._scratch = {}
+
+    @property
+    def pauses(self) -> bool:
+        """Whether it goes on after a `GlobalReduce`."""
+        return any(isinstance(it, GlobalReduce) for it in self.stages[:-1])
+
+    def demand(self) -> Demand:
+        """What it needs, if it is sharded."""
+        assert self.sharding
+        factors, passes = self._factors, filter(None, self._kernels.stages)
+        sums = [factors.shared_count(it.program, it.over) for it in passes] if factors else []
+        return Demand(
+            self.sharding,
+            self.algorithm,
+            self.layout,
+            self.device,
+            len(self.batch),
+            sum(isinstance(it, TorchStage) for it in self.stages),
+            self.batch.bucket.shares,
+            self.scratch_bytes(),
+            max(sums, default=0) * SUM_DTYPE.itemsize,
+            self.pauses and bool(self.scratch_sizes),
+        )
+
+    def cargo(self) -> list[Cargo]:
+        """What travels for each `TorchStage`, if it is sharded."""
+        passes: list[list[Program]] = [[]]
+        for stage, compiled in zip(self.stages, self._kernels.stages, strict=True):
+            if isinstance(stage, TorchStage):
+                passes.append([])
+            elif compiled:
+                passes[-1] += [it.program for it in (compiled, compiled.measuring) if it]
+        return cargo_of(passes, self.layout.arrays)
+
     def scratch(self, name: str) -> Tensor:
         is_projected = name in self.algorithm.projected_scratch
         shape = (is_projected and self.layout.projected) or self.shape
@@ -124,39 +173,38 @@ class Job:
     def write(self, slot: str, stacked: Tensor) -> None:
         transfers.unstack(self.columns[slot].tensors, stacked, self.device)
 
-    def run(self) -> Iterator[GlobalReduce | TorchStage | PartialSums]:
+    def run(self) -> Iterator[GlobalReduce | TorchStage | ShardSums]:
         """Run the stages, and pause at each thing that needs other jobs or ranks."""
         if self.batch.bucket.in_turn:
             self.batch.stage_in()
         if self.squares:
             self.squares.before()
-        if self._whole:
-            yield from self._whole.gather_slots()
+        if self.sharding:  # A shard's samples are as large as it is, so only one wave has any.
+            self._samples = self._take_samples()
         for at, (stage, compiled) in enumerate(zip(self.stages, self._kernels.stages, strict=True)):
             if compiled:
                 yield from self._launch(at, compiled)
+                if self.sharding and compiled.every > 1:
+                    self._keep_samples_for(self._kernels.stages[at + 1 :])
             elif isinstance(stage, TorchStage) and not self.sharding:
                 run_torch_stage(stage, self, self.device)
             else:
                 assert isinstance(stage, GlobalReduce | TorchStage)
                 yield stage
-        if self._whole:
-            self._whole.keep_slots()
         self.batch.stage_out()
         if self.squares:
             self.squares.after()
 
-    def _launch(self, at: int, stage: Compiled) -> Iterator[PartialSums]:
+    def _launch(self, at: int, stage: Compiled) -> Iterator[ShardSums]:
         if stage.measuring:
             yield from self._launch(at, stage.measuring)
         extent, columns = self._samples.get(stage.every) or (self.batch.extent, self.columns)
-        over_shards = stage.over in ("element", "projection")
         if stage.over == "projection":
             extent = self._projections
-        elif not over_shards:
-            extent = self.batch.bucket.whole_extent.of_factors(stage.over)
-        if self._whole:
-            columns = columns | self._whole.columns(stage.program, local=stage.over == "element")
+        elif stage.over != "element":
+            extent = self._of_factors(self.batch.bucket.whole_extent, stage.over)
+        for name in stage.program.sums if self._factors else ():
+            self._scratch[name].zero_()  # No kernel visits an empty shard.
         arguments = (self._arguments[at] or {}) | self.values
         for name in stage.program.arguments:
             if name not in arguments:
@@ -168,19 +216,19 @@ class Job:
             self.squares.take(results)
         if PEAK in results:
             self.clipped_values.append((results.pop(PEAK) > arguments[LIMIT]).any())
-        if self.sharding and over_shards and (results or stage.program.sums):
-            sums = PartialSums(results)
-            yield from self._whole.add_up(stage.program, sums) if self._whole else [sums]
-            results = sums
+        if self.sharding and (results or stage.program.sums):
+            sums = ShardSums(PartialSums(results))
+            if self._factors:
+                sums = self._factors.sums(stage.program, stage.over, results, self._scratch)
+            yield sums
+            results = sums.totals
         self.values.update(results)
 
     def drop_gradients_after(self, stage: GlobalReduce) -> None:
         """Free the gradients, unless a pass after this stage reads them."""
         later = self._kernels.stages[list(self.stages).index(stage) :]
         if not any(it and "g" in it.program.buffers for it in later):
-            self._samples = {
-                it.every: self._samples[it.every] for it in later if it and it.every > 1
-            }
+            self._keep_samples_for(later)
             self.batch.odd_gradients.clear()
             del self.columns["g"], self.batch.columns["g"]
 
@@ -196,12 +244,11 @@ class Job:
 
 def share_workspace(jobs: Sequence[Job]) -> None:
     """Jobs that run in turn share their device's workspace. Those that pause, and then go on,
-    have their own."""
+    have their own. Sharded jobs get theirs from their wave."""
     users: dict[object, list[Job]] = {}
     for job in jobs:
-        if job.scratch_sizes:
-            pauses = job.sharding or any(isinstance(it, GlobalReduce) for it in job.stages[:-1])
-            users.setdefault(job if pauses else job.device, []).append(job)
+        if job.scratch_sizes and not job.sharding:
+            users.setdefault(job if job.pauses else job.device, []).append(job)
     for sharing in users.values():
         size = max(8, *(job.scratch_bytes() for job in sharing))
         workspace = torch.empty(size, dtype=torch.uint8, device=sharing[0].device)

@@ -1,7 +1,7 @@
 """Sorts parameters into buckets, each of which one launch of a kernel can serve."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from downslope.backends.launch import Extent
 from downslope.config.groups import GroupConfig, Place
+from downslope.distributed.exchange import team_of
 from downslope.engine.binding import Form
 from downslope.engine.table import (
     FIRST_INDEX,
@@ -58,6 +59,13 @@ class Bucket:
         return self._extent(WHOLE_SIZES)
 
     @cached_property
+    def shares(self) -> float:
+        """What its shards count towards `scratch_limit`."""
+        assert self.kind.sharding
+        ranks = len(team_of(self.kind.sharding).members)
+        return sum(share_of(form.layout, ranks) for form in self.forms)
+
+    @cached_property
     def index_list(self) -> list[int]:
         """`indices`, for Python to use."""
         return self.indices.tolist()  # type: ignore[no-any-return]
@@ -91,18 +99,34 @@ def scratch_elements(layout: Layout) -> int:
     return max([0, *arrays, math.prod(layout.shape) * bool(layout.format.scratch)])
 
 
-def _within_scratch(table: BindingTable, rows: Indices) -> Iterator[slice]:
-    kind, start, used = table.forms[rows[0]].kind, 0, 0
-    # Sharded buckets all run at once, and must be the same on every rank.
-    if kind.algorithm.works_on_matrices and kind.sharding is None:
-        most = scratch_limit(kind.device)
-        for at, form in enumerate(table.forms[rows]):
-            size = scratch_elements(form.layout)
-            if used and used + size > most:
-                yield slice(start, at)
-                start, used = at, 0
-            used += size
+def share_of(layout: Layout, ranks: int) -> float:
+    """What one parameter counts on each of the ranks that shard it. They all find the same."""
+    whole = layout.of_whole or layout
+    if whole.format.scratch:
+        return scratch_elements(whole) / ranks
+    return max(scratch_elements(whole), math.prod(whole.shape) * bool(whole.sampled) / ranks)
+
+
+def within_limit(sizes: Iterable[float], device: torch.device, unit: int = 1) -> Iterator[slice]:
+    """Cut a list into runs within `scratch_limit`. It is taken `unit` equal items at a time."""
+    most, start, used = scratch_limit(device), 0, 0.0
+    for at, size in enumerate(sizes):
+        if used and at % unit == 0 and used + unit * size > most:
+            yield slice(start, at)
+            start, used = at, 0
+        used += size
     yield slice(start, None)
+
+
+def _within_scratch(table: BindingTable, rows: Indices) -> Iterable[slice]:
+    kind = table.forms[rows[0]].kind
+    if kind.sharding and kind.sharding.cuts:
+        ranks = len(team_of(kind.sharding).members)
+        shares = (share_of(form.layout, ranks) for form in table.forms[rows])
+        return within_limit(shares, kind.device, ranks if kind.format.scratch else 1)
+    if kind.algorithm.works_on_matrices:
+        return within_limit((scratch_elements(it.layout) for it in table.forms[rows]), kind.device)
+    return [slice(None)]
 
 
 def make_buckets(

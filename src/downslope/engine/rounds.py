@@ -1,23 +1,62 @@
 """Runs jobs in rounds, so that what they need from other jobs and ranks comes together."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
 from downslope.config.groups import GroupConfig
-from downslope.distributed.collectives import PartialSums, Ranks, add_across_shards
-from downslope.distributed.matrices import WholeMatrices, assign_matrices, run_on_owners
+from downslope.distributed.collectives import Ranks
+from downslope.distributed.factors import ShardSums, add_up
+from downslope.distributed.matrices import WholeMatrices, run_on_owners
 from downslope.distributed.reductions import reduce_globally
 from downslope.engine.job import Job, share_workspace
+from downslope.engine.waves import Planner, Wave, region_sizes
 
 Run = tuple[Job, Iterator[Any]]
+
+
+class _Room(NamedTuple):
+    """The memory of one wave."""
+
+    number: int
+    """Its turn among all waves of the step."""
+    team: Any
+    lane: Hashable
+    buffers: dict[Hashable, Tensor]
+
+
+def _overlap(waves: Iterable[tuple[Hashable, Iterator[None]]]) -> None:
+    """Take turns among waves, each of which starts once its lane is free.
+
+    The newest goes first, so that its matrices travel while the one before it is worked on.
+    """
+    under_way: dict[Hashable, Iterator[None]] = {}
+
+    def turn() -> None:
+        for lane, wave in reversed([*under_way.items()]):
+            if next(wave, wave) is wave:
+                del under_way[lane]
+
+    for lane, wave in waves:
+        while lane in under_way:
+            turn()
+        under_way[lane] = wave
+        turn()
+    while under_way:
+        turn()
 
 
 class Rounds:
     """The jobs of one step. Those that reach a `GlobalReduce` wait until `finish`."""
 
     def __init__(self) -> None:
+        self._planner: Planner | None = None
+        self._wave_count = 0
+        self._rooms: dict[Job, _Room] = {}
         self._wholes: dict[Job, WholeMatrices] = {}
         self._waiting: list[tuple[Run, GlobalReduce]] = []
         self._finished: list[Job] = []
@@ -31,34 +70,82 @@ class Rounds:
     def take_finished(self) -> list[Job]:
         """The jobs that have come to their end since the last call."""
         finished, self._finished = self._finished, []
-        for job in finished:
-            self._wholes.pop(job, None)
         return finished
 
     def allocate(self, jobs: Sequence[Job]) -> None:
         """Make the room that these jobs need. Only running them writes."""
         share_workspace(jobs)
-        self._wholes |= assign_matrices([job for job in jobs if job.sharding])
+        if sharded := [job for job in jobs if job.sharding]:
+            self._planner = self._planner or Planner()
+            self._allocate_waves(sharded, self._planner.waves([job.demand() for job in sharded]))
+
+    def _allocate_waves(self, jobs: Sequence[Job], waves: Sequence[Wave]) -> None:
+        places = [list(wave.places()) for wave in waves]
+        regions = {
+            region: torch.empty(size, dtype=torch.uint8, device=region[1])
+            for region, size in region_sizes(it for some in places for it in some).items()
+        }
+        for wave, its_places in zip(waves, places, strict=True):
+            buffers = {use: regions[region][start:end] for use, region, start, end in its_places}
+            self._wave_count += 1
+            for at, demand in wave.demands.items():
+                job, scratch = jobs[at], buffers.pop(("scratch", at))
+                self._rooms[job] = _Room(self._wave_count, demand.sharding.team, wave.lane, buffers)
+                if job.scratch_sizes:
+                    job.lay_out_scratch(scratch)
+                if at in wave.owners:
+                    whole = WholeMatrices(job, demand.buffers, wave.owners[at], job.cargo())
+                    for key in whole.buffers:
+                        whole.lay_out(key, buffers.pop((at, key)).view(job.layout.format.compute))
+                    self._wholes[job] = whole
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Run jobs to their end, or to their first `GlobalReduce`."""
         self._advance([(job, job.run()) for job in jobs])
 
     def _advance(self, runs: list[Run]) -> None:
+        teams: dict[Any, dict[int, list[Run]]] = {}
+        for run in runs:
+            if room := self._rooms.get(run[0]):
+                teams.setdefault(room.team, {}).setdefault(room.number, []).append(run)
+            else:
+                self._next_stop(run)
+        for waves in teams.values():  # One team at a time: other ranks may be in other teams.
+            in_order = (waves[number] for number in sorted(waves))
+            _overlap((self._rooms[it[0][0]].lane, self._run_wave(it)) for it in in_order)
+
+    def _next_stop(self, run: Run) -> ShardSums | TorchStage | None:
+        """Run a job until it needs the other shards; or else, put it aside."""
+        job, stop = run[0], next(run[1], None)
+        if stop is None:
+            self._finished.append(job)
+        elif isinstance(stop, GlobalReduce):
+            self._waiting.append((run, stop))
+        else:
+            return stop  # type: ignore[no-any-return]
+        if job.sharding and (stop is None or not job.pauses):
+            self._rooms.pop(job, None)
+            self._wholes.pop(job, None)
+            job.drop_scratch()
+        elif job.sharding and not job.scratch_sizes:
+            self._rooms[job] = self._rooms[job]._replace(number=0, lane=0, buffers={})
+        return None
+
+    def _run_wave(self, runs: list[Run]) -> Iterator[None]:
+        """It pauses while matrices are in flight."""
+        first, stages = runs[0][0], dict[Run, TorchStage]()
+        buffers, dtype = self._rooms[first].buffers, first.layout.format.compute
+        assert first.sharding
         while runs:
-            stops = [(run, next(run[1], None)) for run in runs]
-            self._finished += [job for (job, _), stop in stops if stop is None]
-            if not (stops := [(run, stop) for run, stop in stops if stop is not None]):
-                return
-            self._waiting += [(run, stop) for run, stop in stops if isinstance(stop, GlobalReduce)]
-            runs = [run for run, stop in stops if not isinstance(stop, GlobalReduce)]
-            sums = [(job, stop) for (job, _), stop in stops if isinstance(stop, PartialSums)]
-            stages = {job: stop for (job, _), stop in stops if isinstance(stop, TorchStage)}
-            given = run_on_owners([(self._wholes[job], stage) for job, stage in stages.items()])
-            sums += zip(stages, given, strict=True)
-            add_across_shards([(job.sharding, values) for job, values in sums])
-            for job, values in zip(stages, given, strict=True):
-                job.values.update(values)
+            stops = {run: self._next_stop(run) for run in runs}
+            sums = {run: stop for run, stop in stops.items() if isinstance(stop, ShardSums)}
+            stages |= {run: stop for run, stop in stops.items() if isinstance(stop, TorchStage)}
+            add_up(first.sharding, list(sums.values()), buffers.get("sums"))
+            if not (runs := list(sums)) and stages:  # Now no job is using its scratch.
+                wholes = [(self._wholes[job], stage) for (job, _), stage in stages.items()]
+                near, far = (buffers[name].view(dtype) for name in ("near", "far"))
+                yield from run_on_owners(wholes, near, far)
+                runs, stages = list(stages), {}
 
     def finish(
         self, ranks: Ranks, configs: Sequence[GroupConfig], group_states: Sequence[dict[str, Any]]

@@ -157,8 +157,9 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
     moments = _moments(mode.name, trainable, accumulating)
     kept = max(scratch.kept(moment.stepped) for moment in moments)
     held, later = [], 0
-    for gradients, stepped in reversed(moments):
-        extra = max(scratch.of_update(stepped), of_allocation(stepped) - later)
+    updates = [(*moment, scratch.of_update(moment.stepped)) for moment in moments]
+    for gradients, stepped, update in reversed(updates):
+        extra = max(update, of_allocation(stepped) - later)
         held.append((gradients, kept + extra))
         later += sum(weight.state_bytes - weight.paged_bytes for weight in stepped)
     own = sum(nbytes(weight.param) for weight in weights)

@@ -1,7 +1,7 @@
 """Finds the temporaries of an algorithm's torch code, by running it on tensors without memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ class _Step:
 
 
 def temporaries(
-    config: GroupConfig, layout: Layout, count: int, device: torch.device, *, copies: bool
+    config: GroupConfig, layout: Layout, count: int, device: torch.device, copies: bool
 ) -> int:
     """The most that any `TorchStage` takes for `count` tensors, beside its scratch buffers.
 
@@ -86,13 +86,24 @@ def temporaries(
     """
     if device.type != "cpu" and not torch.get_device_module(device).is_available():
         device = torch.device("meta")
-    algorithm, counter = config.algorithm, _Counter()
+    counter = _Counter()
     with FakeTensorMode(allow_non_fake_inputs=True) as fakes:
         step = _Step(config, layout, count, device, copies)
-    for step.t in _STEPS:
-        algorithm.update_group_state([(step.options, step.group)])
-        for stage in algorithm.stages(step.options, step):
-            if isinstance(stage, TorchStage):
-                with fakes, torch.autocast("cpu", enabled=False), counter:
-                    stage.function(step)
+    for stages in _torch_stages(config, step):
+        for stage in stages:
+            with fakes, torch.autocast("cpu", enabled=False), counter:
+                stage.function(step)
     return counter.most
+
+
+def most_torch_stages(config: GroupConfig, layout: Layout) -> int:
+    """How many a step can have."""
+    step = _Step(config, layout, 1, torch.device("meta"), copies=False)
+    return max(map(len, _torch_stages(config, step)))
+
+
+def _torch_stages(config: GroupConfig, step: _Step) -> Iterator[list[TorchStage]]:
+    for step.t in _STEPS:
+        config.algorithm.update_group_state([(step.options, step.group)])
+        stages = config.algorithm.stages(step.options, step)
+        yield [stage for stage in stages if isinstance(stage, TorchStage)]

@@ -11,10 +11,11 @@ from downslope.algorithms.base import Factor, Shape, factor_shape
 from downslope.backends import torch_backend
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig
-from downslope.distributed.collectives import shard_group
-from downslope.distributed.matrices import next_owner
+from downslope.distributed.exchange import team_of
+from downslope.distributed.factors import SUM_DTYPE, shared_values
 from downslope.distributed.sharding import Sharding, local
-from downslope.engine.plan import scratch_elements, scratch_limit
+from downslope.engine.plan import scratch_elements, scratch_limit, share_of, within_limit
+from downslope.engine.waves import Demand, Planner, region_sizes
 from downslope.memory.weights import Weight, nbytes
 from downslope.state.codecs.half import Stochastic
 from downslope.state.layout import Layout
@@ -25,6 +26,8 @@ _PAGE_VALUES = 5
 """About how many values of a page the torch back end holds at a time, beside one for each slot."""
 _ENCODING_VALUES = 5
 """The same, while it encodes one slot."""
+_INDEX_BYTES = 17
+"""For each element of the one shard whose sample is being picked."""
 _LBFGS_VECTORS, _LINE_SEARCH_VECTORS = 5, 3
 """Flat copies that torch's LBFGS makes beside its history."""
 
@@ -37,6 +40,8 @@ class _Stack(NamedTuple):
     device: torch.device
     sharding: Sharding | None
     length: int
+    sample_bytes: int
+    """Of one parameter."""
 
     def bytes_of(self, *shapes: Shape) -> int:
         """Of tensors of these shapes, in the dtype that the maths is done in."""
@@ -47,20 +52,21 @@ class _Stack(NamedTuple):
         projected = [layout.projected or ()] * len(self.config.algorithm.projected_scratch)
         return self.bytes_of(*[layout.shape] * len(layout.format.scratch), *projected)
 
-    def arrays(self, layout: Layout) -> int:
-        """The `Array` slots of one parameter."""
-        return sum(layout.tensors[key].nbytes for key in layout.arrays)
+    @property
+    def has_factors(self) -> bool:
+        """Whether kernels sum its rows and columns."""
+        shape = self.layout.whole_shape
+        if not self.config.algorithm.row_and_column_sums or len(shape) < 2:
+            return False
+        slots = self.config.algorithm.slots(self.config.options, shape).values()
+        # Without a factor, it is not taken for a stack of matrices, such as a convolution's 3 by 3.
+        return len(shape) == 2 or any(isinstance(slot, Factor) for slot in slots)
 
     @property
     def factors(self) -> int:
-        """The row and column sums of one parameter."""
-        shape = self.layout.whole_shape
-        if not self.config.algorithm.row_and_column_sums or len(shape) < 2:
-            return 0
-        slots = self.config.algorithm.slots(self.config.options, shape).values()
-        if len(shape) > 2 and not any(isinstance(slot, Factor) for slot in slots):
-            return 0  # It is not taken for a stack of matrices, as a convolution's 3 by 3 would be.
-        return self.bytes_of(factor_shape(shape, "row"), factor_shape(shape, "column"))
+        """The row and column sums of one parameter, or of this rank's part of it."""
+        shapes = (factor_shape(self.layout.shape, per) for per in ("row", "column"))
+        return self.bytes_of(*shapes) if self.has_factors else 0
 
     @property
     def in_one_batch(self) -> int:
@@ -76,10 +82,14 @@ def _stacks(weights: Sequence[Weight]) -> Iterator[_Stack]:
         key = id(weight.config), param.shape, param.dtype, weight.device, Sharding.of(param)
         alike.setdefault(key, []).append(weight)
     for first, *rest in alike.values():
-        if first.layout and first.config.algorithm.works_on_matrices:
-            sharding = Sharding.of(first.param)
-            sharding = sharding if sharding and sharding.cuts else None
-            yield _Stack(first.config, first.layout, first.device, sharding, 1 + len(rest))
+        config, layout, sharding = first.config, first.layout, _cut(first)
+        if layout and (config.algorithm.works_on_matrices or (sharding and layout.sampled)):
+            yield _Stack(config, layout, first.device, sharding, 1 + len(rest), _samples(first))
+
+
+def _cut(weight: Weight) -> Sharding | None:
+    sharding = Sharding.of(weight.param)
+    return sharding if sharding and sharding.cuts else None
 
 
 class Scratch:
@@ -88,11 +98,12 @@ class Scratch:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self._rehearsed: dict[Any, int] = {}
+        self._planner = Planner()
         self.notes: dict[str, None] = {}
         """What could not be predicted, in order."""
 
     def of_update(self, weights: Sequence[Weight]) -> int:
-        """The most bytes that updating these parameters together takes."""
+        """The most bytes that updating these parameters together takes, as a step's next part."""
         stepped = [weight for weight in weights if weight.layout]
         if any(weight.config.algorithm.wraps for weight in stepped):
             return sum(map(_lbfgs_vectors, stepped))
@@ -112,49 +123,64 @@ class Scratch:
 
         launches = Counter[Any]()
         for stack in _stacks(weights):
-            if stack.factors and self._backends.name(stack.device) == "cpu":
+            if (
+                stack.factors
+                and 0 not in stack.layout.shape
+                and self._backends.name(stack.device) == "cpu"
+            ):
                 launches[stack.layout.format] += stack.length * accumulator_bytes(
                     stack.layout.shape
                 )
         return max(launches.values(), default=0)
 
+    def _demands(self, stack: _Stack) -> Iterator[Demand]:
+        """Those of the jobs that it is cut into."""
+        sharding, layout, torch_stages = stack.sharding, stack.layout, 0
+        assert sharding
+        ranks, lengths = len(team_of(sharding).members), [1] * stack.length
+        share = share_of(layout, ranks)
+        if layout.format.scratch:
+            from downslope.memory.rehearsal import most_torch_stages
+
+            torch_stages = self._rehearse(most_torch_stages, stack, layout.of_whole)
+            runs = within_limit([share] * stack.length, stack.device, ranks)
+            lengths = [len(lengths[run]) for run in runs]
+        sums = stack.has_factors * shared_values(sharding, layout.shape) * SUM_DTYPE.itemsize
+        each = share, stack.buffers(layout) + stack.factors, sums
+        for length in lengths:
+            job = sharding, stack.config.algorithm, layout, stack.device, length, torch_stages
+            yield Demand(*job, length * each[0], length * each[1], length * each[2])
+
     def _sharded(self, stacks: Sequence[_Stack]) -> tuple[int, int]:
-        """What is held through the step, and the most beside it. All stacks run at once."""
-        held = exchanged = passing = 0
-        loads: dict[Any, list[float]] = {}
-        for stack in sorted(stacks, key=lambda it: -math.prod(it.layout.whole_shape)):
-            part, whole = stack.layout, stack.layout.of_whole
-            assert stack.sharding
-            assert whole
-            ranks = shard_group(stack.sharding)
-            # Whole factors and sums, and a row of float64 sums from each rank.
-            held += 3 * stack.length * stack.factors
-            exchanged += (2 + 4 * len(ranks.ranks)) * stack.length * stack.factors
-            if part.format.scratch:
-                team = stack.sharding.team, stack.config.algorithm
-                load = loads.setdefault(team, [0.0] * len(ranks.ranks))
-                owned = [next_owner(load, whole.shape) for _ in range(stack.length)].count(ranks.me)
-                wholes = owned * (stack.buffers(whole) + stack.arrays(whole))
-                held += stack.length * stack.buffers(part) + wholes
-                exchanged += stack.length * (stack.buffers(part) + stack.arrays(part)) + wholes
-                passing = max(
-                    passing, self._temporaries(stack._replace(layout=whole), owned, False)
+        """The room of the waves, and the most that one of them takes beside it."""
+        jobs = [(stack, demand) for stack in stacks for demand in self._demands(stack)]
+        waves, passing = self._planner.waves([demand for _, demand in jobs]), 0
+        for wave in waves:
+            members = [(jobs[at][0], it.length) for at, it in wave.demands.items()]
+            samples = sum(length * stack.sample_bytes for stack, length in members)
+            shards = [math.prod(stack.layout.shape) for stack, _ in members if stack.sample_bytes]
+            passing = max(passing, samples + _INDEX_BYTES * max(shards, default=0))
+            for at in wave.owners:
+                whole = (stack := jobs[at][0])._replace(
+                    layout=stack.layout.of_whole or stack.layout
                 )
-        return held, max(exchanged, passing)
+                passing = max(passing, self._temporaries(whole, wave.owned(at), False))
+        return sum(region_sizes(it for wave in waves for it in wave.places()).values()), passing
 
     def _temporaries(self, stack: _Stack, count: int, copies: bool) -> int:
-        config, layout = stack.config, stack.layout
-        if not (count and layout.format.scratch):
+        if not (count and stack.layout.format.scratch):
             return 0
         from downslope.memory.rehearsal import temporaries  # Fake tensors are slow to import.
 
+        return self._rehearse(temporaries, stack, stack.layout, count, stack.device, copies)
+
+    def _rehearse(self, function: Any, stack: _Stack, layout: Any, *arguments: Any) -> int:
+        config = stack.config
         options = repr(vars(config.options) | {"lr": None, "weight_decay": None})
-        key = config.algorithm, options, layout.shape, layout.format, stack.device, count, copies
+        key = function, config.algorithm, options, layout.shape, layout.format, *arguments
         if key not in self._rehearsed:
             try:
-                self._rehearsed[key] = temporaries(
-                    config, layout, count, stack.device, copies=copies
-                )
+                self._rehearsed[key] = function(config, layout, *arguments)
             except Exception as error:  # An outside algorithm's code may need real values.
                 name, cause = config.algorithm.name, type(error).__name__
                 note = (
@@ -203,9 +229,15 @@ def _copies(weight: Weight) -> int:
     assert weight.layout
     own, both = local(weight.param), nbytes(weight.param) + weight.gradient_bytes
     is_staged = not (own.is_contiguous() if weight.layout.ordered else is_dense(own))
+    return both * is_staged + (0 if _cut(weight) else _samples(weight))
+
+
+def _samples(weight: Weight) -> int:
+    """Those of a shard keep its size."""
+    assert weight.layout
     master = sum(nbytes(weight.state[key]) for key in weight.layout.format.weight.keys("p")[1:])
-    samples = sum((both + master) // every for every in set(weight.layout.sampled.values()))
-    return both * is_staged + samples
+    size, strides = nbytes(weight.param) + weight.gradient_bytes + master, weight.layout.sampled
+    return sum(size if _cut(weight) else size // every for every in set(strides.values()))
 
 
 def of_allocation(weights: Sequence[Weight]) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from downslope.algorithms.base import Algorithm, Array, Slot
+from downslope.algorithms.base import Algorithm, Array, Factor, Slot
 from downslope.algorithms.declared import scalars_of, slots_of
 from downslope.algorithms.options import Options
 from downslope.state.choice import Precision
@@ -87,6 +87,8 @@ class Layout(NamedTuple):
     """The slots that the algorithm wants for every so-many-th weight only."""
     scalars: dict[str, float]
     """The state of one number, beside `step`, as it starts."""
+    factors: dict[str, str]
+    """Those of the `arrays` that have a value per `row` or `column`."""
     projected: Shape | None = None
     """The shape of the slots that have one of their own."""
     of_whole: "Layout | None" = None
@@ -209,6 +211,7 @@ def _layout(
     if len(projected) > 1:
         raise TypeError(f"a parameter's slots have the shapes {sorted(projected)}; give them one")
     own = min(projected, default=None)
+    pers: dict[str, str] = {key: it.per for key, it in declared if isinstance(it, Factor)}
     return Layout(
-        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), own
+        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), pers, own
     )

@@ -1,0 +1,148 @@
+"""Moves the shards of tensors to the ranks that work on them whole, and back.
+
+Shards travel along one dimension of their mesh at a time, so only that mesh's groups take part.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from downslope.algorithms.base import Shape
+from downslope.distributed.sharding import Sharding
+
+Coordinate = tuple[int, ...]
+Piece = tuple[int, Coordinate]
+"""The number of a parcel, and the rank whose shard of it this is."""
+
+
+class Team:
+    """The ranks that hold one tensor's shards, each by its coordinate in the mesh."""
+
+    def __init__(self, mesh: Any, dims: tuple[int, ...]) -> None:
+        self.own: Coordinate = tuple(mesh.get_coordinate())
+        self.dims = [at for at in dims if mesh.size(at) > 1] or dims[:1]
+        """Those that shards travel along, in order."""
+        self.reach = [self._along(mesh, self.dims[:hops]) for hops in range(len(self.dims) + 1)]
+        """The ranks whose shards can be here after so many hops."""
+        self.members = self.reach[-1]
+        self.me = self.members.index(self.own)
+        ranks = mesh.mesh
+        self.seats = {
+            at: [
+                dist.get_group_rank(mesh.get_group(at), rank)
+                for rank in ranks[(*self.own[:at], slice(None), *self.own[at + 1 :])].tolist()
+            ]
+            for at in self.dims
+        }
+        """Along each dimension, each coordinate's rank in the group."""
+
+    def _along(self, mesh: Any, dims: Sequence[int]) -> list[Coordinate]:
+        choices = (range(mesh.size(at)) if at in dims else [own] for at, own in enumerate(self.own))
+        return list(product(*choices))
+
+
+@lru_cache(64)
+def team_of(sharding: Sharding) -> Team:
+    """The ranks of this sharding."""
+    return Team(*sharding.team)
+
+
+class Parcel(NamedTuple):
+    """A sharded tensor, and the member of its team that works on it."""
+
+    sharding: Sharding
+    shape: Shape
+    owner: int
+
+
+class Route:
+    """The way of some parcels of one team and dtype: one all-to-all for each hop."""
+
+    def __init__(self, parcels: Sequence[Parcel]) -> None:
+        self._parcels, self._mesh = parcels, parcels[0].sharding.mesh
+        team = self._team = team_of(parcels[0].sharding)
+        self._held: list[dict[Piece, Shape]] = [
+            {
+                (number, source): sharding.local_shape(shape, source)
+                for number, (sharding, shape, owner) in enumerate(parcels)
+                if all(team.members[owner][at] == team.own[at] for at in team.dims[:hops])
+                for source in sources
+            }
+            for hops, sources in enumerate(team.reach)
+        ]
+        """The pieces that are on this rank after so many hops towards their owners."""
+
+    def sizes(self) -> tuple[int, int]:
+        """The elements of the two buffers that `carry` needs: `near` and `far`."""
+        sizes = [sum(map(math.prod, held.values())) for held in self._held]
+        return max(sizes[:-1]), max(sizes[1:])
+
+    def carry(
+        self,
+        parts: Sequence[Tensor],
+        wholes: Mapping[int, Tensor],
+        near: Tensor,
+        far: Tensor,
+        *,
+        inward: bool,
+    ) -> Iterator[None]:
+        """Fill the wholes that this rank owns, or else its parts. It pauses while they travel.
+
+        The parts may lie in the memory of `far`, and the wholes in that of `near`.
+        """
+        team, parcels, order = self._team, self._parcels, 1 if inward else -1
+        shards = {it: parts[it[0]].view(shape) for it, shape in self._held[0].items()}
+        boxes = {
+            (number, source): wholes[number][
+                parcels[number].sharding.box(parcels[number].shape, source)
+            ]
+            for number, source in self._held[-1]
+        }
+        here, goal = (shards, boxes)[::order]
+        for hop, dim in list(enumerate(team.dims))[::order]:
+            to_owners = {it: team.members[parcels[it[0]].owner][dim] for it in self._held[hop]}
+            from_sources = {it: it[1][dim] for it in self._held[hop + 1]}
+            sent, received = (
+                _lay_out(self._held[hop], to_owners, team.seats[dim], near),
+                _lay_out(self._held[hop + 1], from_sources, team.seats[dim], far),
+            )[::order]
+            _copy(sent.pieces, here)
+            group = self._mesh.get_group(dim)
+            work = dist.all_to_all_single(
+                received.flat, sent.flat, received.sizes, sent.sizes, group=group, async_op=True
+            )
+            yield
+            work.wait()
+            here = received.pieces
+        _copy(goal, here)
+
+
+class _Buffer(NamedTuple):
+    flat: Tensor
+    sizes: list[int]
+    """The elements of each rank."""
+    pieces: dict[Piece, Tensor]
+
+
+def _lay_out(
+    shapes: Mapping[Piece, Shape], peers: Mapping[Piece, int], seats: list[int], room: Tensor
+) -> _Buffer:
+    """Both ends of a hop put a peer's pieces in the same order."""
+    pieces, sizes, end = {}, [0] * len(seats), 0
+    for seat, piece in sorted((seats[peer], piece) for piece, peer in peers.items()):
+        size = math.prod(shapes[piece])
+        pieces[piece] = room.narrow(0, end, size).view(shapes[piece])
+        sizes[seat] += size
+        end += size
+    return _Buffer(room[:end], sizes, pieces)
+
+
+def _copy(targets: Mapping[Piece, Tensor], sources: Mapping[Piece, Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets.values()), [sources[piece] for piece in targets])
