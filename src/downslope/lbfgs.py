@@ -69,7 +69,8 @@ class LBFGSEngine(Engine):
     def share_with(self, process_group: Any, others: Iterable[Tensor]) -> None:
         raise ConfigError.at("type", "lbfgs cannot be sharded; use another algorithm")
 
-    set_experts = share_with
+    def set_experts(self, process_group: Any, params: Iterable[Tensor]) -> None:
+        self.share_with(process_group, params)
 
     def step(
         self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]

@@ -26,11 +26,13 @@ from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
 from downslope.config.transforms import idle_transforms
+from downslope.distributed.collectives import Team, ranks_of_mesh
+from downslope.distributed.sharding import Sharding
 from downslope.ema_weights import ema_weights
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
 from downslope.engine.outcome import StepInfo
-from downslope.errors import ConfigError
+from downslope.errors import ConfigError, StepError
 from downslope.eval_weights import set_mode
 from downslope.explanation import Explanation, explain
 from downslope.gradients.base import GradientMode
@@ -47,6 +49,7 @@ from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.validation import plain
+from downslope.wrappers import USE_ZERO, building_zero, groups_kept, warn_of_stages
 
 Loss = TypeVar("Loss")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -70,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
     _regroupings: tuple[Regrouping, ...] = ()
     _resumes_with: OptionSource | None = None
     """The `options` of a load that names none, for trainers that make that call themselves."""
+    _is_in_torchs_zero = _has_looked_for_stages = False
 
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
         self.recipe = Recipe.load(recipe)
@@ -81,8 +85,12 @@ class Optimizer(torch.optim.Optimizer):
         self._stated: list[Stated] = []
         self._fused = False
         self._gradients = GradientMode(self, self._engine)
-        super().__init__(as_groups(params), self.recipe.optimizer.values())
-        self._router.check_every_rule_was_used()
+        with groups_kept(zero := building_zero(), self):
+            super().__init__(as_groups(params), self.recipe.optimizer.values())
+            self._router.check_every_rule_was_used()
+        if zero is not None:
+            self.partition(zero.process_group)
+            self._is_in_torchs_zero = True
         self._router.warn()
         idle = idle_schedules(self.recipe, self._engine.scheduler, self.param_groups)
         for message in (*idle, *idle_transforms(self.param_groups)):
@@ -134,10 +142,17 @@ class Optimizer(torch.optim.Optimizer):
     @_with_hooks
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
+        if not self._has_looked_for_stages:
+            self._look_for_stages()
         own = vars(self)
         amp = own.get("grad_scale"), own.get("found_inf")
         loss: Loss | None = self._gradients.step(closure, amp)
         return loss
+
+    @_disable_dynamo
+    def _look_for_stages(self) -> None:
+        warn_of_stages(self._engine, self.param_groups)
+        self._has_looked_for_stages = True
 
     def backward(self, loss: Tensor) -> None:
         """`loss.backward()`, done as the recipe needs. It is always right to call this instead.
@@ -298,11 +313,16 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.require_between_steps()
         given = [experts] if isinstance(experts, Tensor) else list(experts)
         listed = {id(param) for group in self.param_groups for param in group["params"]}
+        process_group = process_group or torch.distributed.group.WORLD
+        ranks = Team.of(process_group).ranks
         for at, param in enumerate(given):
+            if (it := Sharding.of(param)) and len(ranks_of_mesh(it.mesh) & ranks) > 1:
+                message = "is a DTensor over ranks of that group, so it is known; leave it out"
+                raise ConfigError.at(("experts", at), message)
             if id(param) not in listed and getattr(param, "requires_grad", True):
                 message = "is no parameter of this optimizer; take them from the sharded model"
                 raise ConfigError.at(("experts", at), message)
-        self._engine.set_experts(process_group or torch.distributed.group.WORLD, given)
+        self._engine.set_experts(process_group, given)
 
     def train(self) -> None:
         """Put the training weights back after `eval`. Harmless for any algorithm."""
@@ -324,6 +344,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def _set_mode(self, *, training: bool) -> None:
+        if self._is_in_torchs_zero and not training:
+            configs = self._engine.configs(self.param_groups)
+            if any(it.modes or it.stateful for it in configs):
+                raise StepError(f"eval() would swap in this rank's share alone; {USE_ZERO}")
         with torch.inference_mode(False), torch.no_grad():
             set_mode(self._engine, self.param_groups, self.state, training)
 

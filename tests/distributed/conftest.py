@@ -17,6 +17,12 @@ def three_ranks(tmp_path_factory):
         yield ranks
 
 
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory):
+    with Ranks(4, tmp_path_factory.mktemp("ranks")) as ranks:
+        yield ranks
+
+
 @pytest.fixture(params=["two_ranks", "three_ranks"])
 def ranks(request):
     return request.getfixturevalue(request.param)

@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from downslope.distributed.sharding import Sharding, local
 
 from support.helpers import assert_equal
-from support.ranks import ON_ONE_WORKER, Ranks, make_model
+from support.ranks import ON_ONE_WORKER, make_model
 from support.sharded import (
     compare,
     one_bad_gradient_skips_all,
@@ -18,12 +18,6 @@ from support.sharded import (
 )
 
 pytestmark = ON_ONE_WORKER
-
-
-@pytest.fixture(scope="module")
-def four_ranks(tmp_path_factory):
-    with Ranks(4, tmp_path_factory.mktemp("ranks")) as ranks:
-        yield ranks
 
 
 @cache

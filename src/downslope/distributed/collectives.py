@@ -1,6 +1,7 @@
 """The collectives of a step. Each serves all tensors at once, so their number is fixed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -62,40 +63,149 @@ def add_across_shards(items: Sequence[tuple[Sharding | None, PartialSums]]) -> N
         sums[name] = table.sum(0)
 
 
-class Ranks(NamedTuple):
-    """The ranks that take a step together: those of some meshes, and those of a partition.
+class Team(NamedTuple):
+    """A process group, the type of device that it sends from, and its ranks in the world."""
 
-    In a partition, as under ZeRO or with flat shards, each rank has weights of its own.
+    group: Any
+    device_type: str
+    ranks: frozenset[int]
+
+    @classmethod
+    def of(cls, group: Any) -> "Team":
+        """That of a group which a user has named."""
+        return cls(group, _device_type(group), frozenset(dist.get_process_group_ranks(group)))
+
+
+@cache
+def ranks_of_mesh(mesh: Any) -> frozenset[int]:
+    """Its ranks in the world."""
+    return frozenset(mesh.mesh.flatten().tolist())
+
+
+def _reduced(teams: Iterable[Team], values: Tensor, op: Any) -> Tensor:
+    """The values, reduced over these teams, crossed. It waits only to bring them to the host."""
+    result = values.clone()
+    for group, device_type, _ in teams:
+        if result.device.type != device_type:
+            result = transfers.upload(result, torch.device(device_type))
+        dist.all_reduce(result, op, group=group)
+    return result.to(values.device)
+
+
+def highest(teams: Iterable[Team], values: Tensor) -> Tensor:
+    """The greatest of each value on these teams, crossed."""
+    return _reduced(teams, values, dist.ReduceOp.MAX)
+
+
+class Range(NamedTuple):
+    """The least and the greatest of some ranks' integers. By default, that of no rank."""
+
+    low: int = 2**62
+    high: int = -(2**62)
+
+    @classmethod
+    def of(cls, value: int | None) -> "Range":
+        """One rank's. With None, it has no say."""
+        return cls() if value is None else cls(value, value)
+
+    @property
+    def differs(self) -> bool:
+        """Whether the ranks have more than one value."""
+        return self.low < self.high
+
+
+def widened(teams: Iterable[Team], ranges: Mapping[Any, Range]) -> dict[Any, Range]:
+    """Each range, over these teams, crossed.
+
+    The host needs them, so they go over gloo where a group has that beside an accelerator's.
+    """
+    teams = [
+        it._replace(device_type="cpu") if "cpu:" in dist.get_backend_config(it.group) else it
+        for it in teams
+    ]
+    own = torch.tensor([(-low, high) for low, high in ranges.values()], device="cpu")
+    found = zip(ranges, highest(teams, own).tolist(), strict=True)
+    return {key: Range(-low, high) for key, (low, high) in found}
+
+
+class Ranks(NamedTuple):
+    """The ranks that take a step together.
+
+    The ranks of a stage share the shards of tensors on some meshes, and those of `experts` each
+    have some parameters of their own. Across a partition, as with a pipeline's stages, ZeRO or flat
+    shards, all the weights differ.
     """
 
     meshes: Sequence[Any] = ()
     partition: Any = None
+    experts: Any = None
 
-    def each(self, value: Any) -> list[Any]:
-        """`value` from each rank of the partition."""
-        return [value] if self.partition is None else objects_from(self.partition, value)
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks step parameters of which this one has no part."""
+        return self.partition is not None or self.experts is not None
 
-    def place(self) -> int:
-        """This rank's place among the results of `each`."""
-        return 0 if self.partition is None else int(dist.get_rank(self.partition))
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other rank."""
+        return not (self.meshes or self.is_split)
 
-    def numbers(self, value: float | Tensor) -> Any:
-        """A number from each rank of the partition, as an array or a tensor."""
-        return _gather([self.partition], _device_type(self.partition), value)
+    def within_stage(self) -> list[Team]:
+        """The fewest teams that, crossed, reach all ranks of this stage."""
+        teams: list[Team] = []
+        for mesh in sorted(self.meshes, key=lambda it: -len(ranks_of_mesh(it))):
+            ranks = ranks_of_mesh(mesh)
+            if len(ranks) > 1 and not any(ranks <= it.ranks for it in teams):
+                is_world = mesh.ndim > 1 and len(ranks) == dist.get_world_size()
+                groups: Any = [dist.group.WORLD] if is_world else mesh.get_all_groups()
+                teams += [Team(it, mesh.device_type, ranks) for it in groups if it.size() > 1]
+        if self.experts is not None and len((own := Team.of(self.experts)).ranks) > 1:
+            teams += [own] * (not any(own.ranks <= it.ranks for it in teams))
+        return teams
+
+    def across_stages(self) -> Team:
+        """The partition's team."""
+        return Team.of(self.partition)
+
+    def collect(self, common: list[Any], own: list[Any]) -> list[Any]:
+        """All ranks' items. Those that are `common` to the ranks of a stage come once.
+
+        This rank's are the objects that it gave, not copies.
+        """
+        return _chained(self.partition, common + _chained(self.experts, own))
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """The sums over the ranks of `experts` and of the partition."""
+        teams = [Team.of(it) for it in (self.experts, self.partition) if it is not None]
+        return _reduced(teams, values, dist.ReduceOp.SUM)
 
     def any(self, flag: Any, *, wait: bool = True) -> Any:
         """Whether the flag is set on any rank, replicas included.
 
         A tensor gives a tensor, and so does a bool that is not to `wait` for a device.
         """
-        teams = [(mesh.get_all_groups(), mesh.device_type) for mesh in self.meshes]
-        if self.partition is not None:
-            teams.append(([self.partition], _device_type(self.partition)))
-        for groups, device_type in teams:
-            if not (wait or isinstance(flag, Tensor)):
-                flag = transfers.upload(flag, torch.device(device_type))
-            flag = _gather(groups, device_type, flag).any()
-        return flag
+        teams = self.within_stage() + ([] if self.partition is None else [self.across_stages()])
+        if not teams:
+            return flag
+        if isinstance(flag, Tensor):
+            return highest(teams, flag.long()) > 0
+        device = torch.device("cpu" if wait else teams[0].device_type)
+        found = highest(teams, transfers.upload(int(flag), device)) > 0
+        return bool(found) if wait else found
+
+
+def _chained(group: Any, items: list[Any]) -> list[Any]:
+    if group is None:
+        return items
+    by_rank = objects_from(group, items)
+    by_rank[dist.get_rank(group)] = items
+    return [item for theirs in by_rank for item in theirs]
+
+
+def numbers_from(group: Any, values: Tensor) -> Tensor:
+    """A row from each rank of a process group."""
+    table: Tensor = _gather([group], _device_type(group), values)
+    return table
 
 
 def objects_from(group: Any, value: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import Column, Extent, PerTensor, maths_of
 from downslope.backends.selection import Backends
-from downslope.distributed.collectives import Ranks, from_all_shards
+from downslope.distributed.collectives import Ranks, from_all_shards, highest, numbers_from
 from downslope.distributed.sharding import Sharding
 from downslope.ir.graph import Graph, Program
 from downslope.ir.ops import to_float64
@@ -78,7 +78,8 @@ def _joined(norms: Any, order: float) -> Any:
     return maths.where((peak > 0) & (peak < math.inf), joined, peak)
 
 
-def _overall(norms: Sequence[Any], order: float) -> Any:
+def total_norm(norms: Sequence[Any], order: float) -> Any:
+    """The norm of all those gradients."""
     if norms and isinstance(norms[0], Tensor):
         return _joined(torch.cat(list(norms)).sort().values, order)
     # In sorted order, the result does not depend on how the gradients were batched.
@@ -99,13 +100,40 @@ def gradient_norms(
     return [_joined(table, order) for table in from_all_shards(own)]
 
 
-def total_norm(norms: Sequence[Any], order: float, ranks: Ranks) -> Any:
-    """The norm of all those gradients, and of those on the other ranks of a partition."""
-    total = _overall(norms, order)
+class Total(NamedTuple):
+    """The norm of all ranks' gradients."""
+
+    norm: Any
+    replicas_differ: Any = False
+
+
+def norm_across(
+    ranks: Ranks, common: Sequence[Any], replicas: Sequence[Any], own: Sequence[Any], order: float
+) -> Total:
+    """The same bits on every rank. It stays on the device that the norms are on.
+
+    `common` are the norms that a mesh has made alike for this stage, `replicas` those that should
+    be alike though nothing has made them so, and `own` those of this rank's experts.
+    """
+    there = next((it for it in (*common, *replicas, *own) if isinstance(it, Tensor)), None)
+    device = torch.device("cpu") if there is None else there.device
+    shared, alike, experts = (
+        transfers.upload(total_norm(it, order), device).double() for it in (common, replicas, own)
+    )
+    if ranks.experts is not None:
+        experts = _joined(numbers_from(ranks.experts, experts), order)
+    alike = _joined(torch.stack([alike, experts]), order)
+    total = _joined(torch.stack([shared, alike]), order)
+    differ = torch.zeros_like(total)
+    if teams := ranks.within_stage():
+        finite = total.isfinite()
+        seen = torch.stack([(~finite).double(), total, alike, -alike]).nan_to_num(0, 0, 0)
+        is_bad, most, high, low = highest(teams, seen)
+        # An accelerator's backward pass adds in no fixed order, so its replicas differ a little.
+        noise = 1e-6 if teams[0].device_type == "cpu" else 1e-2
+        differ = ((high + low > noise * high) & (is_bad == 0)).double()
+        total = total.where(~finite, most.where(is_bad == 0, math.nan))
     if ranks.partition is not None:
-        total = _overall([ranks.numbers(total)], order)
-    if ranks.meshes:  # Replicas have the same gradients, unless one of them has gone wrong.
-        maths = maths_of(total)
-        finite = maths.isfinite(total)
-        total = maths.where(ranks.any(~finite) & finite, math.nan, total)
-    return total
+        table = numbers_from(ranks.partition, torch.stack([total, differ]))
+        total, differ = _joined(table[:, 0], order), table[:, 1].amax()
+    return Total(float(total), bool(differ)) if there is None else Total(total, differ)

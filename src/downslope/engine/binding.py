@@ -29,6 +29,8 @@ class Kind(NamedTuple):
     is_paged: bool
     shape: Shape | None
     """Set if there are scratch buffers, which stack the tensors."""
+    is_expert: bool = False
+    """Whether other ranks of the stage have other parameters in their place."""
 
     @classmethod
     def of(

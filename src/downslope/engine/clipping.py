@@ -16,8 +16,8 @@ from downslope.backends.launch import maths_of
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig, Place
 from downslope.config.recipe import Recipe
-from downslope.distributed.collectives import Ranks
-from downslope.distributed.norms import Gradients, gradient_norms, total_norm
+from downslope.distributed.norms import Gradients, Total, gradient_norms, norm_across, total_norm
+from downslope.engine.agreement import Agreement
 from downslope.engine.batch import Batch
 from downslope.engine.plan import Bucket
 from downslope.errors import StepError
@@ -26,6 +26,11 @@ from downslope.state.layout import HISTORY, HISTORY_LENGTH
 from downslope.transforms.clipping import LIMIT, ClipNorm, ClipValue
 
 _CLIP_NORM, _CLIP_VALUE = ClipNorm(), ClipValue()
+_NO_REPLICAS = (
+    "parameters that are not sharded over all ranks have other gradients on each, so each rank "
+    "would find its own norm or estimate. If they are experts, call "
+    "optimizer.partition_experts(process_group, experts); if replicas, average their gradients"
+)
 
 
 class Scaling(NamedTuple):
@@ -60,18 +65,25 @@ class Clipper:
         *,
         skips: bool = False,
         measures: bool = False,
+        agreement: Agreement | None = None,
     ) -> None:
         self._clip = clip = recipe.clip
         self._backends, self._unscale = backends, 1 / loss_scale
         self.loss_scale, self.expects_overflows = loss_scale, skips or loss_scale != 1
         self._percentiles = [config.options.percentile_clipping for config in configs]
         self._has_percentile = min(self._percentiles, default=100) < 100
+        self._agreement, self._compares = agreement, False
+        if agreement:  # Another stage's groups count as they would in one process.
+            self._has_percentile = agreement.facts.has_percentile
+            self._compares = agreement.compares_replicas
+            measures = agreement.facts.reports_norm or self._compares
         self.clips_norm = self._has_percentile or bool(clip.global_norm or clip.tensor_norm)
         self.nonfinite = recipe.settings.nonfinite or ("skip" if self.clips_norm else "propagate")
         if skips:
             self.nonfinite = "skip"
         self.measures = measures or self.clips_norm or self.nonfinite != "propagate"
         self.needs_all = clip.global_norm is not None or self.nonfinite != "propagate"
+        self.needs_all |= bool(agreement and self._compares and agreement.is_closed)
         """Whether every gradient must be measured before the first update."""
         self.reads_gradients = self.measures or clip.value is not None
         self._scales = self.clips_norm or loss_scale != 1
@@ -100,22 +112,36 @@ class Clipper:
             self._norms += self._norms_of(batches, self._clip.norm_type)
             self._buckets += [batch.bucket for batch in batches]
 
-    def _take_total(self, ranks: Ranks, others: list[Any]) -> list[Any]:
+    def _take_total(self, others: list[Any]) -> list[Any]:
         """If the host must know the total, `others` come to it in the same wait."""
         wait, count = self._has_percentile or self.nonfinite != "propagate", len(self._norms)
-        alone, norms = not ranks.meshes and ranks.partition is None, [*self._norms, *others]
-        norms = transfers.fetch(norms) if wait and alone else transfers.together(norms)
-        self.total = total_norm(norms[:count], self._clip.norm_type, ranks)
-        if not alone and (wait or maths_of(self.total) is np):
-            total, *norms = transfers.fetch([self.total, *norms])
-            self.total = float(total)
+        agreement, norms = self._agreement, [*self._norms, *others]
+        norms = transfers.fetch(norms) if wait and not agreement else transfers.together(norms)
+        if agreement is None:
+            self.total = total_norm(norms[:count], self._clip.norm_type)
+        else:
+            total, differ = self._total_across(agreement, norms[:count])
+            if wait or self._compares or maths_of(total) is np:
+                total, differ, *norms = transfers.fetch([total, differ, *norms])
+                total = float(total)
+            if self._compares and differ:
+                raise StepError(_NO_REPLICAS)
+            self.total = total
         self._norms = norms[:count]
         return norms[count:]
 
-    def skips(self, ranks: Ranks) -> bool:
+    def _total_across(self, agreement: Agreement, norms: list[Any]) -> Total:
+        common, replicas, own = list[Any](), list[Any](), list[Any]()
+        for bucket, its in zip(self._buckets, norms, strict=True):
+            kind = bucket.kind
+            is_replica = agreement.is_replica(kind.sharding and kind.sharding.mesh)
+            (own if kind.is_expert else replicas if is_replica else common).append(its)
+        return norm_across(agreement.ranks, common, replicas, own, self._clip.norm_type)
+
+    def skips(self) -> bool:
         """Whether the step must change nothing."""
         if self.measures and self.total is None:
-            self._take_total(ranks, [])
+            self._take_total([])
         return self.nonfinite != "propagate" and not math.isfinite(self.total)
 
     def finite_gradients(self) -> dict[Place, bool]:
@@ -127,7 +153,7 @@ class Clipper:
         }
 
     def scalings(
-        self, batches: Sequence[Batch], ranks: Ranks, *, more_follow: bool = False
+        self, batches: Sequence[Batch], *, more_follow: bool = False
     ) -> list[Scaling] | None:
         """The stages that clip norms, each acting on what the last one left. None means a skip."""
         clip = self._clip
@@ -143,10 +169,10 @@ class Clipper:
             reuses = is_all and clip.norm_type == 2
             own = self._norms_of(batches, 2) if by_tensor and not reuses else []
             if self.total is None:
-                own = self._take_total(ranks, own)
+                own = self._take_total(own)
             elif not isinstance(self.total, Tensor):
                 own = transfers.fetch(own)
-            if self.skips(ranks):
+            if self.skips():
                 return None
             lengths = (self._norms if reuses else own) if by_tensor else lengths
         shared = 1.0 if clip.global_norm is None else _factor(clip.global_norm, self.total)

@@ -1,7 +1,7 @@
 """The engine of every algorithm that is written as rules."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -13,8 +13,8 @@ from torch._compile import _disable_dynamo
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector, fastest_inspector
 from downslope.config.groups import Group, GroupConfig, Place, State, identity, members
-from downslope.distributed.collectives import Ranks
-from downslope.distributed.sharding import Sharding, local
+from downslope.distributed.sharding import local
+from downslope.engine.agreement import Agreement
 from downslope.engine.base import Closure, Engine
 from downslope.engine.clipping import Clipper
 from downslope.engine.guards import Guards
@@ -35,6 +35,19 @@ def read_amp(amp: Sequence[Any]) -> float | None:
     if found_inf:
         return None
     return 1.0 if loss_scale is None else float(loss_scale)
+
+
+def _only_asks_for_state(groups: Sequence[Group], state: State) -> bool:
+    """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
+
+    All three signs are needed, since a real warmup also starts at a rate of 0. One rank's share
+    can show them by chance, so the ranks must agree.
+    """
+    for group in groups:
+        if not (isinstance(rate := plain(group.get("lr")), int | float) and rate == 0):
+            return False
+    grads = (local(param.grad) for _, _, param in members(groups) if param.grad is not None)
+    return not (any(state.values()) or any(check_dense(grad) or grad.any() for grad in grads))
 
 
 class KernelEngine(Engine):
@@ -64,12 +77,16 @@ class KernelEngine(Engine):
         super().share_with(process_group, others)
         self._listing = ()
 
+    def set_experts(self, process_group: Any, params: Iterable[Tensor]) -> None:
+        super().set_experts(process_group, params)
+        self._guards = None
+
     def guards(
         self, groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
     ) -> Guards:
         """The guards, told of any change in which group has which parameters."""
         if self._guards is None or self._process != os.getpid():  # A fork shares paged files.
-            self._guards = Guards(self.inspector, self.host_weights)
+            self._guards = Guards(self.inspector, self.host_weights, self.experts)
             self._listing, self._process = (), os.getpid()
             self._compiler = Compiler(self.backends)
         listing = [identity(it["params"]) for it in groups], [it.algorithm for it in configs]
@@ -82,11 +99,18 @@ class KernelEngine(Engine):
         return self._guards
 
     def begin(
-        self, groups: Sequence[Group], state: State, loss_scale: float = 1.0, *, skips: bool = False
+        self,
+        groups: Sequence[Group],
+        state: State,
+        loss_scale: float = 1.0,
+        *,
+        skips: bool = False,
+        agreement: Agreement | None = None,
     ) -> Step:
         """Read the groups, and work out their next rates and state. Nothing is changed yet.
 
         With `skips`, a gradient that is not finite skips the step, whatever the recipe says.
+        Without the `agreement` that `agree` gives, the ranks compare each part as it comes.
         """
         self.require_whole()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -96,10 +120,20 @@ class KernelEngine(Engine):
         next_rates = self.scheduler.before_step(groups)
         configs = self.configs(groups)
         guards = self.guards(groups, configs, state)
+        if agreement is None and (agreement := Agreement.of(self, groups, state)):
+            agreement.begin_early(skips=skips)
         clipper = Clipper(
-            self.recipe, configs, self.backends, loss_scale, skips=skips, measures=self.reports_norm
+            self.recipe,
+            configs,
+            self.backends,
+            loss_scale,
+            skips=skips,
+            measures=self.reports_norm,
+            agreement=agreement,
         )
-        return Step(self, guards, self._compiler, groups, configs, state, next_rates, clipper)
+        return Step(
+            self, guards, self._compiler, groups, configs, state, next_rates, clipper, agreement
+        )
 
     def step(
         self, groups: Sequence[Group], state: State, closure: Closure | None, amp: Sequence[Any]
@@ -115,7 +149,13 @@ class KernelEngine(Engine):
         return loss
 
     @_disable_dynamo
-    def step_all(self, groups: Sequence[Group], state: State, loss_scale: float) -> None:
+    def step_all(
+        self,
+        groups: Sequence[Group],
+        state: State,
+        loss_scale: float,
+        agreement: Agreement | None = None,
+    ) -> None:
         """A whole step of the parameters that have a gradient."""
         params: list[Tensor] = []
         for group in groups:
@@ -126,35 +166,41 @@ class KernelEngine(Engine):
         if not all(has_grad := list(map(is_not, grads, repeat(None)))):
             params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
         with torch.no_grad():
-            if self.allocates_only(groups, state):
+            agreement = agreement or self.agree(groups, state, params)
+            if self.allocates_only(groups, state, agreement):
                 return
-            step = self.begin(groups, state, loss_scale)
+            step = self.begin(groups, state, loss_scale, agreement=agreement)
             prepared = step.prepare(params, grads)
             with Uninterrupted():
                 step.write(prepared)
                 step.end()
 
-    def allocates_only(self, groups: Sequence[Group], state: State) -> bool:
+    def allocates_only(
+        self, groups: Sequence[Group], state: State, agreement: Agreement | None
+    ) -> bool:
         """If the step is only meant to allocate the state, do that and return True."""
-        if asks := self._only_asks_for_state(groups, state):
+        asks = not agreement.facts.is_real if agreement else _only_asks_for_state(groups, state)
+        if asks:
             self.require_whole()
             self.allocate(groups, state, having_grads=True)
         return asks
 
-    def _only_asks_for_state(self, groups: Sequence[Group], state: State) -> bool:
-        """Whether this is torch.distributed.checkpoint's call to make a fresh optimizer allocate.
+    def agree(
+        self,
+        groups: Sequence[Group],
+        state: State,
+        params: Sequence[Tensor],
+        apart: Collection[Tensor] = (),
+    ) -> Agreement | None:
+        """Check with the other ranks, if there are any, that these are all that have gradients.
 
-        All three signs are needed, since a real warmup also starts at a rate of 0. One rank's
-        share can show them by chance, so the ranks must agree.
+        `apart` are those whose gradients are not in `.grad`, and will come in later parts.
         """
-        for group in groups:
-            if not (isinstance(rate := plain(group.get("lr")), int | float) and rate == 0):
-                return False
-        params = [param for _, _, param in members(groups) if param.grad is not None]
-        grads = (local(param.grad) for param in params)
-        is_real = any(state.values()) or any(check_dense(grad) or grad.any() for grad in grads)
-        meshes = dict.fromkeys(it.mesh for it in map(Sharding.of, params) if it)
-        return not Ranks(list(meshes), self.partition).any(is_real)
+        if agreement := Agreement.of(self, groups, state):
+            self.require_whole()
+            is_real = bool(apart) or not _only_asks_for_state(groups, state)
+            agreement.check(params, is_real=is_real, apart=apart)
+        return agreement
 
     def allocate(
         self, groups: Sequence[Group], state: State, *, having_grads: bool = False

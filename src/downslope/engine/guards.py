@@ -5,7 +5,7 @@ step takes the tensors from the groups and the state afresh, and compares their 
 the bindings. Only a parameter that differs is checked in full and bound again.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
@@ -89,8 +89,13 @@ class Guards:
     If there are `copies` of the weights, by each parameter's `id`, kernels get those instead.
     """
 
-    def __init__(self, inspector: Inspector, copies: Mapping[int, Tensor] | None = None) -> None:
-        self._copies = copies
+    def __init__(
+        self,
+        inspector: Inspector,
+        copies: Mapping[int, Tensor] | None = None,
+        experts: Collection[int] = (),
+    ) -> None:
+        self._copies, self._experts = copies, experts
         self.inspector, self._table = inspector, BindingTable({})
         self._kinds: dict[Kind, int] = {}
         self._forms: dict[tuple[Any, ...], Form] = {}
@@ -219,6 +224,8 @@ class Guards:
             subset.gradient(index, place, weight) if stepping else _NO_GRAD
         )
         kind = Kind.of(config, param, layout, placed, grad_dtype)
+        if id(param) in self._experts:
+            kind = kind._replace(is_expert=True)
         (prints,) = self.inspector.read([[weight, *map(placed.parts.get, kind.keys), grad]])
         if not prints[: len(prints) - (not is_direct), DIGEST].all():
             name = label(subset.groups, *place)

@@ -1,6 +1,6 @@
 """Says which steps are monitored, and joins the sums of their batches, shards and ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.backends.launch import maths_of
-from downslope.config.groups import Group, Place, State, members, steps_taken
+from downslope.config.groups import Group, Place, State, steps_taken
 from downslope.config.settings import Monitoring
 from downslope.distributed.collectives import Ranks, from_all_shards
-from downslope.distributed.sharding import Sharding, is_flat, local
+from downslope.distributed.sharding import Sharding, local
+from downslope.engine.rosters import Listing, whole_roster
 from downslope.monitoring.history import ABSENT, Recorder, Sample
-from downslope.monitoring.roster import Roster
 from downslope.transforms.statistics import SQUARES
 
 Part = tuple[NDArray[np.intp], Sharding | None, dict[str, Any]]
@@ -29,15 +29,16 @@ class Monitor(Recorder):
         super().__init__(settings)
         self._taken: int | None = None
         self._places: Sequence[Place] | None = None
+        self._is_whole = True
 
-    def _next(self, groups: Sequence[Group], state: State, partition: Any) -> int:
-        if self._taken is None:  # A rank of a partition may have no state.
-            self._taken = max(Ranks([], partition).each(steps_taken(groups, state)))
-        return self._taken + 1
+    def taken(self, groups: Sequence[Group], state: State) -> int:
+        """The steps so far, as this rank sees it."""
+        return steps_taken(groups, state) if self._taken is None else self._taken
 
-    def is_due(self, groups: Sequence[Group], state: State, partition: Any) -> bool:
-        """Whether the step that begins is monitored."""
-        return self._next(groups, state, partition) % self.settings.every == 0
+    def is_due(self, groups: Sequence[Group], state: State, agreed: int | None) -> bool:
+        """Whether the step that begins is monitored. Ranks go by the count that they `agreed`."""
+        self._taken = self.taken(groups, state) if agreed is None else agreed
+        return (self._taken + 1) % self.settings.every == 0
 
     def note(self) -> str:
         """What `explain()` says."""
@@ -50,8 +51,7 @@ class Monitor(Recorder):
 
     def note_skip(self, groups: Sequence[Group], state: State, culprit: str | None) -> None:
         """A step was skipped, perhaps on this rank alone."""
-        taken = steps_taken(groups, state) if self._taken is None else self._taken
-        self.skips.append((taken + 1, culprit))
+        self.skips.append((self.taken(groups, state) + 1, culprit))
 
     def count(self) -> int:
         """A step has ended. Returns its number."""
@@ -59,38 +59,36 @@ class Monitor(Recorder):
         self._taken += 1
         return self._taken
 
-    def follow(
-        self, places: Sequence[Place], groups: Sequence[Group], listed: Iterable[str]
-    ) -> None:
+    def follow(self, places: Sequence[Place], listing: Listing, ranks: Ranks) -> None:
         """Take the place of each row of the bindings, which are new whenever the groups change."""
-        if places is not self._places:
-            self._places, self._roster = places, Roster.of(groups, listed)
-            order = {place: at for at, place in enumerate(self._roster.places)}
+        is_stale = places is not self._places or listing.is_whole != self._is_whole
+        if is_stale if listing.is_whole else ranks.any(is_stale):
+            self._places, self._is_whole = places, listing.is_whole
+            self._roster, order = whole_roster(listing, ranks)
             self._members = np.array([order[place] for place in places], np.intp)
-            params = [param for _, _, param in members(groups)]
+            params = [listing.groups[at]["params"][position] for at, position in places]
             self._device = local(params[0]).device if params else torch.device("cpu")
-            self._is_flat = any(map(is_flat, params))
+            is_first = ranks.experts is None or torch.distributed.get_rank(ranks.experts) == 0
+            self._adds = np.array([is_first or id(it) in listing.experts for it in params], bool)
+            """Whether this rank adds a row's sums to those of the others."""
 
-    def record(
-        self, step: int, parts: Sequence[Part], loss_scale: float, ranks: Ranks, shares_list: bool
-    ) -> None:
-        """`shares_list` says that the ranks of the partition list the same parameters."""
+    def record(self, step: int, parts: Sequence[Part], loss_scale: float, ranks: Ranks) -> None:
+        """Keep the sums of the whole model."""
         rows, squares = _joined(parts)
         columns = self._members[rows]
-        if ranks.partition is not None and (shares_list or self._is_flat):
-            columns, squares = (
-                np.arange(len(self._roster.names)),
-                self._pool(columns, squares, ranks),
-            )
+        if ranks.is_split:
+            columns, squares = np.arange(len(self._roster.names)), self._pool(rows, squares, ranks)
         self.samples.append(Sample(step, self._roster, columns, squares, loss_scale))
 
-    def _pool(self, columns: NDArray[np.intp], squares: Any, ranks: Ranks) -> Any:
+    def _pool(self, rows: NDArray[np.intp], squares: Any, ranks: Ranks) -> Any:
         """The sums of all ranks, for all parameters."""
         device = squares.device if isinstance(squares, Tensor) else self._device
-        own, where = transfers.upload(squares, device), transfers.upload(columns, device)
+        own = transfers.upload(squares, device).double()
+        own = torch.cat([own, own.new_ones(1, len(rows))])
+        own = own.where(transfers.upload(self._adds[rows], device), 0)
         table = own.new_zeros(4, len(self._roster.names))
-        table.index_copy_(1, where, torch.cat([own, own.new_ones(1, len(columns))]))
-        total = ranks.numbers(table).sum(0)
+        table.index_copy_(1, transfers.upload(self._members[rows], device), own)
+        total = ranks.add_up(table)
         return torch.where(total[3] > 0, total[:3], ABSENT)
 
 

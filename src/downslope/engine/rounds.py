@@ -1,6 +1,6 @@
 """Runs jobs in rounds, so that what they need from other jobs and ranks comes together."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +8,9 @@ from torch import Tensor
 
 from downslope.algorithms.base import GlobalReduce, TorchStage
 from downslope.backends import transfers
-from downslope.config.groups import GroupConfig
-from downslope.distributed.collectives import Ranks
 from downslope.distributed.factors import ShardSums, add_up
 from downslope.distributed.matrices import WholeMatrices, run_on_owners
-from downslope.distributed.reductions import reduce_globally
+from downslope.distributed.reductions import Arrival
 from downslope.engine.job import Job, share_workspace
 from downslope.engine.waves import Planner, Wave, region_sizes
 
@@ -147,11 +145,8 @@ class Rounds:
                 yield from run_on_owners(wholes, near, far)
                 runs, stages = list(stages), {}
 
-    def finish(
-        self, ranks: Ranks, configs: Sequence[GroupConfig], group_states: Sequence[dict[str, Any]]
-    ) -> None:
-        """Call each `GlobalReduce` with all its cohorts, on all ranks, and run what follows it."""
-        others_may = ranks.partition is not None and any(it.algorithm.joint for it in configs)
+    def finish(self, reduce: Callable[[list[Arrival]], bool], *, others_may: bool) -> None:
+        """`reduce` the cohorts that wait, and run what follows, while any rank's do."""
         while self._waiting or others_may:
             waiting, self._waiting = self._waiting, []
             tensors = [(job.values, name) for (job, _), _ in waiting for name in job.values]
@@ -160,11 +155,11 @@ class Rounds:
                 values[name] = value
             parts = {job: job.cohorts.split(job.values) for (job, _), _ in waiting}
             own = [
-                (stage, cohort.group_number, values)
+                Arrival(stage, cohort.group_number, values, job.batch.kind.is_expert)
                 for (job, _), stage in waiting
                 for cohort, values in zip(job.cohorts.each, parts[job], strict=True)
             ]
-            if not reduce_globally(own, ranks, configs, group_states):
+            if not reduce(own):
                 return
             for job, its_parts in parts.items():
                 job.values.update(job.cohorts.join(its_parts))

@@ -15,6 +15,7 @@ from downslope.backends import transfers
 from downslope.config.groups import Group, Place
 from downslope.distributed.collectives import Ranks, from_all_shards
 from downslope.distributed.sharding import Sharding, local
+from downslope.engine.rosters import Listing, whole_roster
 from downslope.errors import SkippedStepWarning
 from downslope.monitoring.roster import Roster
 
@@ -50,18 +51,18 @@ def _weight_faults(params: Sequence[Tensor]) -> list[int]:
 
 
 def find_fault(
-    groups: Sequence[Group], roster: Roster, finite: Mapping[Place, bool], ranks: Ranks
+    listing: Listing, finite: Mapping[Place, bool], ranks: Ranks
 ) -> tuple[Fault | None, int]:
     """The cause, and how many gradients are not `finite`. All ranks must ask."""
-    own = [(at, name, place) for at, (place, name) in enumerate(zip(*roster[:2], strict=True))]
-    own = [it for it in own if it[2] in finite]
+    (roster, numbers), groups = whole_roster(listing, ranks), listing.groups
+    own = [(at, roster.names[at], place) for place, at in numbers.items() if place in finite]
     faults = [Fault(_GRADIENT, at, name) for at, name, place in own if not finite[place]]
     # Replicas may differ in their gradients, but all of a tensor's shards must take part.
     kinds = _weight_faults([groups[group]["params"][position] for _, _, (group, position) in own])
     faults += [
         Fault(kind, -at, name) for kind, (at, name, _) in zip(kinds, own, strict=True) if kind
     ]
-    by_rank = ranks.each((faults, own[-1][0] if own else -1))
+    by_rank = ranks.collect([], [(faults, own[-1][0] if own else -1)])
     faults, last = [it for theirs, _ in by_rank for it in theirs], max(at for _, at in by_rank)
     gradients = {it for it in faults if it.kind == _GRADIENT}
     if all(it.priority != last for it in gradients):  # A weight may be infinite on purpose.

@@ -1,30 +1,33 @@
 """One optimizer step, from its beginning to its end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from downslope.config.groups import Group, GroupConfig, State, ids_in, steps_taken
+from downslope.config.groups import Group, GroupConfig, State, ids_in
 from downslope.distributed.collectives import Ranks
+from downslope.engine.agreement import Agreement
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
+from downslope.engine.group_states import GroupStates
 from downslope.engine.guards import Guards, Subset
 from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
 from downslope.engine.monitor import Monitor, Part
 from downslope.engine.outcome import Outcome
 from downslope.engine.plan import Bucket
+from downslope.engine.rosters import Listing
 from downslope.engine.rounds import Rounds
 from downslope.engine.skips import describe, find_fault, warn_of_skip
 from downslope.engine.statistics import Squares
-from downslope.errors import ConfigError, NonFiniteError, StepError
+from downslope.errors import NonFiniteError, StepError
 from downslope.interrupts import Uninterrupted
-from downslope.monitoring.roster import Roster
 from downslope.schedules import scheduler
+
+_ALONE = Ranks()
 
 
 class Prepared(NamedTuple):
@@ -39,7 +42,8 @@ class Step:
     """Each call costs in proportion to the parameters that it is given.
 
     Where clipping or `nonfinite` needs the norm of all gradients, either `apply` gets them all at
-    once, or `measure` has seen them all before.
+    once, or `measure` has seen them all before. Unless the ranks' `agreement` is closed already,
+    they compare each part before they use it.
     """
 
     def __init__(
@@ -52,18 +56,24 @@ class Step:
         state: State,
         next_rates: scheduler.GroupUpdates,
         clipper: Clipper,
+        agreement: Agreement | None = None,
     ) -> None:
         self._engine, self._guards, self._compiler, self._state = engine, guards, compiler, state
         self._groups, self._configs, self._next_rates = groups, configs, next_rates
-        self._group_states = _next_group_states(groups, configs, state)
-        self._clipper = clipper
-        self._ranks, self._rounds = Ranks([], engine.partition), Rounds()
+        self._clipper, self._agreement, self._rounds = clipper, agreement, Rounds()
+        self._ranks = agreement.ranks if agreement else _ALONE
+        self._states = GroupStates(groups, configs, state)
+        self._states.move_on(self._ranks if agreement and self._has_other_groups() else None)
+        self._group_states = self._states.own
+        self._has_measured = False
         self._applied: set[int] = set()
         self._just_applied = b""
         self._updated: list[Bucket] = []
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
-        is_due = engine.monitor and engine.monitor.is_due(groups, state, engine.partition)
+        is_due = engine.monitor and engine.monitor.is_due(
+            groups, state, agreement.facts.taken if agreement else None
+        )
         self._parts: list[Part] | None = [] if is_due else None
         """The sums of the finished jobs, if the step is monitored."""
 
@@ -74,11 +84,26 @@ class Step:
 
     def skips(self) -> bool:
         """Whether the step will change nothing, once all gradients have been measured."""
-        return self._clipper.skips(self._ranks)
+        self._agree()
+        return self._clipper.skips()
+
+    def _has_other_groups(self) -> bool:
+        """Whether other ranks are known to have joint groups that this one may lack."""
+        it = self._agreement
+        if it is None or not (it.is_closed and it.facts.is_joint):
+            return False
+        return it.ranks.is_split and not it.has_same_list
+
+    def _agree(self, params: Sequence[Tensor] = (), *, is_last: bool = True) -> None:
+        if self._agreement and not self._agreement.is_closed:
+            self._agreement.check(params, is_last=is_last)
+            if self._has_other_groups():
+                self._states.move_on(self._ranks)
 
     def measure(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
         """Add the gradients of these parameters to the global norm. They may then be freed."""
-        subset = self._subset(params, grads)
+        self._agree(params, is_last=False)
+        subset, self._has_measured = self._subset(params, grads), True
         self._clipper.measure([it.batch for it in self._cohorts(subset)])
 
     def apply(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
@@ -99,8 +124,6 @@ class Step:
         found: list[Cohorts] = []
         for batch in self._guards.batches(subset, self._engine.wait_for_pages):
             kind = batch.kind
-            if kind.sharding and kind.sharding.mesh not in self._ranks.meshes:
-                self._ranks = self._ranks._replace(meshes=[*self._ranks.meshes, kind.sharding.mesh])
             if kind.is_flat:
                 self._check_flat()
             for staged in batch.staged(self._engine.backends, clips=self._clipper.reads_gradients):
@@ -111,14 +134,16 @@ class Step:
         self, params: list[Tensor], grads: list[Any] | None = None, *, more_follow: bool = False
     ) -> Prepared | None:
         """The first half of `apply`: check, measure, compile and allocate. None means a skip."""
+        if self._has_measured:
+            self._agree()
+        elif self._agreement:
+            self._agree(params, is_last=not more_follow or self.needs_all_gradients)
         subset, clipper = self._subset(params, grads), self._clipper
         self._applied.update(ids_in(self._just_applied))  # A step of one call needs no set.
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         cohorts = self._cohorts(subset)
-        scalings = clipper.scalings(
-            [it.batch for it in cohorts], self._ranks, more_follow=more_follow
-        )
+        scalings = clipper.scalings([it.batch for it in cohorts], more_follow=more_follow)
         if scalings is None:
             return None
         jobs, monitors = [], self._parts is not None
@@ -165,11 +190,15 @@ class Step:
     def end(self) -> None:
         """Run what has waited for all parameters, and move the groups and the schedule on."""
         engine, clipper = self._engine, self._clipper
-        if clipper.skips(self._ranks):
+        if self.skips():
             self._skip()
             return
         engine.partially_updated = True
-        self._rounds.finish(self._ranks, self._configs, self._group_states)
+        is_joint = bool(self._agreement and self._agreement.facts.is_joint)
+        self._rounds.finish(
+            lambda own: self._states.joint(self._ranks).reduce(own),
+            others_may=is_joint and self._ranks.is_split,
+        )
         self._count(self._rounds.take_finished())
         rates = []
         for at, (config, values) in enumerate(zip(self._configs, self._group_states, strict=True)):
@@ -177,29 +206,36 @@ class Step:
                 self._groups[at][key] = values[key]
             rates.append(config.algorithm.rate(config.options, self._counts.get(at, 1), values))
         scheduler.apply(self._next_rates)
-        differs = engine.recipe.clip.value or (engine.partition and clipper.clips_norm)
+        differs = engine.recipe.clip.value or (self._ranks.is_split and clipper.clips_norm)
         ranks, culprit = (
             self._ranks if differs else None,
             engine.monitor and self._record(engine.monitor),
         )
         engine.outcome = Outcome.of(clipper.total, self._clipped, ranks, culprit)
         engine.rates, engine.skips, engine.partially_updated = tuple(rates), 0, False
+        if engine.partition is not None and not self._state:
+            # torch.distributed.checkpoint steps an optimizer with no entries, which all ranks or
+            # none must do. So a stage that is frozen keeps an empty one.
+            for param in [it for group in self._groups for it in group["params"]][:1]:
+                self._state[param] = {}
+
+    def _listing(self) -> Listing:
+        engine, it = self._engine, self._agreement
+        is_whole = it is None or it.has_same_list or not it.ranks.is_split
+        return Listing(self._groups, engine.listed, engine.experts, engine.others, is_whole)
 
     def _record(self, monitor: Monitor) -> Callable[[], str | None] | None:
         """Count the step. If it is monitored, returns what finds its culprit."""
-        engine, number = self._engine, monitor.count()
+        number = monitor.count()
         if self._parts is None:
             return None
-        monitor.follow(self._guards.places, self._groups, engine.listed)
-        monitor.record(
-            number, self._parts, self._clipper.loss_scale, self._ranks, engine.shares_list
-        )
+        monitor.follow(self._guards.places, self._listing(), self._ranks)
+        monitor.record(number, self._parts, self._clipper.loss_scale, self._ranks)
         return monitor.culprit
 
     def _skip(self) -> None:
         engine, clipper, groups = self._engine, self._clipper, self._groups
-        roster = Roster.of(groups, engine.listed)
-        fault, count = find_fault(groups, roster, clipper.finite_gradients(), self._ranks)
+        fault, count = find_fault(self._listing(), clipper.finite_gradients(), self._ranks)
         engine.note_skip(groups, self._state, clipper.total, fault.name if fault else None)
         problem = describe(fault, count)
         if clipper.nonfinite == "raise":
@@ -230,30 +266,3 @@ def commit_state(
             entry.clear()
             entry.update(values)
         engine.made_by[values["step"]] = config.algorithm.name
-
-
-def _rate(config: GroupConfig, group: Group, t: int) -> float:
-    return config.algorithm.rate(config.options, t, group)
-
-
-def _next_group_states(
-    groups: Sequence[Group], configs: Sequence[GroupConfig], state: State
-) -> list[Group]:
-    """Copies of what algorithms and transforms keep in the groups, moved on to this step."""
-    states = []
-    by_algorithm: dict[Any, list[Any]] = {}
-    for group, config in zip(groups, configs, strict=True):
-        states.append({key: group.get(key, start) for key, start in config.initial_state.items()})
-        by_algorithm.setdefault(config.algorithm, []).append((config.options, states[-1]))
-    for algorithm, theirs in by_algorithm.items():
-        try:
-            algorithm.update_group_state(theirs)
-        except ArithmeticError as error:
-            message = f"{algorithm.name} cannot go on ({error}); lower its rate"
-            raise ConfigError.at("param_groups", message) from None
-    for config, values in zip(configs, states, strict=True):
-        if config.stateful:
-            rate = partial(_rate, config, values)
-            for transform in config.stateful.values():
-                transform.update_group_state(values, rate, partial(steps_taken, groups, state))
-    return states

@@ -1,6 +1,8 @@
 """Gradients are stepped in buckets, so that small tensors share a launch."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +28,11 @@ def for_offload(
     Weights that share memory, whose `id`s are in `aliased`, stay together. So do the matrices of
     one shape that are multiplied as a stack, since their last bits depend on what else is in it.
     """
+    by_mesh: dict[Any, list[tuple[Tensor, GroupConfig]]] = {}
+    for pair in params:
+        by_mesh.setdefault(getattr(pair[0], "device_mesh", None), []).append(pair)
+    if len(by_mesh) > 1:  # As in a `GradientBucket`.
+        return [bucket for alike in by_mesh.values() for bucket in for_offload(alike, aliased)]
     units: dict[object, list[Tensor]] = {}
     for param, config in params:
         shape = tuple(param.shape)
@@ -41,24 +48,37 @@ def for_offload(
     return filled
 
 
+class _Lane:
+    def __init__(self, total: int) -> None:
+        self.capacity, self.elements = bucket_elements(total), 0
+        self.params: list[Tensor] = []
+        self.grads: list[Tensor] = []
+
+
 class GradientBucket:
-    """Counts whole tensors rather than shards, so that all ranks fill theirs together."""
+    """Counts whole tensors rather than shards, so that all ranks fill theirs together.
+
+    Each mesh's tensors count apart, and so do plain ones: an expert may have a gradient on one
+    rank, and none on another.
+    """
 
     def __init__(self, params: Iterable[Tensor]) -> None:
-        self._capacity = bucket_elements(sum(it.numel() for it in params if it.requires_grad))
-        self._params: list[Tensor] = []
-        self._grads: list[Tensor] = []
-        self._elements = 0
+        self._totals = Counter[Any]()
+        for it in params:
+            self._totals[getattr(it, "device_mesh", None)] += it.numel() * it.requires_grad
+        self._lanes: dict[Any, _Lane] = {}
 
     def add(self, param: Tensor, part: Tensor) -> bool:
         """Put this rank's part of a gradient in, and return whether the bucket is now full."""
-        self._params.append(param)
-        self._grads.append(sharded_like(param, part))
-        self._elements += param.numel()
-        return self._elements >= self._capacity
+        mesh = getattr(param, "device_mesh", None)
+        lane = self._lanes.get(mesh) or self._lanes.setdefault(mesh, _Lane(self._totals[mesh]))
+        lane.params.append(param)
+        lane.grads.append(sharded_like(param, part))
+        lane.elements += param.numel()
+        return lane.elements >= lane.capacity
 
     def take(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Empty the bucket, and return its parameters and their gradients."""
-        taken = self._params, self._grads
-        self._params, self._grads, self._elements = [], [], 0
-        return taken
+        """Take out what has filled the bucket, or else all: the parameters and their gradients."""
+        full = [mesh for mesh, it in self._lanes.items() if it.elements >= it.capacity]
+        lanes = [self._lanes.pop(mesh) for mesh in full or list(self._lanes)]
+        return [x for it in lanes for x in it.params], [x for it in lanes for x in it.grads]

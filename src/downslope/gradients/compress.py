@@ -161,10 +161,12 @@ class Compress(HookedMode):
 
     def _update(self, params: list[Tensor], loss_scale: float) -> None:
         params = [param for param in params if param.grad is not None]
-        if not any(map(contents_of, params)):
-            self.engine.step_all(self.groups, self.state, loss_scale)
+        sums = list(filter(contents_of, params))
+        agreement = self.engine.agree(self.groups, self.state, params, sums)
+        if not (agreement.facts.in_parts if agreement else sums):
+            self.engine.step_all(self.groups, self.state, loss_scale, agreement)
             return
-        step = self.engine.begin(self.groups, self.state, loss_scale)
+        step = self.engine.begin(self.groups, self.state, loss_scale, agreement=agreement)
         for bucket in self._buckets(params) if step.needs_all_gradients else ():
             step.measure(*bucket)
             del bucket

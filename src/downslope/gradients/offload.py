@@ -101,11 +101,13 @@ class Offload(HookedMode):
 
     def _update(self, params: list[Tensor], loss_scale: float) -> None:
         engine, groups = self.engine, self.groups
-        if engine.allocates_only(groups, self.state):
+        params = [param for param in params if param.grad is not None]
+        agreement = engine.agree(groups, self.state, params)
+        if engine.allocates_only(groups, self.state, agreement):
             return
         assert engine.host_weights is not None
-        step = engine.begin(groups, self.state, loss_scale)
-        wanted = {id(param) for param in params if param.grad is not None}
+        step = engine.begin(groups, self.state, loss_scale, agreement=agreement)
+        wanted = set(map(id, params))
         placed = [place for place in members(groups) if id(place[2]) in wanted]
         params, configs = [param for _, _, param in placed], engine.configs_at_hand(groups)
         aliased = engine.host_weights.follow(groups, params)

@@ -1,0 +1,73 @@
+"""Finds torch's ZeRO and pipeline stages around an optimizer, which tell it nothing."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from downslope.config.groups import Group, members
+from downslope.distributed.collectives import Ranks, Team
+from downslope.engine.base import Engine
+from downslope.engine.clipping import Clipper
+from downslope.errors import ConfigError
+from downslope.gradients.surroundings import instances_of
+
+USE_ZERO = "use downslope.zero(model, recipe) in place of torch's ZeroRedundancyOptimizer"
+
+
+def building_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is making its rank's optimizer now, if it has others."""
+    if (module := sys.modules.get("torch.distributed.optim")) is None:
+        return None
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_init_local_optimizer":
+            zero = frame.f_locals.get("self")
+            if isinstance(zero, module.ZeroRedundancyOptimizer) and zero.world_size > 1:
+                return zero
+        frame = frame.f_back
+    return None
+
+
+@contextmanager
+def groups_kept(zero: Any, optimizer: Any) -> Iterator[None]:
+    """A block that makes the groups. Under torch's ZeRO, all ranks refuse what any one must."""
+    if zero is None:
+        yield
+        return
+    ranks = Ranks(partition=zero.process_group)
+    try:
+        yield
+    except ConfigError as error:
+        ranks.any(True)
+        error.add_note(f"Each rank is given a share, with the keywords in its groups; {USE_ZERO}")
+        raise
+    if ranks.any(len(optimizer.param_groups) != len(zero.param_groups)):
+        problem = "cannot be sorted into groups by each rank, which sees only its share"
+        raise ConfigError.at("params", f"{problem}; {USE_ZERO}")
+
+
+def warn_of_stages(engine: Engine, groups: Sequence[Group]) -> None:
+    """Warn if a sum that should span a pipeline will stop at this stage."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    if module is None or engine.recipe.optimizer.algorithm.wraps:
+        return
+    configs = engine.configs(groups)
+    clipper = Clipper(engine.recipe, configs, engine.backends, 1.0)
+    if clipper.needs_all or any(it.algorithm.joint for it in configs):
+        own = {id(param) for _, _, param in members(groups)}
+        known = frozenset() if engine.partition is None else Team.of(engine.partition).ranks
+        for stage in instances_of(module._PipelineStageBase):
+            if stage.group_size == 1 or own.isdisjoint(map(id, stage.submod.parameters())):
+                continue
+            if not Team.of(stage.group or dist.group.WORLD).ranks <= known:
+                warnings.warn(
+                    "these parameters are one stage of a pipeline, and the global norm, the skip "
+                    "decision and Prodigy's estimate see that stage alone; use build, and "
+                    "call optimizer.partition(process_group) with the pipeline's group",
+                    stacklevel=2,
+                )
+                return
