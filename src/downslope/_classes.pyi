@@ -98,7 +98,7 @@ class Shared(TypedDict, total=False):
     percentile_clipping: int
     cautious: bool
     cautious_decay: bool
-    update_clip: float | None
+    update_clip: float | Literal[False] | None
     schedule_free: Mapping[str, Any] | bool | None
     ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
@@ -129,7 +129,7 @@ class SharedWithoutForeach(TypedDict, total=False):
     percentile_clipping: int
     cautious: bool
     cautious_decay: bool
-    update_clip: float | None
+    update_clip: float | Literal[False] | None
     schedule_free: Mapping[str, Any] | bool | None
     ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
@@ -158,7 +158,7 @@ class SharedWithoutPercentile_Clipping(TypedDict, total=False):
     maximize: bool
     cautious: bool
     cautious_decay: bool
-    update_clip: float | None
+    update_clip: float | Literal[False] | None
     schedule_free: Mapping[str, Any] | bool | None
     ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
@@ -196,7 +196,7 @@ class SharedWithoutMaximizeForeach(TypedDict, total=False):
     percentile_clipping: int
     cautious: bool
     cautious_decay: bool
-    update_clip: float | None
+    update_clip: float | Literal[False] | None
     schedule_free: Mapping[str, Any] | bool | None
     ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]
@@ -225,7 +225,7 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     percentile_clipping: int
     cautious: bool
     cautious_decay: bool
-    update_clip: float | None
+    update_clip: float | Literal[False] | None
     schedule_free: Mapping[str, Any] | bool | None
     ema: Mapping[str, Any] | bool | float | None
     state_bits: Literal[4, 8, 16, 32]

@@ -1,8 +1,12 @@
 """Turns routed parameters into torch's parameter groups, and puts those on their schedules."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from downslope.algorithms.declared import transforms_group_state
+from torch.nn.parameter import is_lazy
+
+from downslope.algorithms.declared import resizes_slots, transforms_group_state
+from downslope.algorithms.options import Options
 from downslope.checkpoint.restore import FORMAT_VERSION
 from downslope.config.groups import Group, group_names
 from downslope.config.option_schedules import schedules_for
@@ -36,9 +40,16 @@ def new_groups(
             scheduler.attach(group, way.schedule, way.schedule_path, others)
             if scheduler.is_taken_over and _has_callbacks_rate(given, way):
                 scheduler.join_at_own_rate(group, others[0])
-        scheduler.attach_options(group, schedules_for(recipe, given, way), way.block.options, steps)
+        schedules, resizes = schedules_for(recipe, given, way), partial(_resizes, way)
+        scheduler.attach_options(group, schedules, way.block.options, steps, resizes)
         new.append(group)
     return new
+
+
+def _resizes(way: RoutedGroup, options: Options) -> bool:
+    algorithm = way.block.algorithm
+    shapes = {tuple(it.param.shape) for it in way.routes if not is_lazy(it.param)}
+    return not algorithm.wraps and resizes_slots(algorithm, way.block.options, options, shapes)
 
 
 def _has_callbacks_rate(given: UserGroup, way: RoutedGroup) -> bool:

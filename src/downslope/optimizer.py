@@ -25,7 +25,7 @@ from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
-from downslope.config.transforms import idle_transforms
+from downslope.config.transforms import idle_transforms, transforms_in
 from downslope.distributed.collectives import Team, ranks_of_mesh
 from downslope.distributed.sharding import Sharding
 from downslope.ema_weights import ema_weights
@@ -183,6 +183,8 @@ class Optimizer(torch.optim.Optimizer):
             for k, v in main.values().items()
             if k in self.defaults and plain(self.defaults[k]) != plain(v)
         }
+        added = set(transforms_in(self.defaults, type(main.options))) - main.given.keys()
+        edited |= {name: self.defaults[name] for name in added}
         given = read_group(param_group, parse_block(edited, ("defaults",), main), path)
         taken = {id(param) for group in self.param_groups for param in group["params"]}
         for at, param in enumerate(given.params):

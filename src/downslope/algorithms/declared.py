@@ -1,9 +1,9 @@
 """All that a group keeps: what its algorithm declares, and what its transforms add."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from downslope.algorithms.base import Algorithm, Shape, Slots
+from downslope.algorithms.base import Algorithm, Array, Shape, Slot, Slots
 from downslope.algorithms.options import Options
 from downslope.errors import ConfigError
 from downslope.transforms.stateful import Stateful
@@ -23,6 +23,18 @@ def slots_of(algorithm: Algorithm[Any], options: Options, shape: Shape) -> Slots
             raise ConfigError.at(name, message)
         slots = {**slots, **added}
     return slots
+
+
+def _size(slot: Slot | Array) -> object:
+    return slot.shape, isinstance(slot, Slot) and slot.every
+
+
+def resizes_slots(
+    algorithm: Algorithm[Any], before: Options, after: Options, shapes: Iterable[Shape]
+) -> bool:
+    """Whether a change of options gives a slot another size, for a parameter of any such shape."""
+    pairs = ((algorithm.slots(before, shape), algorithm.slots(after, shape)) for shape in shapes)
+    return any(_size(old[k]) != _size(new[k]) for old, new in pairs for k in old.keys() & new)
 
 
 def scalars_of(algorithm: Algorithm[Any], options: Options) -> Mapping[str, float]:

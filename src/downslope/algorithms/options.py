@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from downslope.transforms.ema import EMA, Decay
 from downslope.transforms.schedule_free import ScheduleFreeWrapper
-from downslope.validation import Block
+from downslope.validation import Block, TypeMismatch
 
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -30,6 +30,12 @@ Betas = Annotated[
 Eps = Annotated[float, Field(ge=0, description="Added to the denominator, to keep it above zero.")]
 
 
+def _unless_off(value: object) -> object:
+    if value is True or (value is not False and value == 0):
+        raise TypeMismatch
+    return None if value is False else value
+
+
 class Options(Block):
     """What every algorithm takes. A subclass adds `lr` and the algorithm's own options."""
 
@@ -41,7 +47,7 @@ class Options(Block):
     """Update only the weights whose update has the gradient's sign, and scale those up."""
     cautious_decay: bool = False
     """Decay only the weights that the update does not move away from zero."""
-    update_clip: Positive | None = None
+    update_clip: Annotated[Positive | Literal[False] | None, BeforeValidator(_unless_off)] = None
     """The largest root mean square of a tensor's update, before the rate."""
     schedule_free: Annotated[
         ScheduleFreeWrapper | bool | None, BeforeValidator(ScheduleFreeWrapper.read)

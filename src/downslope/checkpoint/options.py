@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any, Literal, NamedTuple, get_args
 
-from downslope.algorithms.options import PLACES, WIDTHS
+from downslope.algorithms.options import PLACES, TRANSFORMS, WIDTHS
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, group_names
 from downslope.errors import ConfigError, choices
@@ -65,7 +65,11 @@ def stated_for(groups: Sequence[Group], known: Sequence[Stated]) -> list[Stated]
 
 
 def _comparable(values: Values, *, cycled: bool) -> Values:
-    """Without the momentum or first beta, if a scheduler sets that."""
+    """Without the places of state, and the momentum or first beta if a scheduler sets that."""
+    values = {
+        name: {key: it[key] for key in it if key not in PLACES} if type(it) is dict else it
+        for name, it in values.items()
+    }
     if not cycled:
         return values
     rest = {"betas": ("cycled", *values["betas"][1:])} if "betas" in values else {}
@@ -89,7 +93,7 @@ def started_with(new: Group, saved: Mapping[str, Any]) -> Values:
     if BASE not in saved and not has_schedule(new):  # Only this optimizer has a scheduler.
         values["lr"] = plain(new["lr"])
     for name, value in noted.items() if isinstance(noted, Mapping) else ():
-        if name in values and type(value := plain(value)) is not dict:
+        if name in values and (type(value := plain(value)) is not dict or name in TRANSFORMS):
             is_alike = not isinstance(values[name], tuple) or isinstance(value, tuple)
             values[name] = value if is_alike else values[name]
     return values
@@ -108,11 +112,19 @@ def differences(
     if built.get("max_eval", 0) is None:  # LBFGS fills it in.
         built = {name: built[name] for name in built if name != "max_eval"}
     return [
-        f"{name} {brief(started[name])} in place of {brief(stated.built[name])}"
+        text
         for name, value in built.items()
         if plain(group.get(name, 1)) != plain(new.get(name, 1)) or live[name] != theirs[name]
         if value not in (theirs[name], began[name])
+        for text in _in_place_of(name, started[name], stated.built[name])
     ]
+
+
+def _in_place_of(name: str, theirs: Any, ours: Any) -> list[str]:
+    if type(theirs) is type(ours) is dict and theirs.keys() == ours.keys():
+        keys = (key for key in ours if ours[key] != theirs[key] and key not in PLACES)
+        return [it for key in keys for it in _in_place_of(f"{name}.{key}", theirs[key], ours[key])]
+    return [f"{name} {brief(theirs)} in place of {brief(ours)}"]
 
 
 def warning_about(groups: Sequence[Group], found: Sequence[list[str]]) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from downslope.algorithms.base import Array, Slot
+from downslope.algorithms.declared import resizes_slots
 from downslope.algorithms.options import PLACES, WIDTHS
-from downslope.algorithms.registry import type_names
+from downslope.algorithms.registry import ALGORITHMS, type_names
 from downslope.checkpoint.flat import FLAT, as_floats
 from downslope.checkpoint.matching import parts_of, saved_ids
 from downslope.checkpoint.options import (
@@ -26,6 +26,7 @@ from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.groups import Group, GroupConfig, Place, State, label
+from downslope.config.transforms import transforms_in
 from downslope.engine.base import Engine
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import has_schedule, is_progress
@@ -157,17 +158,11 @@ def _check_sizes(theirs: GroupConfig, new: Group, state: State, at: int) -> None
     ours = GroupConfig(new, ("param_groups", at)).options
     for name, value in (it for it in ours if it[1] != getattr(theirs.options, it[0])):
         changed = theirs.options.model_copy(update={name: value})
-        for shape in shapes:
-            old, now = (theirs.algorithm.slots(it, shape) for it in (theirs.options, changed))
-            if any(_size(old[key]) != _size(now[key]) for key in old.keys() & now.keys()):
-                raise CheckpointError(
-                    f"group {at} has {name}={value!r}, but the checkpoint's state has the size for "
-                    f"{getattr(theirs.options, name)!r}. Put that in the recipe, or start afresh"
-                )
-
-
-def _size(slot: Slot | Array) -> object:
-    return slot.shape, isinstance(slot, Slot) and slot.every
+        if resizes_slots(theirs.algorithm, theirs.options, changed, shapes):
+            raise CheckpointError(
+                f"group {at} has {name}={value!r}, but the checkpoint's state has the size for "
+                f"{getattr(theirs.options, name)!r}. Put that in the recipe, or start afresh"
+            )
 
 
 def _in_our_terms(
@@ -213,7 +208,7 @@ def _check_training_weights(entry: Mapping[str, Any], saved: Mapping[str, Any], 
 
 def _has_averaged(config: GroupConfig, saved: Mapping[str, Any]) -> bool:
     """Whether the saved run had the group's average. If not, that starts with the resumed one."""
-    keys = (key for it in config.stateful.values() for key in it.group_state)
+    keys = (key for name, it in config.stateful.items() if name in saved for key in it.group_state)
     return any(plain(saved.get(key)) for key in keys)
 
 
@@ -229,14 +224,19 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
     if "betas" in new and "momentum" not in saved:
         new.pop("momentum", None)  # A scheduler left it, and it would hide the saved beta.
     try:
-        config = GroupConfig(new, ("param_groups", at))
+        ours = transforms_in(group, ALGORITHMS[group["type"]].options)
+        config = GroupConfig(new, ("param_groups", at), ours=ours)
     except ConfigError as error:
         raise CheckpointError(f"the checkpoint does not suit {group['type']}: {error}") from None
     for key, value in config.options:
         if key in config.stateful:
             new[key] = value.model_dump()
-        elif isinstance(new.get(key), list | str) and (key != "ema" or value is not None):
+        elif isinstance(new.get(key), list | str) and key not in config.users_keys:
             new[key] = value
+    if "ema" in config.stateful and "ema" in ours:  # Like `paged`, it is a matter of this machine.
+        paged = GroupConfig(group, ()).options.transform("ema").paged
+        new |= {"ema": config.stateful["ema"].model_dump() | {"paged": paged}}
+        config = GroupConfig(new, ("param_groups", at))
     if not _has_averaged(config, saved):
         saved = {**config.added_group_state, **saved}
     for key, start in config.initial_state.items():

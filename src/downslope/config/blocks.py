@@ -11,7 +11,7 @@ from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import INHERITED, Options
 from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
-from downslope.config.transforms import check_cautious_decay, check_one_average
+from downslope.config.transforms import check_cautious_decay, check_one_average, on_top_of
 from downslope.errors import ConfigError, Path, choices
 from downslope.validation import Problems, brief, is_null, plain, validate
 
@@ -100,7 +100,8 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     adds = _adds_to_fallback(stated.get("fallback"), parent, name)
     spelling = {proper: alias for alias, proper in spellings(algorithm).items() if alias in aliased}
     with problems.gather():
-        options = validate(algorithm.options, given, path, spelling)
+        alone = validate(algorithm.options, given, path, spelling)
+        options = on_top_of(alone, inherited)
         for key, value in implied.items():
             if getattr(options, key) != value:
                 problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
@@ -115,7 +116,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
     # What the options worked out from each other is inherited, like what was given.
     clean |= {key: getattr(options, key) for key in options.model_fields_set - given.keys()}
     own: dict[str, Any] = {"type": name} if typed else {}
-    own |= {key: getattr(options, key) for key in implied | stated if key in given}
+    own |= {key: getattr(alone, key) for key in implied | stated if key in given}
     own |= {"fused": True} if fused else {}
     block = OptimizerBlock(name, clean, options, own, fused=fused)
     if not algorithm.fallback:

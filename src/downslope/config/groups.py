@@ -1,6 +1,6 @@
 """Reads parameter groups, which users and schedulers may edit between any two steps."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import compress, repeat, starmap
 from operator import is_not, ne
@@ -14,9 +14,9 @@ from downslope.algorithms.declared import (
     stateful_transforms,
     transforms_group_state,
 )
-from downslope.algorithms.options import Options
+from downslope.algorithms.options import TRANSFORMS, Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.config.transforms import check_cautious_decay, check_one_average, has_users_ema
+from downslope.config.transforms import check_cautious_decay, check_one_average, users_keys
 from downslope.errors import ConfigError, Path, choices
 from downslope.ir.tracing import Values
 from downslope.schedules.bound import STEP
@@ -53,7 +53,13 @@ class GroupConfig:
     """
 
     def __init__(
-        self, group: Mapping[str, Any], path: Path, *, mixture: bool = False, on_host: bool = False
+        self,
+        group: Mapping[str, Any],
+        path: Path,
+        *,
+        mixture: bool = False,
+        on_host: bool = False,
+        ours: Container[str] = (),
     ) -> None:
         self.on_host = on_host
         """Whether the state lies on the host and is stepped there, wherever the parameters are."""
@@ -61,9 +67,8 @@ class GroupConfig:
             raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
         self.algorithm = algorithm = ALGORITHMS[name]
         fields = _keys_of(algorithm.options)[2:]
-        stated = {key: group[key] for key in fields if key in group}
-        if has_users_ema(group, algorithm.options, path):
-            del stated["ema"]
+        self.users_keys = users_keys(group, algorithm.options, path, ours)
+        stated = {key: group[key] for key in fields if key in group and key not in self.users_keys}
         cycled = mixture and "max_momentum" in group and "momentum" in group
         if cycled and "momentum" not in fields and isinstance(stated.get("betas"), tuple | list):
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
@@ -141,9 +146,16 @@ def read_configs(
     """Each group's config. Only what differs from `earlier` is checked again."""
     return [
         (at < len(earlier) and earlier[at].updated(group))
-        or GroupConfig(group, ("param_groups", at), mixture=mixture, on_host=on_host)
+        or GroupConfig(
+            group, ("param_groups", at), mixture=mixture, on_host=on_host, ours=_on(earlier, at)
+        )
         for at, group in enumerate(groups)
     ]
+
+
+def _on(configs: Sequence[GroupConfig], at: int) -> list[str]:
+    """The transforms that a group had turned on."""
+    return list(filter(configs[at].options.transform, TRANSFORMS)) if at < len(configs) else []
 
 
 def steps_taken(groups: Sequence[Group], state: State) -> int:

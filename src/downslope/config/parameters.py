@@ -15,7 +15,7 @@ from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
 from downslope.config.settings import Settings
-from downslope.config.transforms import has_users_ema
+from downslope.config.transforms import users_keys
 from downslope.errors import ConfigError, Path, Problem, choices, nearest
 from downslope.schedules.base import Schedule
 from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
@@ -90,6 +90,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         known |= {"fallback", *of_any}
     model = algorithm.options
     own, transforms = model.offered(), list(model.transforms())
+    users = users_keys(group, model, path, main.given)
     problems, stated, extras = Problems(), {}, {}
     schedule, options = None, {}
     for key, value in group.items():
@@ -105,7 +106,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
                 warnings.warn(
                     str(Problem((*path, key), f"has no effect: it {_WHOLE}")), stacklevel=2
                 )
-        elif key == "ema" and "ema" not in main.given and has_users_ema(group, model, path):
+        elif key in users:
             extras[key] = value
         elif key in SECTIONS and key not in own:
             problems.add((*path, key), _WHOLE)
@@ -124,7 +125,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     problems.check()
     if options:
         check_names(options, (*path, KEY), [it.options for it in (block, block.fallback) if it])
-    if unused := [key for key in extras if key in of_any and key != "ema"]:
+    if unused := [key for key in extras if key in of_any and key not in users]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
         warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)

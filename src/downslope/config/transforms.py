@@ -1,15 +1,16 @@
 """Finds the transforms that would have no meaning, or nothing to act on."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from downslope.algorithms.base import Algorithm
+from downslope.algorithms.base import Algorithm, O
 from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import Options
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.errors import ConfigError, Path, Problem
-from downslope.validation import brief, plain
+from downslope.errors import ConfigError, Path, Problem, nearest
+from downslope.transforms.ema import EMA
+from downslope.validation import brief, plain, validate
 
 
 def check_cautious_decay(
@@ -44,25 +45,62 @@ def check_one_average(algorithm: Algorithm[Any], options: Options, path: Path) -
         )
 
 
-def has_users_ema(group: Mapping[str, Any], options: type[Options], path: Path) -> bool:
-    """Whether a group's `ema` is a program's own key: any but a mapping, until one is given."""
-    value = group.get("ema")
-    is_ours = value is None or value is False or isinstance(value, Mapping)
-    if is_ours or "ema_step" in group or "ema" not in options.transforms():
-        return False
-    decay = f"'decay': {value}" if isinstance(value, float) else ""
-    message = f"got {brief(value)}, which has no effect. To average this group, write {{{decay}}}"
-    warnings.warn(str(Problem((*path, "ema"), message)), stacklevel=2)
-    return True
+def _why_users(name: str, group: Mapping[str, Any]) -> str | None:
+    """If a group's key is not written as the transform of that name is, how to ask for that."""
+    value = group[name]
+    if name == "ema" and "ema_step" in group:
+        return None
+    if name == "ema" and not (value is None or value is False):
+        if isinstance(value, Mapping) and (
+            not value or any(nearest(key, EMA.model_fields, cutoff=0.8) for key in value)
+        ):
+            return None
+        decay = f"'decay': {value}" if isinstance(value, float) else ""
+        return f"To average this group, write {{{decay}}}"
+    try:
+        validate(Options, {name: value})
+    except ConfigError as error:
+        return f"As our option it is refused: {error}"
+    return None
+
+
+def users_keys(
+    group: Mapping[str, Any], options: type[Options], path: Path, ours: Container[str]
+) -> list[str]:
+    """The keys with a transform's name that a program keeps for its own use, with a warning.
+
+    Those in `ours` have been given as options, so a value that does not suit them is a mistake.
+    """
+    found = []
+    for name in options.transforms():
+        if name in group and name not in ours and (why := _why_users(name, group)):
+            found.append(name)
+            if group[name] is not None:
+                message = f"got {brief(group[name])}, which has no effect. {why}"
+                warnings.warn(str(Problem((*path, name), message)), stacklevel=2)
+    return found
+
+
+def transforms_in(group: Mapping[str, Any], options: type[Options]) -> list[str]:
+    """The transforms that a group has turned on."""
+    names = (it for it in options.transforms() if it in group and not _why_users(it, group))
+    return [name for name in names if getattr(validate(Options, {name: group[name]}), name)]
+
+
+def on_top_of(options: O, inherited: Mapping[str, Any]) -> O:
+    """A transform's block overrides only the keys that it states, as an optimizer block does."""
+    merged = {
+        name: inherited[name].model_copy(update=own.as_data())
+        for name, own in stateful_transforms(options).items()
+        if type(inherited.get(name)) is type(own)
+    }
+    return options.model_copy(update=merged) if merged else options
 
 
 def idle_transforms(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Warnings about transforms that change nothing in any group."""
     asking = [
-        group
-        for group in groups
-        if "cautious_decay" in ALGORITHMS[group["type"]].options.transforms()
-        and group.get("cautious_decay")
+        it for it in groups if "cautious_decay" in transforms_in(it, ALGORITHMS[it["type"]].options)
     ]
     # A decay that is on a schedule may start from 0.
     decays = (plain(it.get("weight_decay")) or "initial_weight_decay" in it for it in asking)

@@ -1,6 +1,6 @@
 """Schedules for options other than the rate, such as a momentum that warms up."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import WIDTHS, Options
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Curve, Point, Schedule
@@ -165,6 +166,12 @@ def check_names(schedules: OptionSchedules, path: Path, among: Collection[Option
             message = f"has several numbers; name one, as {key}[0]"
         elif key in WIDTHS:
             message = "decides how the state is stored, and cannot have a schedule"
+        elif any(key.partition(".")[0] in stateful_transforms(options) for options in among):
+            name = key.partition(".")[0]
+            message = f"{name}'s options cannot have a schedule; edit them in param_groups"
+            message += ", or use its warmup" * (name == "ema")
+        elif key == "update_clip" and held:
+            message = "is off; give the optimizer a threshold for the schedule to start from"
         elif held:
             message = f"is {brief(held[0])}, and only a number can have a schedule"
         else:
@@ -222,7 +229,9 @@ class BoundOption:
             raise ConfigError.at(self.given.path, message) from None
         return value
 
-    def rehearse(self, group: Mapping[str, Any], options: Options) -> None:
+    def rehearse(
+        self, group: Mapping[str, Any], options: Options, resizes: Callable[[Options], bool] | None
+    ) -> None:
         """Try steps from all over the run, so that a value which is refused shows now."""
         span, last = self._bound.span, 1.0
         length = self.given.schedule.stated_length
@@ -235,7 +244,10 @@ class BoundOption:
         for step in sorted({ceil(last * at / _SAMPLES) for at in range(_SAMPLES + 1)}):
             value = self.value({**group, STEP: step})
             try:
-                validate(self.model, others | {self.name: value})
+                then = validate(self.model, others | {self.name: value})
             except ConfigError as error:
                 message = f"gives {brief(value)} at step {step}, which is refused: {error}"
                 raise ConfigError.at(self.given.path, message) from None
+            if self._is_whole and resizes and resizes(then):
+                message = f"gives {value} at step {step}, and the state cannot change its size"
+                raise ConfigError.at(self.given.path, f"{message}; keep {self.name} fixed")

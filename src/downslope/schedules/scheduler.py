@@ -121,9 +121,17 @@ class Scheduler:
         self._update(group, {STEP: group[STEP] + 1})  # Some of torch's only fail once they move.
 
     def attach_options(
-        self, group: Group, schedules: Mapping[str, OptionSchedule], options: Options, step: int
+        self,
+        group: Group,
+        schedules: Mapping[str, OptionSchedule],
+        options: Options,
+        step: int,
+        resizes: Callable[[Options], bool] | None = None,
     ) -> None:
-        """Put options of a new group on schedules, `step` steps along."""
+        """Put options of a new group on schedules, `step` steps along.
+
+        `resizes` tells whether other options would need state of another size.
+        """
         for key, given in schedules.items():
             new = BoundOption(key, given, options, self._run)
             if key in ("momentum", "betas[0]") and self.cycles_momentum(group):
@@ -136,7 +144,7 @@ class Scheduler:
             group[_OPTION_IDS] = (*group.get(_OPTION_IDS, ()), index)
             group.setdefault(new.base_key, getattr(options, new.name))
             group.setdefault(STEP, step)
-            self._options[index].rehearse(group, options)
+            self._options[index].rehearse(group, options, resizes)
         apply([(group, self._update(group, {}))] if schedules else [])
 
     def refit(self, run: RunLength, groups: Sequence[Group]) -> None:

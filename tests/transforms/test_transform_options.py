@@ -1,0 +1,156 @@
+"""How a transform's options are inherited, scheduled, resumed, and told from a program's keys."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import downslope as ds
+
+from support.helpers import assert_equal, clones, make_params, params_of, train, unchanged
+
+AVERAGE = {"decay": 0.9, "warmup": True}
+
+
+def model():
+    return nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 16), nn.Linear(16, 30))
+
+
+def build(params, **options):
+    return ds.build(params, {"type": "adamw", "backend": "torch", **options})
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [(True, AVERAGE), ({"bits": 16}, AVERAGE | {"bits": 16}), (0.5, AVERAGE | {"decay": 0.5})],
+)
+def test_a_rule_overrides_only_the_keys_of_a_transform_that_it_states(kind, stated, expected):
+    rule = {"name": "table", "match": {"role": "embedding"}, "optimizer": {"ema": stated}}
+    recipe = ds.Recipe.load({"optimizer": {"type": kind, "ema": AVERAGE}, "groups": [rule]})
+    for each in (recipe, recipe.to_dict()):
+        for group in ds.build(model(), each).param_groups:
+            wanted = expected if group.get("name") == "table" else AVERAGE | {"bits": 32}
+            assert wanted.items() <= group["ema"].items()
+
+
+def test_so_does_a_group_and_a_fallback():
+    own = {"schedule_free": {"r": 1}}
+    listed = build([{"params": make_params(), **own}], schedule_free={"momentum": 0.5})
+    muon = ds.Muon(model(), schedule_free={"momentum": 0.5}, fallback=own)
+    for group in listed.param_groups[0], muon.param_groups[1]:
+        assert (group["schedule_free"]["momentum"], group["schedule_free"]["r"]) == (0.5, 1)
+
+
+@pytest.mark.parametrize("name", ["cautious", "cautious_decay", "update_clip", "ema"])
+def test_false_turns_any_transform_off_in_a_group(name):
+    ours, theirs = make_params(), make_params()
+    on = {name: 0.1 if name == "update_clip" else True, "weight_decay": 0.1}
+    train(off := build([{"params": ours, name: False}], **on), ours, 2)
+    off.eval()
+    assert_equal(ours, train(build(theirs, weight_decay=0.1), theirs, 2))
+
+
+@pytest.mark.parametrize("value", [True, 0, -1.0])
+def test_update_clip_needs_a_threshold(value):
+    with pytest.raises(ds.ConfigError, match="update_clip: got"):
+        build(make_params(), update_clip=value)
+
+
+OWN = [
+    ("cautious", "always"),
+    ("cautious_decay", 0.001),
+    ("update_clip", [-1.0, 1.0]),
+    ("update_clip", True),
+    ("ema", {"teacher": 1}),
+]
+
+
+@pytest.mark.parametrize(("name", "value"), OWN)
+def test_a_programs_own_key_with_a_transforms_name_stays_its_own(name, value):
+    ours, theirs = make_params(), make_params()
+    with pytest.warns(UserWarning, match=f"{name}: got .*has no effect"):  # noqa: PT031
+        optimizer = build([{"params": ours, name: value}])
+        train(optimizer, ours, 1)
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(optimizer, ours, 1, start=1)
+    assert optimizer.param_groups[0][name] == value
+    assert_equal(ours, train(build(theirs), theirs, 2))
+
+
+def test_a_bad_value_of_a_transform_that_is_on_is_an_error():
+    params = make_params()
+    with pytest.raises(ds.ConfigError, match="update_clip"):
+        build([{"params": params, "update_clip": -1}], update_clip=1.0)
+    optimizer = build(params, update_clip=1.0)
+    train(optimizer, params, 1)
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["param_groups"][0]["update_clip"] = -1
+    with unchanged(optimizer), pytest.raises(ds.CheckpointError, match="update_clip"):
+        optimizer.load_state_dict(saved)
+    optimizer.param_groups[0]["update_clip"] = -1
+    with pytest.raises(ds.ConfigError, match="update_clip"):
+        optimizer.step()
+
+
+def test_a_new_group_takes_a_transform_that_was_put_into_the_defaults():
+    optimizer = build(make_params())
+    optimizer.defaults["cautious"] = True
+    optimizer.add_param_group({"params": make_params()})
+    assert [group.get("cautious") for group in optimizer.param_groups] == [None, True]
+
+
+def resumed(optimizer, **options):
+    fresh = build(clones(params_of(optimizer)), **options)
+    fresh.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return fresh
+
+
+def test_a_resume_names_the_key_of_a_transform_that_differs():
+    optimizer = build(params := make_params(), ema=0.9)
+    train(optimizer, params, 2)
+    with pytest.warns(UserWarning, match=r"recipe's: ema\.bits 32 in place of 16\. Load"):
+        resumed(optimizer, ema={"decay": 0.9, "bits": 16})
+
+
+def test_a_resume_keeps_its_own_paging_and_an_edited_decay_without_a_warning(tmp_path):
+    optimizer = build(params := make_params(), ema=0.9)
+    train(optimizer, params, 2)
+    optimizer.param_groups[0]["ema"]["decay"] = 0.8
+    with warnings.catch_warnings(action="error"):
+        paged = resumed(optimizer, ema={"decay": 0.9, "paged": True}, page_dir=tmp_path)
+    assert {"decay": 0.8, "paged": True}.items() <= paged.param_groups[0]["ema"].items()
+    for each in (optimizer, paged):
+        train(each, params_of(each), 2, start=2)
+    assert_equal(paged.ema_weights(), optimizer.ema_weights())
+
+
+def test_an_average_that_was_taken_out_starts_again_on_resume():
+    optimizer = build(params := make_params(), ema=0.9)
+    train(optimizer, params, 2)
+    del optimizer.param_groups[0]["ema"]
+    train(optimizer, params, 1, start=2)
+    again = resumed(optimizer, ema=0.9)
+    before = clones(params_of(again))
+    train(again, params_of(again), 1, start=3)
+    for average, old, new in zip(
+        again.ema_weights().values(), before, params_of(again), strict=True
+    ):
+        torch.testing.assert_close(average, torch.lerp(old, new, 0.1).float())
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "message"),
+    [
+        ({"ema": 0.9}, "ema.decay", "cannot have a schedule; edit them in param_groups, or use"),
+        ({"schedule_free": True}, "schedule_free", "cannot have a schedule"),
+        ({}, "update_clip", "is off; give the optimizer a threshold"),
+        ({"type": "galore", "rank": 4}, "rank", "cannot change its size; keep rank fixed"),
+    ],
+)
+def test_a_schedule_that_cannot_be_followed_is_refused_at_once(options, key, message):
+    schedule = {"type": "linear", "steps": 10, "to": 1}
+    with pytest.raises(ds.ConfigError, match=message):
+        build(model(), **options, option_schedules={key: schedule})
