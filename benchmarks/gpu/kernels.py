@@ -24,6 +24,9 @@ COMPARISONS = {
     "muon": ({"type": "muon"}, torch.float32, 0.03),
     "normuon": ({"type": "normuon", "ns_coefficients": "polar_express"}, torch.float32, 0.03),
     "kl_shampoo": ({"type": "kl_shampoo"}, torch.float32, 0.03),
+    "came": ({"type": "came"}, torch.float32, 1e-4),
+    "galore_8bit": ({"type": "galore_8bit", "rank": 32} | _CLIPPED, torch.float32, 0.03),
+    "apollo": ({"type": "apollo", "rank": 32}, torch.float32, 1e-4),
     "prodigy": ({"type": "prodigy", "d0": 1e-3} | _CLIPPED, torch.float32, 1e-4),
     "prodigy_schedule_free": ({"type": "prodigy_schedule_free", "d0": 1e-3}, torch.float32, 0.03),
 }

@@ -102,8 +102,8 @@ def test_a_momentum_may_warm_up_from_zero():
 def test_no_step_but_the_first_needs_a_new_kernel(monkeypatch):
     optimizer, seen, kernels = ds.build(make_params(), RECIPE), set(), Compiler.kernels
 
-    def noting(*args):
-        found = kernels(*args)
+    def noting(*args, **options):
+        found = kernels(*args, **options)
         seen.update(map(id, kept.setdefault(len(kept), list(found))))
         return found
 

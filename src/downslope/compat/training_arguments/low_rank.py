@@ -1,4 +1,7 @@
-"""GaLore and APOLLO as the tools run them: on the linear layers named, beside their own AdamW."""
+"""GaLore and its kin as the tools run them: on the linear layers named, beside their fallback.
+
+Trainer's `optim` reaches every algorithm that has a `selected_by`. LLaMA-Factory has keys by name.
+"""
 
 import re
 from typing import Any
@@ -60,7 +63,7 @@ def _put(
             message = f"cannot be combined with {name}; leave it out, or write a native recipe"
             builder.problems.add((key,), message)
     both = {"lr": keys.key("learning_rate"), **both}
-    main = {"type": built_in_type("adamw_hf"), **both}
+    main = {"type": built_in_type(str(BUILT_IN[name].fallback)), **both}
     builder.put("optimizer", unwrapped(main, ("optimizer",), builder), args.at("optim"))
     path, match = target
     block = {"type": built_in_type(name), **both, **own, "fallback": None}
@@ -96,8 +99,8 @@ def _as_trainer(args: Arguments, name: str, implied: Any, builder: RecipeBuilder
         message = f"is missing; list the linear layers for {args.optim}, or give 'all-linear'"
         builder.problems.add(("optim_target_modules",), message)
     both = dict(implied)
-    if name == "galore" and implied.get("state_bits") == 8:
-        both |= {"eps": 1e-8, "correct_eps": True, "weight_decay": 0.01}
+    for alias in other_names(algorithm).classes:  # Trainer builds the class of that width.
+        both |= alias.defaults if alias.storage == f"{{}}_{implied.get('state_bits')}bit" else {}
     decay = both.get("weight_decay", 0)
     if args.weight_decay != decay:
         report = builder.warn if args.changed("weight_decay") else builder.note
@@ -148,5 +151,6 @@ def read(args: Arguments, builder: RecipeBuilder) -> Arguments | None:
         meant, implied = find_type(args.optim.removesuffix("_layerwise"), ())
     except ConfigError:
         return None
-    name = next((it for it in _FACTORY_OPTIMS if built_in_type(it) == meant), "")
+    kin = (key for key, it in BUILT_IN.items() if it.selected_by and other_names(it).trainer)
+    name = next((it for it in kin if built_in_type(it) == meant), "")
     return _as_trainer(args, name, implied, builder) if name else None

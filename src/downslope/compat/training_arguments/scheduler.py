@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from downslope.algorithms.options import Beta, NonNegative
+from downslope.algorithms.registry import ALGORITHMS
+from downslope.algorithms.schedule_free import Averaged
 from downslope.compat.builder import RecipeBuilder
 from downslope.compat.training_arguments.keys import Arguments, Axolotl, LlamaFactory
 from downslope.errors import choices
@@ -101,7 +103,8 @@ def read(args: Arguments, algorithm: str, builder: RecipeBuilder) -> None:
         builder.problems.add(path, message + choices(shape, [*kind.uses, PLATEAU]))
         return
     kwargs, block = _kwargs(args, builder), dict[str, Any](_warmup(args, builder))
-    own_warmup = algorithm in ("schedule_free_adamw", "schedule_free_sgd")
+    chosen = ALGORITHMS.get(algorithm)
+    own_warmup = isinstance(chosen, Averaged) and "warmup_steps" in chosen.options.model_fields
     if shape in ("constant", PLATEAU) and not (
         own_warmup and (isinstance(args, Axolotl) or args.warmup_steps >= 1)
     ):
