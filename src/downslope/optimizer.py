@@ -23,11 +23,12 @@ from downslope.config.groups import steps_taken
 from downslope.config.option_schedules import idle_schedules
 from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
+from downslope.config.reasons import Reasons
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
 from downslope.config.transforms import idle_transforms, transforms_in
 from downslope.distributed.collectives import Team, ranks_of_mesh
-from downslope.distributed.sharding import Sharding
+from downslope.distributed.sharding import Sharding, fsdp_modules
 from downslope.ema_weights import ema_weights
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
@@ -79,9 +80,11 @@ class Optimizer(torch.optim.Optimizer):
         self.recipe = Recipe.load(recipe)
         is_lbfgs = self.recipe.optimizer.algorithm.wraps
         self._engine: Engine = (LBFGSEngine if is_lbfgs else KernelEngine)(self.recipe)
-        self._router = Router(self.recipe, params if isinstance(params, nn.Module) else None)
-        self._routes: dict[int, tuple[str, str]] = {}
-        """Each parameter's role, and why it is in its group, by its `id`."""
+        model = params if isinstance(params, nn.Module) else None
+        for part in () if model is None else fsdp_modules(model):
+            part.reshard()  # After an evaluation it may list gathered copies, which never train.
+        self._router = Router(self.recipe, model)
+        self._reasons = Reasons()
         self._stated: list[Stated] = []
         self._fused = False
         self._gradients = GradientMode(self, self._engine)
@@ -203,9 +206,9 @@ class Optimizer(torch.optim.Optimizer):
             way = Regrouping.of(len(self.param_groups), new, make(before, self.param_groups, steps))
             self._regroupings += (way,) if way else ()
         self._stated = [*stated_for(self.param_groups, self._stated), *map(Stated.of, new)]
+        self._reasons.add(self.param_groups, routed)
         self.param_groups += new
         self._engine.listed += tuple(given.names or ())
-        self._routes |= {id(it.param): (it.role, it.reason) for way in routed for it in way.routes}
         self._fused |= main.fused or given.block.fused
         # Schedulers that cycle momentum look here for the one key that they write to all groups.
         if "betas" in self.defaults and not all("betas" in group for group in self.param_groups):
@@ -227,7 +230,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def explain(self) -> Explanation:
         """What each group does, and each parameter's algorithm, storage and back end, and why."""
-        return explain(self._engine, self.param_groups, self._routes, self._gradients.notes())
+        reasons = self._reasons.follow(self.param_groups)
+        return explain(self._engine, self.param_groups, reasons, self._gradients.notes())
 
     def memory(
         self, *, device: torch.device | str | None = None, accumulating: bool = False
@@ -240,7 +244,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         place = None if device is None else torch.device(device)
         accumulating = accumulating or self.recipe.accumulation_steps > 1
-        groups, is_tied = self.param_groups, self._router.is_tied
+        groups, is_tied = self.param_groups, self._router.ties()
         return memory(self._gradients, groups, self.state, is_tied, place, accumulating)
 
     def stats(self) -> Stats:
@@ -415,8 +419,8 @@ class Optimizer(torch.optim.Optimizer):
             with Uninterrupted():
                 self._stated = restored.stated
                 if regrouped:
+                    self._reasons.regroup(self.param_groups, groups, "its checkpoint")
                     self.param_groups[:] = groups
-                    self._routes = {k: (v[0], "its checkpoint") for k, v in self._routes.items()}
                 _replace_groups(self.param_groups, restored.groups)
                 scheduler.apply([(group, {}) for group in self.param_groups])
                 self.state.clear()
@@ -439,21 +443,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
-        names = "recipe", "_engine", "_router", "_routes", "_stated", "_fused", "_regroupings"
+        names = "recipe", "_engine", "_router", "_stated", "_fused", "_regroupings"
+        reasons = self._reasons.follow(self.param_groups)
         ids = [id(param) for group in self.param_groups for param in group["params"]]
-        return (
-            super().__getstate__() | {name: getattr(self, name) for name in names} | {"_ids": ids}
-        )
+        own = {name: getattr(self, name) for name in names}
+        return super().__getstate__() | own | {"_routes": reasons, "_ids": ids}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        old_ids = state.pop("_ids", None)
+        old_ids, reasons = state.pop("_ids", None), state.pop("_routes", {})
         super().__setstate__(state)
         if old_ids is not None:
             self._register()
-            params = (param for group in self.param_groups for param in group["params"])
-            ids = dict(zip(old_ids, map(id, params), strict=True))
-            self._routes = {ids[key]: route for key, route in self._routes.items() if key in ids}
+            self._reasons = Reasons(self.param_groups, map(reasons.get, old_ids))
 
 
 def _replace_groups(groups: list[dict[str, Any]], restored: list[dict[str, Any]]) -> None:

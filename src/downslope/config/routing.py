@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -41,13 +41,15 @@ class Router:
         self._seen: list[ParamInfo] = []
         self._matched, self._taken = Counter[int](), Counter[int]()
 
-    def is_tied(self, param: Tensor) -> bool:
-        """Whether the model is known to have the parameter in several places."""
-        info = self._survey.info(param)
-        return info is not None and len(info.names) > 1
+    def ties(self) -> Callable[[Tensor], bool]:
+        """Tells whether the model, as it is now, is known to have a parameter in several places."""
+        self._survey.follow()
+        return lambda param: len((self._survey.info(param) or ParamInfo()).names) > 1
 
     def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
+        if not all(map(self._survey.info, given.params)):
+            self._survey.follow()
         self._survey.inspect(given.module)
         split = _Split(self._recipe, self._survey, given, path)
         self._seen += split.infos

@@ -32,6 +32,14 @@ class Survey:
             owner = reduce(lambda at, name: cast(nn.Module, at._modules[name]), path, module)
             self._known[id(param)] = weakref.ref(owner), info
 
+    def follow(self) -> None:
+        """Give what is known of each parameter to any that has replaced it, as its shard does."""
+        known, self._known = self._known, {}
+        for reference, info in known.values():
+            owner, name = reference(), info.names[0].rpartition(".")[2]
+            if owner is not None and (param := owner._parameters.get(name)) is not None:
+                self._known[id(param)] = reference, info
+
     def info(self, param: Tensor) -> ParamInfo | None:
         """What is known of a parameter, if its module still has it. Ids are used again."""
         reference, info = self._known.get(id(param), (lambda: None, None))

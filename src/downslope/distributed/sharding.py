@@ -1,5 +1,6 @@
 """How a DTensor is cut up. torch's distributed modules are imported only once one is met."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,12 @@ def local(tensor: Any) -> Any:
 def whole(value: Any) -> Any:
     """A DTensor gathered, which all its ranks must ask for; anything else as it is."""
     return value.full_tensor() if is_dtensor(value) else value
+
+
+def fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    """The model's parts that `fully_shard` has been applied to, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [it for it in model.modules() if isinstance(it, fsdp.FSDPModule)] if fsdp else []
 
 
 def is_flat(param: Tensor) -> bool:
