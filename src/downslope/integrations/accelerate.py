@@ -11,8 +11,9 @@ from torch import nn
 
 from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.recipe import RecipeSource
+from downslope.distributed.sharding import fsdp_modules
 from downslope.errors import ConfigError, StepError
-from downslope.integrations.backward import routed_backward, takes_gradients
+from downslope.integrations.backward import routed_backward, sums_gradients, takes_gradients
 from downslope.integrations.monitoring import log_to_trackers
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes, resume_with
 from downslope.optimizer import Optimizer, build
@@ -103,6 +104,10 @@ def _backward(
 ) -> None:
     accumulates |= accelerator.gradient_accumulation_steps > 1 or not accelerator.sync_gradients
     optimizers = [it.optimizer for it in accelerator._optimizers]
+    if any(map(sums_gradients, optimizers)):
+        # Under the host's `no_sync`, FSDP2 would keep whole gradients on every rank.
+        for part in (it for model in accelerator._models for it in fsdp_modules(model)):
+            part.set_requires_gradient_sync(True, recurse=False)
     with routed_backward(optimizers, accumulates=accumulates):
         original(*args, **kwargs)
 

@@ -17,6 +17,13 @@ def takes_gradients(optimizer: Optimizer) -> bool:
     return optimizer.recipe.settings.gradients != "keep"
 
 
+def sums_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it takes the gradients of each micro-batch, and adds them up itself."""
+    if not isinstance(optimizer, Optimizer):
+        return False
+    return optimizer.recipe.settings.gradients not in ("keep", "release")
+
+
 def leave_gradients_alone(optimizers: Iterable[Optimizer]) -> None:
     """Until the host's next backward pass, nobody else's may update the weights."""
     for optimizer in optimizers:
