@@ -133,6 +133,19 @@ def test_adapters_train_beside_frozen_shards(own_ranks, tmp_path, host, full):
     own_ranks.run(train_and_resume, host, RECIPE, tmp_path, full, hosts.lora)
 
 
+def with_an_unused_weight():
+    model = llama()
+    model.model.unused = torch.nn.Parameter(torch.ones(4))
+    return model
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_schedule_free_run_resumes_beside_a_weight_that_never_stepped(own_ranks, tmp_path, host):
+    recipe = OTHERS["schedule_free_adamw"]
+    own_ranks.run(train_and_resume, host, recipe, tmp_path, False, with_an_unused_weight)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("host", [in_trainer, in_accelerate])
 @pytest.mark.parametrize("full", [False, True], ids=["sharded", "whole"])

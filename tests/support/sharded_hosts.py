@@ -13,6 +13,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.tracking import GeneralTracker
+from accelerate.utils import ProjectConfiguration
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from safetensors.torch import load_file
@@ -188,6 +189,7 @@ def in_accelerate(
     recipe, folder, *, make=llama, full=False, resume=False, accumulation=1, options=None, **given
 ):
     run = Run(make())
+    given["project_config"] = ProjectConfiguration(folder, automatic_checkpoint_naming=True)
     accelerator = accelerator_for(full, gradient_accumulation_steps=accumulation, **given)
     accelerator.trackers.append(Tracker(run.logs))
     model, optimizer, batches = prepare(
@@ -195,7 +197,7 @@ def in_accelerate(
     )
     (held_out,) = accelerator.prepare(loader(1))
     if resume:
-        accelerator.load_state(folder / "0")
+        accelerator.load_state()
     for epoch in range(resume, EPOCHS):
         for batch in batches:
             with accelerator.accumulate(model):
@@ -204,7 +206,8 @@ def in_accelerate(
                 optimizer.zero_grad()
             if accelerator.sync_gradients and accelerator.is_main_process:
                 accelerator.log({"grad_norm": optimizer.last_step.grad_norm})
-        accelerator.save_state(folder / str(epoch))
+        if not epoch:
+            accelerator.save_state()
         with torch.no_grad():
             accelerator.log(
                 {"eval_loss": accelerator.reduce(model.eval()(**held_out).loss, "mean")}

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from downslope.distributed.sharding import fsdp_modules
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, sums_gradients, takes_gradients
 from downslope.integrations.monitoring import log_to_trackers
+from downslope.integrations.sharded_resume import expecting
 from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes, resume_with
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.lengths import steps_in
@@ -59,9 +61,25 @@ def prepare(
         accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
     if has_modes(ours):
         _Follower(model, ours)
+        if fsdp_modules(prepared):
+            _announce_checkpoints(accelerator, prepared, ours)
     if takes_gradients(ours):
         route_backward(accelerator)
     return prepared, optimizer, loader
+
+
+def _announce_checkpoints(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> None:
+    original = accelerator.load_state
+
+    def load_state(input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = input_dir
+        if folder is None:  # Accelerate takes the last one that it has named.
+            named = Path(accelerator.project_dir or "").glob("checkpoints/checkpoint_[0-9]*")
+            folder = max(named, key=lambda it: (len(it.name), it.name), default="")
+        with expecting(Path(folder).expanduser(), model, optimizer):
+            return original(input_dir, *args, **kwargs)
+
+    accelerator.load_state = load_state
 
 
 class _Exposing(AcceleratedOptimizer):

@@ -24,9 +24,9 @@ from downslope.integrations.lightning_rates import (
     serve_fine_tuning,
     start_from_set_rates,
 )
+from downslope.integrations.sharded_resume import expecting
 from downslope.integrations.shared import (
     before_state_dict,
-    expect_checkpoint,
     fitted,
     step_logs,
     watched_metric,
@@ -157,10 +157,11 @@ class _Companion(Callback):
         strategy: Any = trainer.strategy
         original = strategy.load_checkpoint
 
-        def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
-            for optimizer in _ours(trainer):
-                expect_checkpoint(optimizer)
-            return original(*args, **kwargs)
+        def load_checkpoint(checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                for optimizer in _ours(trainer):
+                    stack.enter_context(expecting(checkpoint_path, strategy.model, optimizer))
+                return original(checkpoint_path, *args, **kwargs)
 
         strategy.load_checkpoint = load_checkpoint
         self._undo.callback(setattr, strategy, "load_checkpoint", original)

@@ -85,15 +85,6 @@ def has_modes(optimizer: Optimizer) -> bool:
     return any("train_mode" in group for group in optimizer.param_groups)
 
 
-def expect_checkpoint(optimizer: Optimizer) -> None:
-    """Before a resume. A trainer's checkpoints are from evaluation mode, and a distributed one
-    gives its training weights only to an optimizer that is in that mode too."""
-    if not optimizer.state and any(
-        it.stateful for it in optimizer._engine.configs(optimizer.param_groups)
-    ):
-        optimizer.eval()
-
-
 class Hook:
     """Calls a function for a module. A copy or a pickle of the module gets one that does not."""
 

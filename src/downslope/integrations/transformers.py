@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -18,8 +18,8 @@ from downslope.integrations.accelerate import expose, route_backward
 from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
 from downslope.integrations.backward import leave_gradients_alone, takes_gradients
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
+from downslope.integrations.sharded_resume import expecting
 from downslope.integrations.shared import (
-    expect_checkpoint,
     fitted,
     resume_with,
     step_logs,
@@ -214,9 +214,8 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self._own is not None
-        if checkpoint:
-            expect_checkpoint(self._own)
-        with resume_with(self._own, self._options):
+        loading = expecting(checkpoint, self.model, self._own) if checkpoint else nullcontext()
+        with loading, resume_with(self._own, self._options):
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and self._options == "recipe" and not self._has_recipe:
             catch_up(self, self._lengths[0])

@@ -1,0 +1,53 @@
+"""Gets the training weights out of a trainer's sharded checkpoint.
+
+The trainers save in evaluation mode, and torch.distributed.checkpoint loads only the keys of a
+fresh optimizer's state dict. It also refuses a key that the checkpoint lacks.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from downslope.config.names import bare_name
+from downslope.optimizer import Optimizer
+from downslope.state.conform import ASIDE
+
+
+def _with_training_weights(checkpoint: Path) -> set[str]:
+    """The names of the parameters that have them, in the checkpoint or its optimizers' folders."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    names = set()
+    for index in (*checkpoint.glob(".metadata"), *checkpoint.glob("optimizer_*/.metadata")):
+        for key in FileSystemReader(index.parent).read_metadata().state_dict_metadata:
+            name, _, last = key.partition(".state.")[2].rpartition(".")
+            names |= {bare_name(name)} if last == ASIDE else set()
+    return names
+
+
+@contextmanager
+def expecting(
+    checkpoint: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer
+) -> Iterator[None]:
+    """A block in which a host loads this checkpoint, which need not be a sharded one."""
+    configs = optimizer._engine.configs(optimizer.param_groups)
+    if not optimizer.state and any(it.stateful for it in configs):
+        optimizer.eval()  # It then allocates them, for every parameter.
+    # A schedule-free algorithm has them only for the parameters that it has stepped.
+    saved = _with_training_weights(Path(checkpoint)) if any(it.modes for it in configs) else ()
+    wanted = {id(param) for name, param in model.named_parameters() if bare_name(name) in saved}
+
+    def ask(_: Any, packed: dict[str, Any]) -> None:
+        state = packed["state"]
+        for group, listed in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+            for param, key in zip(group["params"], listed["params"], strict=True):
+                if id(param) in wanted and key in state and ASIDE not in state[key]:
+                    state[key] = state[key] | {ASIDE: torch.empty_like(param)}
+
+    with optimizer.register_state_dict_post_hook(ask):
+        yield
