@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from downslope.config.names import bare_name
+from downslope.distributed.sharding import is_flat
 from downslope.optimizer import Optimizer
 from downslope.state.conform import ASIDE
 
@@ -40,7 +41,8 @@ def expecting(
         optimizer.eval()  # It then allocates them, for every parameter.
     # A schedule-free algorithm has them only for the parameters that it has stepped.
     saved = _with_training_weights(Path(checkpoint)) if any(it.modes for it in configs) else ()
-    wanted = {id(param) for name, param in model.named_parameters() if bare_name(name) in saved}
+    shards = ((name, it) for name, it in model.named_parameters() if not is_flat(it))
+    wanted = {id(param) for name, param in shards if bare_name(name) in saved}
 
     def ask(_: Any, packed: dict[str, Any]) -> None:
         state = packed["state"]
