@@ -21,7 +21,7 @@ from downslope.state.conform import ASIDE
 
 def _with_training_weights(checkpoint: Path) -> set[str]:
     """The names of the parameters that have them, in the checkpoint or its optimizers' folders."""
-    from torch.distributed.checkpoint import FileSystemReader
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     names = set()
     for index in (*checkpoint.glob(".metadata"), *checkpoint.glob("optimizer_*/.metadata")):
