@@ -12,11 +12,11 @@ from downslope.algorithms.base import Factor, Shape
 from downslope.algorithms.declared import slots_of
 from downslope.algorithms.options import PLACES, WIDTHS, Options
 from downslope.config.groups import Group, GroupConfig, Place, label
-from downslope.distributed.sharding import Sharding, is_flat, local
+from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
 from downslope.distributed.state import Placed, local_layout
 from downslope.errors import StepError
 from downslope.state.choice import stored_keys
-from downslope.state.conform import StateError
+from downslope.state.conform import StateError, Taking
 from downslope.state.layout import WEIGHT_DTYPES, Layout, Spec
 from downslope.state.tensors import as_real, check_dense, overlaps_itself
 
@@ -130,6 +130,15 @@ def deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
     return list(vars(config.options))
 
 
+def _is_whole(saved: Any, part: Tensor) -> bool:
+    return type(saved) is Tensor and saved.dtype == part.dtype and not check_dense(saved)
+
+
+def _has_negatives(values: Tensor) -> bool:
+    """The minimum takes no memory, but a NaN hides it."""
+    return bool(values.numel() and not values.amin() >= 0 and (values < 0).any())
+
+
 class Entries:
     """What reports and checkpoints ask of the entries that our own kernels step."""
 
@@ -152,19 +161,29 @@ class Entries:
         return entry, {key for key in specs if entry.get(key) is None}
 
     def import_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+        self,
+        config: GroupConfig,
+        groups: Sequence[Group],
+        place: Place,
+        entry: Any,
+        pending: Any,
+        taking: Taking,
     ) -> dict[str, Any]:
-        """A checked copy of saved state, in which only the keys in `pending` may be missing."""
+        """Saved state, checked, in which only the keys in `pending` may be missing."""
         param = groups[place[0]]["params"][place[1]]
         layout = checked_layout(config, param, label(groups, *place))
-        placed = Placed(config.algorithm, layout, param, entry, position=place[1], copy=True)
+        placed = Placed(config.algorithm, layout, param, entry, position=place[1], taking=taking)
         new = {key for slot in placed.new for key in stored_keys(slot)}
         needed = {key for key, spec in layout.tensors.items() if not spec.optional}
         if missing := (new & needed).difference(pending):
             raise StateError(f"{min(missing)!r} is missing")
         for key, slot, _ in layout.format.slots:
             values = placed.parts.get(key) if slot.holds == "positive" else None
-            if values is not None and not values.is_meta and (as_real(values) < 0).any():
+            if is_dtensor(param) and values is not None and _is_whole(entry.get(key), values):
+                values = entry[key]  # So that all ranks come to one verdict.
+            if values is not None and not values.is_meta and _has_negatives(as_real(values)):
                 raise StateError(f"{key!r} has negative values")
         kept = {key: x for key, x in placed.state.items() if key not in new or key not in pending}
+        if taking != "copy":
+            return kept
         return {key: deepcopy(x) if x is entry.get(key) else x for key, x in kept.items()}

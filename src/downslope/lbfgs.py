@@ -13,7 +13,7 @@ from downslope.engine.base import Closure, Engine
 from downslope.entries import Entries
 from downslope.errors import ConfigError, StepError
 from downslope.schedules import scheduler
-from downslope.state.conform import StateError
+from downslope.state.conform import StateError, Taking
 from downslope.state.layout import Spec
 from downslope.state.tensors import as_real, moved
 
@@ -43,7 +43,13 @@ class _LBFGSEntries(Entries):
         return dict(entry), set()
 
     def import_entry(
-        self, config: GroupConfig, groups: Sequence[Group], place: Place, entry: Any, pending: Any
+        self,
+        config: GroupConfig,
+        groups: Sequence[Group],
+        place: Place,
+        entry: Any,
+        pending: Any,
+        taking: Taking,
     ) -> dict[str, Any]:
         params = [as_real(param) for param in _distinct(groups[0])]
         count = sum(param.numel() for param in params)
@@ -53,7 +59,10 @@ class _LBFGSEntries(Entries):
                 return [placed(key, item) for item in value]
             if key in _VECTORS and not (isinstance(value, Tensor) and value.shape == (count,)):
                 raise StateError(f"{key!r} is not a vector of {count} values, one for each weight")
-            return value.to(params[0], copy=True) if isinstance(value, Tensor) else deepcopy(value)
+            if not isinstance(value, Tensor):
+                return deepcopy(value)
+            copy = value.to(params[0], copy=taking != "keep")
+            return value if taking == "check" else copy
 
         needed = ("n_iter", "func_evals", *(_VECTORS if entry.get("n_iter") else ()))
         if missing := [key for key in needed if key not in entry]:

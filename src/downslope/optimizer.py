@@ -16,10 +16,10 @@ from downslope.algorithms.registry import OPTIMIZERS
 from downslope.backends.selection import check_backend
 from downslope.checkpoint.options import OptionSource, Stated, note_moved, stated_for
 from downslope.checkpoint.regrouping import REGROUPED, Regrouping, groups_for
-from downslope.checkpoint.restore import restore
+from downslope.checkpoint.restore import replace_state, restore
 from downslope.checkpoint.save import finish
 from downslope.config.blocks import parse_block
-from downslope.config.groups import steps_taken
+from downslope.config.groups import entries_in, steps_taken
 from downslope.config.option_schedules import idle_schedules
 from downslope.config.parameters import Params, as_groups, read_group
 from downslope.config.parsing import ALONE
@@ -360,12 +360,14 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self, *, state_bits: int | None = None) -> dict[str, Any]:
         """The state and the groups, in torch's form. The tensors are the live ones.
 
+        Where those lie on a device and on the host, as beside paged state, some are copies.
+
         With `state_bits`, the slots are converted to that width: 32 for torch.optim to load them,
         or fewer for a smaller file.
         """
         self._engine.require_whole()
         self._engine.check_types(self.param_groups, self.state)
-        if any(self.state.values()):  # Distributed checkpoints need every parameter's keys.
+        if entries_in(self.state):  # Distributed checkpoints need every parameter's keys.
             self._engine.allocate(self.param_groups, self.state)
 
         def complete(_: Any, packed: dict[str, Any]) -> None:
@@ -407,6 +409,7 @@ class Optimizer(torch.optim.Optimizer):
             regrouped = groups is not self.param_groups
             restored = restore(
                 groups,
+                self.state,
                 state_dict,
                 self._engine,
                 [] if regrouped else self._stated,
@@ -423,9 +426,7 @@ class Optimizer(torch.optim.Optimizer):
                     self.param_groups[:] = groups
                 _replace_groups(self.param_groups, restored.groups)
                 scheduler.apply([(group, {}) for group in self.param_groups])
-                self.state.clear()
-                self.state.update(restored.state)
-                self._engine.restart(restored.made_by)
+                replace_state(self.state, restored, self._engine)
                 self._gradients.restart()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)

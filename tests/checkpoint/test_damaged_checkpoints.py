@@ -92,7 +92,8 @@ def test_damaged_state_dicts(rounds):
             assert optimizer.state_dict() == {"state": {}, "param_groups": groups}
             raise
         if isinstance(key, str) and key != "state":
-            for at, entry in optimizer.state_dict()["state"].items():
+            state = optimizer.state_dict()["state"]
+            for at, entry in (item for item in state.items() if item[0] != key):  # A wrapper's.
                 free = key, "step", "rounding_seed"  # Without momentum, nothing is rounded.
                 free += ("z", "p0") * (key == "step")  # At step 0, these copy the weights.
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]

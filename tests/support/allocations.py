@@ -19,7 +19,28 @@ def peak_of(function):
         result = function()
     events = (it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]")
     sizes = (it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))
-    return result, max(accumulate(sizes))
+    return result, max(accumulate(sizes, initial=0))
+
+
+def extra_of(*functions, kept=False):
+    """For each in turn: the most bytes that were held, beyond the more of those before and after.
+
+    With `kept`, what it leaves allocated counts too. Only memory that one of them allocated is
+    seen to be freed.
+    """
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        for function in functions:
+            with torch.profiler.record_function("measured"):
+                function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda it: it.start_ns())
+    runs = []
+    for event in events:
+        if event.name() == "measured":
+            runs.append([0])
+        elif event.name() == "[memory]" and runs:
+            runs[-1].append(runs[-1][-1] + event.nbytes())
+    return [max(run) - (0 if kept else max(0, run[-1])) for run in runs]
 
 
 def language_model(dtype=torch.bfloat16, width=128, blocks=4):

@@ -1,20 +1,24 @@
 """Checkpoint files that are whole at every moment."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map
 
 from downslope.atomic import replacing
+from downslope.checkpoint.leaves import Leaves
 from downslope.checkpoint.options import OptionSource
+from downslope.checkpoint.reading import read
+from downslope.checkpoint.save import bound_for_host
+from downslope.checkpoint.writers import choose_writer
+from downslope.config.groups import members
 from downslope.distributed.collectives import objects_from
-from downslope.distributed.sharding import is_dtensor, whole
+from downslope.distributed.gathering import gather_shards, on_host, together
+from downslope.distributed.sharding import is_dtensor
 from downslope.errors import CheckpointError
 
 
@@ -28,35 +32,60 @@ def save(
     """Write the optimizer's state, and any `extra` such as the model's, to one file.
 
     A process that dies meanwhile leaves the old file whole. `state_bits` saves at another width.
-    With sharded state, all ranks must call it, and the first one writes.
+    With sharded state, all ranks must call it, and the first one writes. Ranks with weights of
+    their own, such as pipeline stages, need paths of their own.
     """
-    options: dict[str, Any] = {} if state_bits is None else {"state_bits": state_bits}
-    group = getattr(optimizer, "process_group", None)
-    if group is None:
-        _check_own_path(optimizer, Path(path))
-        content = {"optimizer": optimizer.state_dict(**options)}
+    inner: Any = optimizer
+    while isinstance(getattr(inner, "optimizer", None), torch.optim.Optimizer):
+        inner = inner.optimizer  # A trainer's wrapper.
+    engine, group = getattr(inner, "_engine", None), getattr(inner, "process_group", None)
+    if group is not None and not hasattr(inner, "gathered_on"):
+        raise CheckpointError(
+            f"a {type(inner).__name__} has only this rank's share of the state; use zero to build "
+            "the optimizer, or consolidate its state_dict and save that"
+        )
+    declared = [group, *(getattr(engine, name, None) for name in ("partition", "expert_group"))]
+    declared, path = [it for it in declared if it is not None], Path(path)
+    content: dict[str, Any] = {"optimizer": None, "extra": dict(extra or {})}
+    if group is not None:
+        content["optimizer"] = inner.gathered_on(0, state_bits)
+    is_sharded = any(is_dtensor(param) for _, _, param in members(inner.param_groups))
+    for ranks in declared:
+        is_sharded = any(objects_from(ranks, is_sharded))
+    with together(dist.group.WORLD if is_sharded else group):
+        if group is None:
+            options: dict[str, Any] = {} if state_bits is None else {"state_bits": state_bits}
+            with bound_for_host(engine):
+                content["optimizer"] = optimizer.state_dict(**options)
+        leaves = Leaves(content)
+    values = [it.item() if isinstance(it, np.generic) else it for it in leaves.values]
+    if is_sharded or any(map(is_dtensor, values)):
+        shards = [it for it in values if is_dtensor(it)]
+        writer, group = choose_writer(inner, shards, path.resolve(), group), dist.group.WORLD
+        values = _gathered(values, writer)
     else:
-        content = {"optimizer": cast(Any, optimizer).gathered_on(0, state_bits)}
-    content["extra"] = dict(extra or {})
-    leaves = tree_leaves(content)
-    if any(is_dtensor(leaf) or isinstance(leaf, np.generic) for leaf in leaves):
-        content = tree_map(lambda x: x.item() if isinstance(x, np.generic) else whole(x), content)
-    if group is None and any(map(is_dtensor, leaves)):
-        group = dist.group.WORLD
-    failure = None
-    try:
-        if group is None or dist.get_rank(group) == 0:
-            _write(content, Path(path))
-    except Exception as error:
-        failure = error
-    # The other ranks wait for the file, and hear of it if there is none.
-    if failure := failure if group is None else objects_from(group, failure)[0]:
-        raise failure
+        writer = 0
+        for ranks in declared if group is None else ():
+            _check_own_path(ranks, path)
+    with together(group):  # The other ranks wait for the file, and hear of it if there is none.
+        if group is None or dist.get_rank(group) == writer:
+            is_same = all(a is b for a, b in zip(values, leaves.values, strict=True))
+            _write(content if is_same else leaves.replaced(values), path)
 
 
-def _check_own_path(optimizer: torch.optim.Optimizer, path: Path) -> None:
-    partition = getattr(getattr(optimizer, "_engine", None), "partition", None)
-    paths = [] if partition is None else objects_from(partition, path.resolve())
+def _gathered(values: list[Any], writer: int) -> list[Any]:
+    """On the writer, the values with each DTensor whole, on its host."""
+    with together(dist.group.WORLD):
+        places = [at for at, it in enumerate(values) if is_dtensor(it)]
+        own = places if dist.get_rank() == writer else []
+        rooms = {at: on_host(values[at].shape, values[at].dtype) for at in own}
+    for at in places:
+        gather_shards(values[at], rooms.get(at), writer)
+    return [rooms.get(at, it) for at, it in enumerate(values)]
+
+
+def _check_own_path(group: Any, path: Path) -> None:
+    paths = objects_from(group, path.resolve())
     if len(set(paths)) < len(paths):
         raise CheckpointError(
             "each rank of a partition has state of its own; give each its own path"
@@ -86,21 +115,14 @@ def load(
 
     The keywords are those of `Optimizer.load_state_dict`.
     """
-    with open(path, "rb") as file:
-        try:
-            # torch writes checksums, but does not read them.
-            if zipfile.is_zipfile(file) and (entry := zipfile.ZipFile(file).testzip()):
-                raise zipfile.BadZipFile(entry)
-            file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            message = f"{path} is damaged, or holds more than plain data ({type(error).__name__})"
-            raise CheckpointError(f"{message}. Use another checkpoint") from error
-    if not (isinstance(content, dict) and "optimizer" in content):
-        content = {"optimizer": content}
-    if not isinstance(extra := content.get("extra") or {}, Mapping):
-        raise CheckpointError(f"{path} was not written by save; use load_state_dict on its content")
     loader: Any = optimizer.load_state_dict
     chosen = {} if options is None else {"options": options}  # A subclass may not know the keyword.
-    loader(content["optimizer"], convert=convert, strict=strict, **chosen)
+    with open(path, "rb") as file:
+        content = read(file)
+        if not (isinstance(content, dict) and "optimizer" in content):
+            content = {"optimizer": content}
+        if not isinstance(extra := content.get("extra") or {}, Mapping):
+            message = f"{path} was not written by save; use load_state_dict on its content"
+            raise CheckpointError(message)
+        loader(content["optimizer"], convert=convert, strict=strict, **chosen)
     return dict(extra)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Slot
-from downslope.checkpoint.matching import parts_of
+from downslope.checkpoint.matching import other_state, parts_of
 from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import whole
 from downslope.entries import check_flat
@@ -62,12 +62,16 @@ def _slots(config: GroupConfig) -> dict[str, Slot]:
     return {key: slot for key, slot in declared.items() if isinstance(slot, Slot)}
 
 
+def _without_entries(groups: Sequence[Any], state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {"state": other_state(groups, state), "param_groups": list(groups)}
+
+
 def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> dict[str, Any]:
     """One rank's flat shard of a state dict. An optimizer over the same pieces can load it."""
     if not 0 <= rank < world_size:
         raise CheckpointError(f"rank {rank} is not among {world_size} ranks; count from 0")
     groups, state = parts_of(state_dict)
-    shard: dict[str, Any] = {"state": {}, "param_groups": deepcopy(list(groups))}
+    shard: dict[str, Any] = deepcopy(_without_entries(groups, state))
     for at, group in enumerate(shard["param_groups"]):
         if "type" not in group or FLAT in group:
             raise CheckpointError(
@@ -106,7 +110,7 @@ def join_state(shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     places = [(groups[0][FLAT]["rank"], groups[0][FLAT]["world_size"]) for groups, _ in parts]
     if places != [(rank, len(parts)) for rank in range(len(parts))]:
         raise CheckpointError(f"got the (rank, world size) pairs {places}; give each rank's once")
-    joined: dict[str, Any] = {"state": {}, "param_groups": deepcopy(list(parts[0][0]))}
+    joined: dict[str, Any] = deepcopy(_without_entries(*parts[0]))
     for group in joined["param_groups"]:
         for key, shapes in group.pop(FLAT)["shapes"].items():
             entry = joined["state"][key] = {}

@@ -32,10 +32,32 @@ def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any,
         unreadable = [key for key, x in group.items() if isinstance(x, Tensor) and check_dense(x)]
         require(not unreadable, f"group {at} has no values under {brief(unreadable)}")
         listed.update(ids or ())
-    for key, entry in state.items():
+    other = other_state(groups, state)
+    for key, entry in (item for item in state.items() if item[0] not in other):
         require(key in listed, f"no group lists the state under {brief(key)}")
         require(isinstance(entry, Mapping), f"the state under {key!r} is not a mapping")
     return groups, state
+
+
+def other_state(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What wrappers keep in the state. Anything that looks like a parameter's is not among it."""
+    listed = {key for group in groups for key in group["params"]}
+    names = {name for group in groups for name in saved_names(group, len(group["params"]))}
+    by_name = any(isinstance(key, str) for key in listed)
+
+    def is_stray(key: Any, value: Any) -> bool:
+        is_id = by_name or key in names or isinstance(key, Tensor) or str(key).isdigit()
+        return is_id and isinstance(value, Mapping)
+
+    return {key: it for key, it in state.items() if key not in listed and not is_stray(key, it)}
+
+
+def saved_names(saved: Mapping[str, Any], count: int) -> list[str]:
+    """A saved group's names, if they are those of `count` parameters in the order of its ids."""
+    names, ids = saved.get("param_names"), saved["params"]
+    if not (_are_names(names, count) and len(ids) == count):
+        return []
+    return list(ids if all(isinstance(key, str) for key in ids) else names)
 
 
 def saved_ids(

@@ -1,7 +1,12 @@
-"""Checks a state dict against an optimizer, and builds what will replace its groups and state."""
+"""Checks a state dict against an optimizer, and builds what will replace its groups and state.
 
-from collections.abc import Mapping, Sequence
+All is checked before anything changes. Yet old and new state must not both be held, so where a
+parameter has state already, its new state is only checked at first, and made once the old has gone.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +15,7 @@ from downslope.algorithms.declared import resizes_slots
 from downslope.algorithms.options import PLACES, WIDTHS
 from downslope.algorithms.registry import ALGORITHMS, type_names
 from downslope.checkpoint.flat import FLAT, as_floats
-from downslope.checkpoint.matching import parts_of, saved_ids
+from downslope.checkpoint.matching import other_state, parts_of, saved_ids, saved_names
 from downslope.checkpoint.options import (
     STARTED_WITH,
     OptionSource,
@@ -22,15 +27,18 @@ from downslope.checkpoint.options import (
     stated_for,
     warning_about,
 )
+from downslope.checkpoint.reading import opened
 from downslope.checkpoint.save import PENDING, SAVED_BITS
 from downslope.compat.checkpoints import adopt
 from downslope.compat.names import TORCH_FLAGS
 from downslope.config.groups import Group, GroupConfig, Place, State, label
 from downslope.config.transforms import transforms_in
+from downslope.distributed.sharding import local
 from downslope.engine.base import Engine
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import has_schedule, is_progress
-from downslope.state.conform import ASIDE, StateError
+from downslope.state.conform import ASIDE, StateError, Taking
+from downslope.state.layout import HISTORY
 from downslope.state.paging import PagingError
 from downslope.validation import brief, is_number, plain
 
@@ -38,13 +46,17 @@ FORMAT_VERSION = 1
 _NOTES = (PENDING, SAVED_BITS, STARTED_WITH)
 _OURS_TO_KEEP = ("params", "param_names", *_NOTES, *TORCH_FLAGS, *WIDTHS, *PLACES)
 
+Entry = dict[str, Any]
+
 
 class Restored(NamedTuple):
-    """New groups and state, which share no memory with the checkpoint."""
+    """New groups, and the state that `replace_state` puts in."""
 
     groups: list[Group]
-    state: State
-    made_by: list[tuple[Tensor, str]]
+    state: dict[Tensor, tuple[Entry | Callable[[], Entry], str]]
+    """Each parameter's entry, or what makes it; and its algorithm."""
+    other: dict[Any, Any]
+    """What outside code keeps in the state, under keys that are no parameters."""
     left_out: list[str]
     """The parameters that start afresh, because the checkpoint has nothing that fits them."""
     stated: list[Stated]
@@ -53,6 +65,7 @@ class Restored(NamedTuple):
 
 def restore(
     groups: Sequence[Group],
+    live: State,
     checkpoint: Any,
     engine: Engine,
     stated: Sequence[Stated],
@@ -69,7 +82,8 @@ def restore(
             f"the optimizer has {len(groups)} parameter groups, but the checkpoint has "
             f"{len(saved_groups)}. Build the optimizer as it was built then"
         )
-    result, steps = Restored([], {}, [], [], stated_for(groups, stated), []), 0
+    other = deepcopy(other_state(saved_groups, saved_state))
+    result, steps = Restored([], {}, other, [], stated_for(groups, stated), []), 0
     for at, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         ids = saved_ids(group, saved, f"group {at}", strict=strict)
         entries = [saved_state.get(key, {}) for key in ids]
@@ -80,9 +94,8 @@ def restore(
             _check_widths(group, saved, at)
         new, config = _restore_group(group, saved, at)
         config.on_host = engine.on_host
-        if FLAT in saved:
-            pairs = zip(entries, ids, strict=True)
-            entries = [as_floats(config, entry, saved[FLAT], key) for entry, key in pairs]
+        if "param_names" not in group and (names := saved_names(saved, len(ids))):
+            new["param_names"] = names
         result.groups.append(new)
         pending = saved.get(PENDING)
         pending = list(pending) if isinstance(pending, list | tuple) else []
@@ -91,14 +104,20 @@ def restore(
                 *config.added_slots,
                 *config.scalars.keys() - config.algorithm.scalars.keys(),
             ]
-        for position, (param, entry) in enumerate(zip(group["params"], entries, strict=True)):
+        for position, (param, stored) in enumerate(zip(group["params"], entries, strict=True)):
             name = label(groups, at, position)
             if ids[position] is None:
                 result.left_out.append(name)
+            read = partial(_read, config, stored, saved, ids[position])
+            entry, is_own = read(), id(param) not in engine.others
             if all(value is None for value in entry.values()):
                 continue
+            taking: Taking = "copy" if is_own and not live.get(param) else "check"
+            if isinstance(ids[position], str) and _is_live(entry, live.get(param) or {}):
+                taking = "keep"  # torch.distributed.checkpoint has filled our own tensors.
+            take = partial(_restore_entry, engine, config, groups, (at, position), pending)
             try:
-                entry = _restore_entry(engine, config, groups, (at, position), entry, pending)
+                entry = take(entry, taking)
             except CheckpointError:
                 if strict:
                     raise
@@ -107,16 +126,47 @@ def restore(
             if "ema" in config.stateful and not new["train_mode"]:
                 _check_training_weights(entry, saved, name)
             steps = max(steps, int(entry.get("step", 0)))
-            if id(param) not in engine.others:
-                result.state[param] = entry
-                if isinstance(count := entry.get("step"), Tensor):
-                    result.made_by.append((count, config.algorithm.name))
+            if is_own:
+                later = partial(_copy, take, read)
+                result.state[param] = later if taking == "check" else entry, config.algorithm.name
     for new, saved in zip(result.groups, saved_groups, strict=True):
         engine.scheduler.resume(new, saved, steps)
     if result.left_out:
         result.warnings.append(f"these parameters start afresh: {', '.join(result.left_out)}")
     _choose_options(groups, saved_groups, result, engine, options)
     return result
+
+
+def _read(config: GroupConfig, stored: Any, saved: Mapping[str, Any], key: Any) -> Any:
+    entry = opened(stored)
+    return as_floats(config, entry, saved[FLAT], key) if FLAT in saved else entry
+
+
+def _copy(take: Callable[[Any, Taking], Entry], read: Callable[[], Any]) -> Entry:
+    return take(read(), "copy")
+
+
+def _is_large(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0 and key != HISTORY
+
+
+def _is_live(entry: Mapping[str, Any], live: Mapping[str, Any]) -> bool:
+    """Whether a saved entry is made of the parameter's own tensors, but for small ones."""
+    large = [key for key, value in entry.items() if _is_large(key, value)]
+    return bool(large) and all(local(entry[key]) is local(live.get(key)) for key in large)
+
+
+def replace_state(state: State, restored: Restored, engine: Engine) -> None:
+    """Drop the old state and put in the new. If that fails midway, steps are refused."""
+    engine.restart([])
+    engine.partially_updated = True
+    state.clear()
+    for param, (new, algorithm) in restored.state.items():
+        entry = state[param] = new() if callable(new) else new
+        if isinstance(count := entry.get("step"), Tensor):
+            engine.made_by[count] = algorithm
+    state.update(restored.other)
+    engine.partially_updated = False
 
 
 def _choose_options(
@@ -150,7 +200,7 @@ def _choose_options(
         result.warnings.append(message)
 
 
-def _check_sizes(theirs: GroupConfig, new: Group, state: State, at: int) -> None:
+def _check_sizes(theirs: GroupConfig, new: Group, state: Mapping[Tensor, Any], at: int) -> None:
     """Refuse an option of the recipe under which the saved slots would have another size."""
     if theirs.algorithm.wraps:
         return
@@ -260,12 +310,15 @@ def _restore_entry(
     config: GroupConfig,
     groups: Sequence[Group],
     place: Place,
-    entry: Any,
     pending: list[Any],
-) -> dict[str, Any]:
+    entry: Any,
+    taking: Taking,
+) -> Entry:
     pending = [key for key in pending if isinstance(key, str)]
+    if taking == "keep":  # Only the large tensors are known to be our own.
+        entry = {key: x if _is_large(key, x) else deepcopy(x) for key, x in entry.items()}
     try:
-        return engine.entries.import_entry(config, groups, place, entry, pending)
+        return engine.entries.import_entry(config, groups, place, entry, pending, taking)
     except PagingError:
         raise
     except (StateError, StepError) as error:

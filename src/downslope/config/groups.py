@@ -158,10 +158,15 @@ def _on(configs: Sequence[GroupConfig], at: int) -> list[str]:
     return list(filter(configs[at].options.transform, TRANSFORMS)) if at < len(configs) else []
 
 
+def entries_in(state: State) -> list[Mapping[str, Any]]:
+    """The parameters' entries that hold anything. Wrappers keep other things in the state too."""
+    return [entry for key, entry in state.items() if isinstance(key, Tensor) and entry]
+
+
 def steps_taken(groups: Sequence[Group], state: State) -> int:
     """By the schedules, or else by the state."""
     counts = [group[STEP] for group in groups if STEP in group]
-    counts = counts or [it.get("step", 0) for it in state.values() if isinstance(it, dict)]
+    counts = counts or [entry.get("step", 0) for entry in entries_in(state)]
     return int(max(counts, default=0))
 
 

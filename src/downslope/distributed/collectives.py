@@ -26,7 +26,7 @@ def _gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
     return table.to(values.device) if isinstance(values, Tensor) else table.cpu().numpy()
 
 
-def _device_type(group: Any) -> str:
+def device_type_of(group: Any) -> str:
     """An accelerator where the group has a back end made for one, and else the CPU."""
     pairs = (pair.split(":") for pair in str(dist.get_backend_config(group)).split(","))
     return next((device for device, backend in pairs if backend not in ("gloo", "mpi")), "cpu")
@@ -73,7 +73,7 @@ class Team(NamedTuple):
     @classmethod
     def of(cls, group: Any) -> "Team":
         """That of a group which a user has named."""
-        return cls(group, _device_type(group), frozenset(dist.get_process_group_ranks(group)))
+        return cls(group, device_type_of(group), frozenset(dist.get_process_group_ranks(group)))
 
 
 @cache
@@ -204,7 +204,7 @@ def _chained(group: Any, items: list[Any]) -> list[Any]:
 
 def numbers_from(group: Any, values: Tensor) -> Tensor:
     """A row from each rank of a process group."""
-    table: Tensor = _gather([group], _device_type(group), values)
+    table: Tensor = _gather([group], device_type_of(group), values)
     return table
 
 

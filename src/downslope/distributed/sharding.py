@@ -25,7 +25,11 @@ def local(tensor: Any) -> Any:
 
 def whole(value: Any) -> Any:
     """A DTensor gathered, which all its ranks must ask for; anything else as it is."""
-    return value.full_tensor() if is_dtensor(value) else value
+    if not is_dtensor(value):
+        return value
+    if local(value).is_cpu and (home := value.device_mesh.device_type) != "cpu":
+        value = sharded_like(value, local(value).to(home))  # NCCL cannot send paged state.
+    return value.full_tensor()
 
 
 def fsdp_modules(model: torch.nn.Module) -> list[Any]:

@@ -15,7 +15,7 @@ from downslope.distributed.factors import factor_sharding
 from downslope.distributed.sharding import Sharding, local, whole
 from downslope.state.choice import stored_keys, stored_quantizer
 from downslope.state.codecs.base import Shape
-from downslope.state.conform import ASIDE, Conformed, StateError, slot_values
+from downslope.state.conform import ASIDE, Conformed, StateError, Taking, slot_values
 from downslope.state.layout import Layout, layout_of
 from downslope.state.seed import checksum
 from downslope.state.tensors import ordinary_tensors
@@ -92,11 +92,12 @@ class Placed:
         *,
         position: int,
         index: int = 0,
-        copy: bool = False,
+        taking: Taking = "keep",
         stepping: bool = False,
     ) -> None:
         self._sharding, self._whole = Sharding.of(param), layout.of_whole or layout
         self._shapes: dict[str, Shape] = {}
+        self._keeps = taking == "keep"
         if self._sharding is not None:
             given = self._decoded(given)
             self._shapes = {
@@ -114,7 +115,7 @@ class Placed:
             parts,
             position=position,
             index=index,
-            copy=copy,
+            taking=taking,
             stepping=stepping,
             checksum=self._checksum,
         )
@@ -155,7 +156,8 @@ class Placed:
         ):
             raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {shape}")
         part = _sharding_of(key, self._whole, self._sharding).part(value)
-        return part if part is local(value) else part.clone()  # A view would keep the whole alive.
+        # A view would keep the whole alive.
+        return part.clone() if self._keeps and part is not local(value) else part
 
     def _wrapped(self, key: str, given: Any) -> Any:
         part = self.parts[key]

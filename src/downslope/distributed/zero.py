@@ -6,10 +6,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from downslope.config.groups import label, members
+from downslope.checkpoint.leaves import Leaves
+from downslope.checkpoint.matching import other_state
+from downslope.checkpoint.save import bound_for_host
+from downslope.config.groups import entries_in, label, members
 from downslope.config.parameters import Params
 from downslope.config.recipe import RecipeSource
 from downslope.distributed.collectives import objects_from
+from downslope.distributed.gathering import pass_on, together
 from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer, build
@@ -96,22 +100,30 @@ class Zero(ZeroRedundancyOptimizer):
 
     def gathered_on(self, to: int | None, state_bits: int | None = None) -> Any:
         """The one-process checkpoint on rank `to`, or on all; None on the others."""
-        if any(objects_from(self.process_group, any(self.state.values()))):
-            self.optim._engine.allocate(self.param_groups, self.state)
-        own, cpu = self.optim.state_dict(state_bits=state_bits), torch.device("cpu")
-        own["state"] = {
-            at: {key: moved(value, cpu) for key, value in entry.items()}
-            for at, entry in own["state"].items()
-            if entry
-        }
-        parts: Any = [None] * self.world_size if to in (None, self.rank) else None
-        if to is None:
-            dist.all_gather_object(parts, own["state"], group=self.process_group)
-        else:
-            dist.gather_object(own["state"], parts, group=self.process_group, group_dst=to)
-        if parts is None:
+        group, engine, is_here = self.process_group, self.optim._engine, to in (None, self.rank)
+        has_stepped = any(objects_from(group, bool(entries_in(self.state))))
+        with together(group), bound_for_host(engine):
+            if has_stepped:
+                engine.allocate(self.param_groups, self.state)
+            own = self.optim.state_dict(state_bits=state_bits)
+            other = other_state(own["param_groups"], own["state"])
+            leaves = Leaves({at: it for at, it in own["state"].items() if at not in other and it})
+        outlines = objects_from(group, leaves.outline())
+        with together(group):  # So that a host without room stops all ranks.
+            cpu, home = torch.device("cpu"), self._all_params[0].device.type
+            arrived = [
+                [moved(it, cpu) for it in leaves.values] if rank == self.rank else outline.rooms()
+                for rank, outline in enumerate(outlines if is_here else [])
+            ]
+        for rank in range(self.world_size):
+            if rank != to and (is_here or rank == self.rank):
+                for it in leaves.values if rank == self.rank else arrived[rank]:
+                    if isinstance(it, torch.Tensor):
+                        pass_on(it, group, home, rank, to)
+        if not is_here:
             return None
-        return own | {"state": dict(sorted(item for part in parts for item in part.items()))}
+        parts = (it.replaced(values) for it, values in zip(outlines, arrived, strict=True))
+        return own | {"state": dict(sorted(it for part in parts for it in part.items())) | other}
 
     def state_dict(self) -> dict[str, Any]:
         """The one-process checkpoint. All ranks must call it, unless it is consolidated."""
@@ -121,7 +133,8 @@ class Zero(ZeroRedundancyOptimizer):
             raise CheckpointError(
                 f"the state is consolidated on rank {self._gathered_on}; ask there"
             )
-        return dict(self.optim.state_dict(), state=self._gathered)
+        with bound_for_host(self.optim._engine):
+            return dict(self.optim.state_dict(), state=self._gathered)
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """Load a whole checkpoint, of which each rank keeps its share."""

@@ -44,6 +44,8 @@ class Engine(ABC):
     on_host = False
     """Whether the state lies on the host, and the kernels step `host_weights` there."""
     host_weights: HostWeights | None = None
+    exports_to_host = False
+    """Whether the state dict that is being made is on its way to a host, as for a file."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.backends = recipe, Backends(recipe.settings.backend)
@@ -121,7 +123,7 @@ class Engine(ABC):
         self.require_between_steps()
         if self.partially_updated:
             raise StepError(
-                "an earlier step failed midway, so some weights are updated and others are not; "
+                "an earlier step or load failed midway, so some parameters are ahead of others; "
                 "load a checkpoint of both model and optimizer, or call reset_state()"
             )
 

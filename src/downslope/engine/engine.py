@@ -12,7 +12,7 @@ from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector, fastest_inspector
-from downslope.config.groups import Group, GroupConfig, Place, State, identity, members
+from downslope.config.groups import Group, GroupConfig, Place, State, entries_in, identity, members
 from downslope.distributed.sharding import local
 from downslope.engine.agreement import Agreement
 from downslope.engine.base import Closure, Engine
@@ -47,7 +47,7 @@ def _only_asks_for_state(groups: Sequence[Group], state: State) -> bool:
         if not (isinstance(rate := plain(group.get("lr")), int | float) and rate == 0):
             return False
     grads = (local(param.grad) for _, _, param in members(groups) if param.grad is not None)
-    return not (any(state.values()) or any(check_dense(grad) or grad.any() for grad in grads))
+    return not (entries_in(state) or any(check_dense(grad) or grad.any() for grad in grads))
 
 
 class KernelEngine(Engine):

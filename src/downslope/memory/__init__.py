@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.config.groups import Group, State
+from downslope.config.groups import Group, State, entries_in
 from downslope.gradients.base import GradientMode
 from downslope.memory.peak import Peak, predict_peak
 from downslope.memory.weights import list_weights, nbytes
@@ -88,7 +88,7 @@ def memory(
     With `device`, the peak is for parameters that lie there. With `accumulating`, it is for steps
     of several micro-batches.
     """
-    entries = [entry for entry in state.values() if entry]
+    entries = entries_in(state)
     weights = list_weights(mode.engine, groups, state, is_tied, device)
     sizes = _by_slot(entries or [weight.state for weight in weights])
     return Memory(sizes, predicted=not entries, peak=predict_peak(mode, weights, accumulating))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from downslope.config.groups import Group, GroupConfig, State, label, members
+from downslope.config.groups import Group, GroupConfig, State, entries_in, label, members
 from downslope.distributed.sharding import local
 from downslope.distributed.state import local_layout
 from downslope.engine.base import Engine
@@ -77,7 +77,7 @@ def list_weights(
     device: torch.device | None,
 ) -> list[Weight]:
     """Each parameter once. Those on the meta device count as the CPU's, unless `device` is set."""
-    configs, has_stepped, weights = engine.configs(groups), any(state.values()), []
+    configs, has_stepped, weights = engine.configs(groups), bool(entries_in(state)), []
     for at, position, param in members(groups):
         config, layout = configs[at], None
         its_state: Mapping[str, Any] = state.get(param, {})

@@ -1,7 +1,7 @@
 """Brings a parameter's state into its layout, whatever a user or a checkpoint left there."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,6 +31,10 @@ EXACT_COUNT = 2**24
 """float32 cannot count further, so from here on `step` is float64."""
 _COME_AND_GO = frozenset([*WEIGHT_STATE_KEYS, ROUNDING_SEED, AVERAGE, TIME, Z])
 """Dropped with the option that needs them, since they would be stale if it came back."""
+
+Taking = Literal["keep", "copy", "check"]
+"""What becomes of given tensors that have the right form. "keep" moves only those that are in the
+wrong place. "check" leaves all where they are, once it has found that there is room for each."""
 
 
 class StateError(ValueError):
@@ -82,7 +86,7 @@ def _is_like(value: object, spec: Spec) -> bool:
 class Conformed:
     """A parameter's state as its layout wants it. What was given is never changed.
 
-    Tensors that fit are kept, unless `copy` is set; the others are converted, and missing ones
+    Tensors that fit are treated as `taking` says; the others are converted, and missing ones
     are made. Keys that the layout does not know pass through.
 
     A new rounding seed comes from the parameter's `position` in its group. If the state is for a
@@ -100,11 +104,11 @@ class Conformed:
         *,
         position: int,
         index: int = 0,
-        copy: bool = False,
+        taking: Taking = "keep",
         stepping: bool = False,
         checksum: Callable[[Tensor], int] = checksum,
     ) -> None:
-        self._layout, self._param, self._copy = layout, param, copy
+        self._layout, self._param, self._taking = layout, param, taking
         self._device = layout.device(param)
         self._done: set[str] = set()
         unused = _COME_AND_GO - layout.tensors.keys()
@@ -210,7 +214,7 @@ class Conformed:
         elif codec.blocked:
             for it in codec.reads(key):  # Those of another slot may not have been looked at yet.
                 if it.key not in self._done:
-                    self._adopt(it.key, self._layout.tensors[it.key])
+                    self._adopt(it.key, self._layout.tensors[it.key], is_read=True)
                     self._done.add(it.key)
             encode(codec, key, state, values.to(self._device))
         else:
@@ -230,7 +234,7 @@ class Conformed:
     def _fits(self, tensor: Tensor, spec: Spec) -> bool:
         follows = self._follows_param(spec)
         return (
-            not self._copy
+            self._taking == "keep"
             and tensor.dtype == spec.dtype
             and self._is_home(tensor, spec)
             and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
@@ -249,7 +253,9 @@ class Conformed:
                 new = torch.empty(spec.shape, dtype=spec.dtype, device=device)
             return paging.allocate(new, folder, self._device) if folder else new
 
-    def _adopt(self, key: str, spec: Spec) -> None:
-        tensor = checked(key, self.state[key], spec)
-        fits = self._fits(tensor, spec)
-        self.state[key] = tensor if fits else self._allocate(spec).copy_(tensor.detach())
+    def _adopt(self, key: str, spec: Spec, *, is_read: bool = False) -> None:
+        tensor = self.state[key] = checked(key, self.state[key], spec)
+        if not self._fits(tensor, spec):
+            room = self._allocate(spec)
+            if is_read or self._taking != "check":
+                self.state[key] = room.copy_(tensor.detach())
