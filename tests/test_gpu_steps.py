@@ -42,6 +42,7 @@ def test_the_four_dry_runs(tmp_path):
     for package in ("torch", "bitsandbytes"):
         assert timed >= {(f"beside {package}", row) for row in speed.PEERS[package]}
     assert [finding["row"] for finding in having("registers", found)] == list(speed.SWEPT_ROWS)
+    assert [it["on_the_host"] for it in having("on_the_host", found)] == ["paged", "offload"]
 
     found = read(tmp_path / "systems.jsonl")
     passed = [case.split()[0] for case, status in statuses(found).items() if status == "passed"]

@@ -161,6 +161,50 @@ def beside(setup, package):
             )
 
 
+def _torchao_offload(params):
+    return _peer("torchao.optim.CPUOffloadOptimizer", params, offload_gradients=True)
+
+
+def _ours(params, name="adamw", **keys):
+    return ds.build(params, {"type": name, **keys})
+
+
+ON_THE_HOST = {
+    "paged": partial(_ours, paged=True, backend="triton"),
+    "offload": partial(_ours, gradients="offload"),
+    "offload_clip": partial(_ours, gradients="offload", clip={"global_norm": 1.0}),
+    "paged_8bit": partial(_ours, name="adamw_8bit", paged=True, backend="triton"),
+    "offload_8bit": partial(_ours, name="adamw_8bit", gradients="offload"),
+    "torchao": _torchao_offload,
+}
+"""The ways to keep AdamW's state on the host."""
+
+
+def on_the_host(setup, way):
+    """Times forward, backward and step together, since offload's copies overlap with backward."""
+    if way == "torchao" and (setup.dry or not find_spec("torchao")):
+        raise Skip("torchao's offload needs torchao and a GPU")
+    if not setup.dry:
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+    shapes, tokens = workloads(setup)["large"], 2 if setup.dry else 2048
+    draw = partial(torch.randn, device=setup.device)
+    params = [torch.nn.Parameter(0.02 * draw(shape)) for shape in shapes]
+    inputs = {size: draw(tokens, size) for size in {shape[-1] for shape in shapes}}
+    first, optimizer = params[0].detach().clone(), ON_THE_HOST[way](params)
+
+    def train():
+        sum(torch.inner(inputs[it.shape[-1]], it).square().mean() for it in params).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    taken = milliseconds(setup, train)
+    peak = None if setup.dry else torch.cuda.max_memory_allocated() / 1e6
+    assert all(param.isfinite().all() for param in params), "a weight is not finite"
+    assert not params[0].equal(first), "the weights did not move"
+    sizes = {"weights": sum(map(prod, shapes)), "tokens": tokens, "peak_mb": peak}
+    setup.note({"on_the_host": way, "ms": taken, "threads": torch.get_num_threads()} | sizes)
+
+
 def under_a_cap(setup, cap):
     os.environ["DOWNSLOPE_MAX_REGISTERS"] = str(cap)
     from downslope.backends.triton import source
@@ -176,4 +220,7 @@ def cases(setup):
     peers = {f"beside {package}": partial(beside, package=package) for package in PEERS}
     caps = CAPS[:1] if setup.dry else CAPS
     sweep = {f"{cap} registers": partial(under_a_cap, cap=cap) for cap in caps}
-    return {"beside torch": peers.pop("beside torch")} | sweep | peers
+    host = {f"host {way}": partial(on_the_host, way=way) for way in ON_THE_HOST}
+    if setup.dry:
+        host = {key: host[key] for key in ("host paged", "host offload", "host torchao")}
+    return {"beside torch": peers.pop("beside torch")} | sweep | host | peers

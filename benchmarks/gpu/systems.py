@@ -64,6 +64,10 @@ def with_gradients(mode):
     return lambda model, recipe: ds.build(model, recipe | {"gradients": mode})
 
 
+def offloaded(model, recipe):
+    return ds.build(model, recipe | {"gradients": "offload", "backend": "cpu"})
+
+
 WAYS = {
     "plain": plain,
     "paged": paged,
@@ -73,6 +77,8 @@ WAYS = {
     "release": with_gradients("release"),
     "fsdp2_compress": partial(fsdp2, build=with_gradients("compress")),
     "fsdp2_release": partial(fsdp2, build=with_gradients("release")),
+    "offload": offloaded,
+    "fsdp2_offload": partial(fsdp2, build=offloaded),
 }
 """Each makes an optimizer from a model and a recipe, and must give the result of `plain`."""
 
@@ -138,7 +144,7 @@ def train_and_resume(setup, way, name):
         ds.save(run.optimizer, folder / "run.pt", {"model": run.model.state_dict()})
         setup.note({"peak_mb_with_save": run.peak_mb()})
         weights = run.train(second)
-        assert backends(run.optimizer) == ["triton"]
+        assert backends(run.optimizer) == ["cpu" if way.endswith("offload") else "triton"]
         setup.note({"distance": (apart := distance(weights, expected, initial))})
         assert apart == 0 if way in ("plain", "paged") else apart < tolerance
         del run
@@ -148,7 +154,8 @@ def train_and_resume(setup, way, name):
         set_model_state_dict(run.model, saved, options=StateDictOptions(full_state_dict=True))
         setup.note({"peak_mb_of_load": run.peak_mb()})
         assert run.train(second).equal(weights), "the resumed run differs"
-        assert setup.dry or way != "paged" or peak < plain_peak, "paging saved no memory"
+        if way in ("paged", "offload") and not setup.dry:
+            assert peak < plain_peak, "it saved no memory"
         dist.destroy_process_group()
 
 
@@ -172,6 +179,8 @@ def sanitize(setup, names):
 def cases(setup):
     """A dry run has each way once, and odd shapes for the recipes that step 1 lacks."""
     pairs = [(way, name) for way in WAYS for name in RECIPES]
+    # A case has one core, on which Muon's products would outlast it. Step 4 offloads Muon.
+    pairs = [(way, name) for way, name in pairs if not (way.endswith("offload") and name == "muon")]
     batches = [[name] for name in odd_shapes.RECIPES]
     if setup.dry:
         pairs = list(zip(WAYS, cycle(RECIPES)))

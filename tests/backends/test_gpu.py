@@ -59,6 +59,21 @@ def test_streamed_state_equals_resident_state(case, monkeypatch):
     assert_equal(paged.state_dict()["state"], resident.to("cpu").state_dict()["state"])
 
 
+def test_offload_leaves_only_the_weights_on_the_device_and_races_with_nothing():
+    """The tensors are large, so that their copies take longer than the kernels around them."""
+    params = make_params([(4096, 2048)] * 8)
+    twins, held = helpers.clones(it.cpu() for it in params), torch.cuda.memory_allocated()
+    for optimizer in (ds.AdamW(params, gradients="offload"), ds.AdamW(twins)):
+        for _ in range(4):
+            for _ in range(2):
+                sum((it * it).sum() for it in params_of(optimizer)).backward()
+            params_of(optimizer)[0].data.clamp_(-1, 1)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert torch.cuda.memory_allocated() <= held
+    assert_equal([it.cpu() for it in params], twins)
+
+
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("monitor", [False, True])
 def test_a_step_does_not_wait(name, paged, monitor):

@@ -6,6 +6,12 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -150,6 +156,24 @@ def test_fsdp(ranks, recipe, syncs):
 @pytest.mark.parametrize("name", ["prodigy", "adafactor", "lamb", "muon", "adamw_8bit"])
 def test_fsdp_with_algorithms_that_need_the_other_ranks(two_ranks, name):
     two_ranks.run(with_fsdp, NORM | {"type": name}, True, ["release", "offload"], reentrant=False)
+
+
+def offload_resumes_under_fsdp():
+    """`get_optimizer_state_dict` steps a fresh optimizer, which must only allocate."""
+    runs = []
+    for mode in ("keep", "offload"):
+        model = sharded()
+        runs.append((model, ds.build(model, SGD | {"gradients": mode})))
+    run(*runs[0], [1])
+    set_model_state_dict(runs[1][0], get_model_state_dict(runs[0][0]))
+    fresh = get_optimizer_state_dict(*runs[1])
+    assert {float(entry["step"]) for entry in fresh["state"].values()} == {0}
+    set_optimizer_state_dict(*runs[1], get_optimizer_state_dict(*runs[0]))
+    assert_equal(run(*runs[1], [2]), run(*runs[0], [2]))
+
+
+def test_offload_resumes_from_a_sharded_checkpoint_of_keep(two_ranks):
+    two_ranks.run(offload_resumes_under_fsdp)
 
 
 def fsdp_frees_its_shards():

@@ -1,4 +1,4 @@
-"""`gradients: release` and `compress` in Trainer, Lightning and Accelerate."""
+"""The gradient modes in Trainer, Lightning and Accelerate."""
 
 from unittest import mock
 
@@ -76,6 +76,18 @@ def test_compress_accumulates_in_8_bits(host, tmp_path):
     found = host(CLIPPED | {"gradients": "compress"}, tmp_path, accumulation=2)
     assert_equal(found.weights, expected_of(CLIPPED, "compress", host, accumulation=2).weights)
     assert found.model.most_alive == 1
+
+
+@hosts
+def test_offload_accumulates_and_resumes_as_keep_does(host, tmp_path):
+    recipe = CLIPPED | {"gradients": "offload"}
+    whole = host(recipe, tmp_path, accumulation=2, resume=False)
+    expected = expected_of(CLIPPED, "keep", host, accumulation=2)
+    assert_equal(whole.weights, expected.weights)
+    assert whole.norms == pytest.approx(expected.norms)
+    # Trainer's own method would read the state into a GPU's memory.
+    with mock.patch.object(transformers.Trainer, "_load_optimizer_and_scheduler"):
+        assert_equal(host(recipe, tmp_path, accumulation=2, resume=True).weights, whole.weights)
 
 
 @hosts

@@ -55,6 +55,14 @@ def test_the_figures_and_what_fits(run):
     assert not any(it["fits"] for it in run(f"{line} --accumulating --json")["recipes"])
 
 
+def test_offload_has_a_column_for_the_host(run):
+    line = "net.py:make adamw --gradients offload --dtype bfloat16 --device cuda"
+    (record,) = run(f"{line} --json")["recipes"]
+    assert record["host_bytes"] == pytest.approx(12e8, rel=1e-3)
+    assert record["peak_bytes"] == record["weight_bytes"] + record["gradient_bytes"] < 2.3e8
+    assert "peak      host" in run(line)
+
+
 def test_by_default_it_sizes_common_types_in_each_mode_and_every_preset(run):
     found = {(it["recipe"], it["gradients"]) for it in run("net.py:small --json")["recipes"]}
     assert {name for name, _ in found} > set(presets.summaries())

@@ -59,6 +59,8 @@ def prepare(
     log_to_trackers(accelerator, ours)
     if options is not None:
         accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
+    if ours._engine.on_host:  # With several GPUs, it would read all state into each one's memory.
+        accelerator.load_state = partial(accelerator.load_state, map_location="cpu")
     if has_modes(ours):
         _Follower(model, ours)
         if fsdp_modules(prepared):

@@ -5,10 +5,13 @@ import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
 import transformers
 from transformers import TrainerCallback, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from downslope.checkpoint.options import OptionSource, check_source
 from downslope.config.blocks import OptimizerBlock
@@ -216,9 +219,21 @@ class Trainer(transformers.Trainer):
         assert self._own is not None
         loading = expecting(checkpoint, self.model, self._own) if checkpoint else nullcontext()
         with loading, resume_with(self._own, self._options):
-            super()._load_optimizer_and_scheduler(checkpoint)
+            if not self._load_on_the_host(checkpoint):
+                super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and self._options == "recipe" and not self._has_recipe:
             catch_up(self, self._lengths[0])
+
+    def _load_on_the_host(self, checkpoint: str | None) -> bool:
+        """With several GPUs, Trainer would read all offloaded state into each one's memory."""
+        assert self._own is not None
+        files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        applies = checkpoint and self._own._engine.on_host and not self.is_fsdp_enabled
+        if not (applies and all(map(Path.is_file, files))):
+            return False
+        for target, file in zip((self.optimizer, self.lr_scheduler), files, strict=True):
+            target.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        return True
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The step clips."""
