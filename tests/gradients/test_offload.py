@@ -78,6 +78,10 @@ def assigns_a_gradient(optimizer, params):
     steps(optimizer, before_step=lambda: setattr(params[0], "grad", torch.ones(8, 6).T))
 
 
+def divides_as_a_pipeline_does(optimizer, params):
+    steps(optimizer, before_step=lambda: (params[0].grad.div_(3), params[1].grad.mul_(0.7)))
+
+
 def puts_a_gradient_back(optimizer, params):
     loss_of(optimizer).backward()
     held, params[0].grad = params[0].grad, None
@@ -135,6 +139,7 @@ def overwrites_a_gradient(optimizer, params):
         zeroes,
         never_clears,
         assigns_a_gradient,
+        divides_as_a_pipeline_does,
         puts_a_gradient_back,
         adds_a_group,
         skips,

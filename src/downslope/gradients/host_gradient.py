@@ -1,6 +1,8 @@
 """A gradient that lies in host memory."""
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +65,9 @@ class HostGradient(Contents):
     def to(self, device: torch.device, dtype: torch.dtype) -> Contents:
         moved = self.on_host().to(device, dtype, copy=True)
         return HostGradient(moved, self._links, _room_for(moved))
+
+    def scale_(self, operation: Callable[..., Any], number: float) -> None:
+        operation(self.on_host(), number)
 
     def zero_(self) -> None:
         self._arrival = None

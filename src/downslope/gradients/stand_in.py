@@ -44,6 +44,10 @@ class Contents(ABC):
         """A copy, for a model that is being moved or cast."""
         raise self.refusal("a copy")
 
+    def scale_(self, operation: Callable[..., Any], number: float) -> None:
+        """Multiply or divide in place, as a pipeline schedule does by its micro-batches."""
+        raise self.refusal(operation)
+
     @abstractmethod
     def add_(self, other: Tensor) -> None:
         """Take the gradient of a further backward pass."""
@@ -179,6 +183,9 @@ class StandIn(Tensor):
             for grad in first if isinstance(first, list) else [first]:
                 _opened(grad).zero_()
             return None if isinstance(first, list) else first
+        if func in (aten.mul_.Tensor, aten.div_.Tensor) and isinstance(args[1], int | float):
+            first.contents.scale_(func, args[1])
+            return first
         ours = [it.contents for it in tree_leaves((args, kwargs)) if type(it) is StandIn]
         if in_backward() and len(ours) == 1:
             (contents,), is_first = ours, isinstance(first, StandIn)
