@@ -19,9 +19,11 @@ from torch.utils.serialization import config
 import downslope as ds
 from downslope.checkpoint.save import on_one_device
 from downslope.state import paging
+from downslope.testing.variants import fullest
 
 from support.allocations import extra_of
 from support.helpers import (
+    KERNEL_TYPES,
     assert_equal,
     assert_same_optimizer,
     clones,
@@ -72,6 +74,21 @@ def test_a_load_converts_one_parameter_at_a_time(count, tmp_path):
     ds.save(trained("adamw", count), tmp_path / "run.pt", state_bits=8)
     target = trained("adamw", count)
     assert max(extra_of(*2 * [lambda: ds.load(target, tmp_path / "run.pt")])) < 12 * TENSOR
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KERNEL_TYPES)
+def test_a_load_over_state_gives_what_a_load_into_none_does(name, tmp_path):
+    recipe = fullest(name) | {"state_bits": 8, "min_quantized_size": 0, "backend": "torch"}
+    used = ds.build(make_params([(8, 32), (5,)], torch.bfloat16), recipe)
+    for bits in (None, 32, 4):
+        train(used, params_of(used), 1)
+        ds.save(used, tmp_path / "run.pt", state_bits=bits)
+        train(used, params_of(used), 1)
+        new = fresh(used)
+        ds.load(used, tmp_path / "run.pt")
+        new.load_state_dict(torch.load(tmp_path / "run.pt")["optimizer"])
+        assert_same_optimizer(used, new)
 
 
 def test_a_distributed_checkpoint_is_not_copied_out_of_the_tensors_that_it_filled():

@@ -1,5 +1,6 @@
 """Saving and loading sharded state: in bounded memory, and whole or not at all."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -70,6 +71,22 @@ def bounded(folder, way, count):
 @pytest.mark.parametrize("way", WAYS)
 def test_only_the_writers_host_holds_more_than_one_tensor(two_ranks, way, count, tmp_path):
     two_ranks.run(bounded, tmp_path, way, count)
+
+
+def over_state(folder, name):
+    for shard in (fsdp, by_columns):
+        optimizer = stepped(model := shard(make_model()), name)
+        ds.save(optimizer, folder / "run.pt")
+        before = copy.deepcopy(own_state(optimizer))
+        feed(optimizer, model, range(1))
+        ds.load(optimizer, folder / "run.pt")
+        assert_equal(own_state(optimizer), before)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["adafactor", "soap", "galore"])
+def test_slots_with_shapes_of_their_own_come_back(two_ranks, name, tmp_path):
+    two_ranks.run(over_state, tmp_path, name)
 
 
 def any_dtensor(folder):

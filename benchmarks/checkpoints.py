@@ -1,0 +1,75 @@
+"""Resident memory that saving and loading take beside the state, on two ranks. Linux only."""
+
+import os
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import downslope as ds
+from benchmarks.workloads import print_header, print_row
+from downslope.distributed.collectives import objects_from
+
+SHAPE, RANKS = (1024, 1024), 2
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def extra(function):
+    """Each rank's high-water mark during the call, in MB over what it held before."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    function()
+    return objects_from(None, (resident("VmHWM") - before) / 1e6)
+
+
+def row(way, count, mesh, path):
+    weights = [torch.ones(SHAPE) for _ in range(count)]
+    if way == "shards":
+        weights = [distribute_tensor(it, mesh, [Shard(0)], src_data_rank=None) for it in weights]
+    params = [torch.nn.Parameter(it) for it in weights]
+    optimizer = (ds.zero if way == "zero" else ds.build)(params, "adamw")
+    for param in params:
+        param.grad = param.detach()
+    optimizer.step()
+    saving = extra(partial(ds.save, optimizer, path))
+    loading = extra(partial(ds.load, optimizer, path))
+    saved = torch.load(path)["optimizer"]
+    in_memory = extra(partial(optimizer.load_state_dict, saved))
+    return [os.path.getsize(path) / 1e6, *saving, max(loading), max(in_memory)]
+
+
+def measure(rank, folder):
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    mesh, path = init_device_mesh("cpu", (RANKS,)), f"{folder}/run.pt"
+    if rank == 0:
+        print_header(
+            "way", "whole state", "`save`, writer", "`save`, other", "`load`", "`load_state_dict`"
+        )
+    for way in ("shards", "zero"):
+        row(way, RANKS, mesh, path)  # What a first call imports is not counted.
+        for count in (8, 32):
+            figures = row(way, count, mesh, path)
+            if rank == 0:
+                print_row(way, *(f"{it:.1f}" for it in figures))
+    dist.destroy_process_group()
+
+
+def main():
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that freed tensors go back to the system.
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(measure, (folder,), RANKS)
+
+
+if __name__ == "__main__":
+    main()
