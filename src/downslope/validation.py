@@ -284,7 +284,8 @@ def allowed(schema: Mapping[str, Any]) -> str:
     if "examples" in schema:
         return f"text like {' or '.join(map(repr, schema['examples']))}"
     if "const" in schema or "enum" in schema:
-        return " or ".join(map(repr, schema.get("enum") or [schema["const"]]))
+        values = schema.get("enum") or [schema["const"]]
+        return " or ".join(str(it).lower() if type(it) is bool else repr(it) for it in values)
     if "prefixItems" in schema:
         items = [allowed(item) for item in schema["prefixItems"]]
         same = len(set(items)) == 1

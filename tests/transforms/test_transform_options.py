@@ -55,7 +55,7 @@ def test_false_turns_any_transform_off_in_a_group(name):
 
 @pytest.mark.parametrize("value", [True, 0, -1.0])
 def test_update_clip_needs_a_threshold(value):
-    with pytest.raises(ds.ConfigError, match="update_clip: got"):
+    with pytest.raises(ds.ConfigError, match=r"update_clip: got .* > 0 or false or null"):
         build(make_params(), update_clip=value)
 
 
