@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.multiprocessing as mp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import downslope as ds
 from benchmarks.workloads import WORKLOADS, make_params, print_header, print_row
@@ -26,24 +28,49 @@ CASES = [
 ]
 
 
+class Collective(NamedTuple):
+    name: str
+    ranks: int
+    sent: float
+    """The bytes that this rank sends to others, if reductions and gathers go round a ring."""
+
+
+def _collective(name, args):
+    boxed = next(it for it in args if isinstance(it, torch.ScriptObject))
+    group = dist.ProcessGroup.unbox(boxed)
+    ranks = group.size()
+    if "alltoall" in name:
+        sent = args[1].nbytes - args[4][group.rank()] * args[1].itemsize
+    elif "allgather" in name:
+        sent = (ranks - 1) * sum(it.nbytes for it in tree_leaves(args[1]))
+    else:
+        rounds = 2 * (ranks - 1) / ranks if "allreduce" in name else 1
+        sent = rounds * sum(it.nbytes for it in tree_leaves(args[0]))
+    return Collective(name, ranks, sent)
+
+
 @contextlib.contextmanager
 def counting_collectives():
     made = []
 
     class Counter(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            if "c10d" in operation.namespace:
-                made.append(operation)
+            if operation.namespace == "c10d":
+                made.append(_collective(operation.name(), args))
             return operation(*args, **kwargs or {})
 
     with Counter():
         yield made
 
 
-def measure(rank, world_size, folder, results):
+def join_ranks(rank, world_size, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", world_size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+
+def measure(rank, world_size, folder, results):
+    join_ranks(rank, world_size, folder)
     mesh = init_device_mesh("cpu", (world_size,))
     for name, way in CASES:
         params = make_params(

@@ -1,6 +1,7 @@
 """Ways to shard a model, and checks that each rank makes against one process."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import downslope as ds
 from downslope.distributed.sharding import local
+from downslope.engine import plan
 from downslope.testing.variants import fullest
 
 from support.helpers import assert_equal
@@ -27,6 +29,11 @@ MIXED = {
     "schedule": {"type": "cosine", "steps": 20, "warmup": {"steps": 2}},
     "clip": CLIP,
 }
+
+
+def small_waves(elements):
+    """A block in which a small model fills several waves."""
+    return mock.patch.object(plan, "SCRATCH_ELEMENTS", elements)
 
 
 def unsharded(model):

@@ -53,6 +53,12 @@ def team_of(sharding: Sharding) -> Team:
     return Team(*sharding.team)
 
 
+def sending_device(sharding: Sharding, device: torch.device) -> torch.device:
+    """Where the collectives' buffers must lie, for shards that are stepped on `device`."""
+    kind = sharding.mesh.device_type
+    return device if device.type == kind else torch.device(kind)
+
+
 class Parcel(NamedTuple):
     """A sharded tensor, and the member of its team that works on it."""
 

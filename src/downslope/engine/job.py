@@ -13,6 +13,7 @@ from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector
 from downslope.backends.launch import Column, Extent
 from downslope.distributed.collectives import PartialSums
+from downslope.distributed.exchange import sending_device
 from downslope.distributed.factors import SUM_DTYPE, ShardedFactors, ShardSums
 from downslope.distributed.matrices import Cargo, cargo_of
 from downslope.engine.cohorts import Cohorts, PassKey
@@ -144,6 +145,7 @@ class Job:
             self.algorithm,
             self.layout,
             self.device,
+            sending_device(self.sharding, self.device),
             len(self.batch),
             sum(isinstance(it, TorchStage) for it in self.stages),
             self.batch.bucket.shares,

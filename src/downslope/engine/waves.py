@@ -35,6 +35,7 @@ class Demand(NamedTuple):
     layout: Layout
     """Of its first parameter. With a `TorchStage`, all have that shape."""
     device: torch.device
+    sends_from: torch.device
     length: int
     torch_stages: int
     elements: float
@@ -64,19 +65,19 @@ class Demand(NamedTuple):
 class Wave:
     """Jobs of one team that run side by side, each known by its number."""
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int = 0, most: int = 0) -> None:
         self.lane: Hashable = 0
         self.demands: dict[int, Demand] = {}
         self.owners: dict[int, list[int]] = {}
         """Of each matrix, for the jobs that have a `TorchStage`."""
-        self._sizes, self._costs = [0] * ranks, [0] * ranks
+        self._sizes, self._costs, self._most = [0] * ranks, [0] * ranks, most
 
-    def take(self, number: int, demand: Demand, most: int, totals: list[int]) -> bool:
-        """Give a job's matrices to the ranks with the least work, unless one would pass `most`.
+    def take(self, number: int, demand: Demand, totals: list[int]) -> bool:
+        """Give a job's matrices to the ranks with the least work, unless one would be too full.
 
         `totals` has each rank's work in the step so far.
         """
-        size, cost = demand.matrix_size, demand.matrix_cost
+        size, cost, most = demand.matrix_size, demand.matrix_cost, self._most
         if self.demands and sum(self._sizes) + demand.length * size > most * len(totals):
             return False
         sizes, owners = self._sizes.copy(), []
@@ -106,8 +107,7 @@ class Wave:
         """
         demands, ends = self.demands, Counter[Region]()
         first = next(iter(demands.values()))
-        kind, itemsize = first.sharding.mesh.device_type, first.layout.format.compute.itemsize
-        wire = first.device if first.device.type == kind else torch.device(kind)
+        wire, itemsize = first.sends_from, first.layout.format.compute.itemsize
         is_busy = self.owners and (first.algorithm.row_and_column_sums or first.pauses)
         keeps_wholes = any(it.torch_stages > 1 for it in demands.values())
         uses: list[tuple[Hashable, torch.device, str, int]] = [
@@ -160,19 +160,18 @@ class Planner:
         first, waves = next(iter(demands.values())), list[Wave]()
         ranks = len(team_of(first.sharding).members)
         totals = self._totals.setdefault((first.sharding.team, first.algorithm), [0] * ranks)
-        most = max(scratch_limit(first.device), *(it.matrix_size for it in demands.values()))
-        for number in sorted(demands, key=lambda at: -demands[at].matrix_cost):
-            if not any(wave.take(number, demands[number], most, totals) for wave in waves):
-                waves.append(Wave(ranks))
-                waves[-1].take(number, demands[number], most, totals)
+        for number, demand in sorted(demands.items(), key=lambda it: -it[1].matrix_cost):
+            if not any(wave.take(number, demand, totals) for wave in waves):
+                waves.append(Wave(ranks, max(scratch_limit(first.device), demand.matrix_size)))
+                waves[-1].take(number, demand, totals)
         return waves
 
 
 def _in_place(demands: dict[int, Demand]) -> list[Wave]:
-    waves, used = [Wave(0)], 0.0
+    waves, used = [Wave()], 0.0
     for number, demand in demands.items():
         if used and demand.elements and used + demand.elements > scratch_limit(demand.device):
-            waves.append(Wave(0))
+            waves.append(Wave())
             used = 0
         waves[-1].demands[number] = demand
         used += demand.elements

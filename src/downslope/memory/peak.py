@@ -175,10 +175,10 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
         total=own + sum(weight.state_bytes for weight in weights) - paged + max(map(sum, held)),
         notes=tuple(scratch.notes),
     )
-    return _with_host_copies(peak, weights) if mode.engine.on_host else peak
+    return _with_host_copies(peak, weights, scratch.apart) if mode.engine.on_host else peak
 
 
-def _with_host_copies(peak: Peak, weights: Sequence[Weight]) -> Peak:
+def _with_host_copies(peak: Peak, weights: Sequence[Weight], sending: int) -> Peak:
     """The host has a copy of each weight and gradient. Beside a device, it also has the state."""
     stepped = [weight for weight in weights if weight.layout]
     copies, gradients = sum(nbytes(weight.param) for weight in stepped), _whole(stepped)
@@ -190,4 +190,5 @@ def _with_host_copies(peak: Peak, weights: Sequence[Weight]) -> Peak:
         )
     state = sum(weight.state_bytes for weight in weights) - peak.paged
     host = state + copies + gradients + peak.scratch
-    return peak._replace(scratch=0, total=peak.weights + peak.gradients, host=host)
+    total = peak.weights + max(peak.gradients, sending)
+    return peak._replace(scratch=sending, total=total, host=host)

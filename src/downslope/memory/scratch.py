@@ -11,11 +11,11 @@ from downslope.algorithms.base import Factor, Shape, factor_shape
 from downslope.backends import torch_backend
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig
-from downslope.distributed.exchange import team_of
+from downslope.distributed.exchange import sending_device, team_of
 from downslope.distributed.factors import SUM_DTYPE, shared_values
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.plan import scratch_elements, scratch_limit, share_of, within_limit
-from downslope.engine.waves import Demand, Planner, region_sizes
+from downslope.engine.waves import Demand, Planner, Wave, region_sizes
 from downslope.memory.weights import Weight, nbytes
 from downslope.state.codecs.half import Stochastic
 from downslope.state.layout import Layout
@@ -42,6 +42,7 @@ class _Stack(NamedTuple):
     length: int
     sample_bytes: int
     """Of one parameter."""
+    home: torch.device
 
     def bytes_of(self, *shapes: Shape) -> int:
         """Of tensors of these shapes, in the dtype that the maths is done in."""
@@ -84,7 +85,9 @@ def _stacks(weights: Sequence[Weight]) -> Iterator[_Stack]:
     for first, *rest in alike.values():
         config, layout, sharding = first.config, first.layout, _cut(first)
         if layout and (config.algorithm.works_on_matrices or (sharding and layout.sampled)):
-            yield _Stack(config, layout, first.device, sharding, 1 + len(rest), _samples(first))
+            yield _Stack(
+                config, layout, first.device, sharding, 1 + len(rest), _samples(first), first.home
+            )
 
 
 def _cut(weight: Weight) -> Sharding | None:
@@ -99,6 +102,8 @@ class Scratch:
         self._backends = backends
         self._rehearsed: dict[Any, int] = {}
         self._planner = Planner()
+        self.apart = 0
+        """The most that collectives have taken on a device where nothing is stepped."""
         self.notes: dict[str, None] = {}
         """What could not be predicted, in order."""
 
@@ -146,10 +151,17 @@ class Scratch:
             runs = within_limit([share] * stack.length, stack.device, ranks)
             lengths = [len(lengths[run]) for run in runs]
         sums = stack.has_factors * shared_values(sharding, layout.shape) * SUM_DTYPE.itemsize
-        each = share, stack.buffers(layout) + stack.factors, sums
-        for length in lengths:
-            job = sharding, stack.config.algorithm, layout, stack.device, length, torch_stages
-            yield Demand(*job, length * each[0], length * each[1], length * each[2])
+        scratch = stack.buffers(layout) + stack.factors
+        # A prediction for another device takes the mesh to be there too.
+        wire = sending_device(sharding, stack.home) if stack.home.type == "cpu" else stack.home
+        job = sharding, stack.config.algorithm, layout, stack.device, wire
+        for count in lengths:
+            yield Demand(*job, count, torch_stages, count * share, count * scratch, count * sums)
+
+    def waves(self, weights: Sequence[Weight]) -> list[Wave]:
+        """Those in which the sharded ones among these parameters are updated."""
+        stacks = (stack for stack in _stacks(weights) if stack.sharding)
+        return Planner().waves([demand for stack in stacks for demand in self._demands(stack)])
 
     def _sharded(self, stacks: Sequence[_Stack]) -> tuple[int, int]:
         """The room of the waves, and the most that one of them takes beside it."""
@@ -165,7 +177,11 @@ class Scratch:
                     layout=stack.layout.of_whole or stack.layout
                 )
                 passing = max(passing, self._temporaries(whole, wave.owned(at), False))
-        return sum(region_sizes(it for wave in waves for it in wave.places()).values()), passing
+        regions = region_sizes(it for wave in waves for it in wave.places())
+        stepping = {stack.device for stack in stacks}
+        apart = sum(size for (_, device, _), size in regions.items() if device not in stepping)
+        self.apart = max(self.apart, apart)
+        return regions.total() - apart, passing
 
     def _temporaries(self, stack: _Stack, count: int, copies: bool) -> int:
         if not (count and stack.layout.format.scratch):

@@ -36,8 +36,13 @@ class Weight(NamedTuple):
     layout: Layout | None
     """Set if this rank steps it."""
     is_tied: bool
-    is_apart: bool = False
-    """Whether it lies on another device than that, as under `gradients: offload`."""
+    home: torch.device
+    """Where it lies."""
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it is stepped on another device, as under `gradients: offload`."""
+        return self.home != self.device
 
     @property
     def numel(self) -> int:
@@ -91,7 +96,5 @@ def list_weights(
         if not is_lazy(param):
             home = device or (torch.device("cpu") if param.is_meta else param.device)
             stepped = engine.device_for(home)
-            weights.append(
-                Weight(param, config, stepped, its_state, layout, is_tied(param), stepped != home)
-            )
+            weights.append(Weight(param, config, stepped, its_state, layout, is_tied(param), home))
     return weights
