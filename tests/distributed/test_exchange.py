@@ -104,7 +104,7 @@ def waves_match_one_process(name):
     assert not in_flight
 
 
-@pytest.mark.parametrize("name", quick(list(RECIPES), 3))
+@pytest.mark.parametrize("name", quick(list(RECIPES), 2))
 def test_waves_that_arrive_late_give_the_result_of_one_process(two_ranks, name):
     two_ranks.run(waves_match_one_process, name)
 
@@ -219,6 +219,7 @@ def outside_sums_match_one_process():
         factors_match_one_process("lines")
 
 
+@pytest.mark.full
 def test_totals_over_rows_and_columns_count_each_once(four_ranks):
     four_ranks.run(outside_sums_match_one_process)
 

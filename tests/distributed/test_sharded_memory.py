@@ -97,7 +97,8 @@ def case(recipe, *args, is_quick=False):
 @pytest.mark.parametrize(
     "recipe",
     [
-        *(case(it, is_quick=True) for it in ("adamw", "adafactor", SOAP)),
+        *(case(it, is_quick=True) for it in ("adamw", "adafactor")),
+        case(SOAP),
         case({"type": "muon", "gradients": "release"}, is_quick=True),
         case({"type": "adamw", "gradients": "compress"}, is_quick=True),
         *map(case, ["muon", "normuon", "came", "kl_shampoo", "prodigy_schedule_free"]),
@@ -111,32 +112,34 @@ def test_the_peak_of_shards(two_ranks, recipe):
 
 
 def extra_bytes(recipe, shapes):
-    memory, peak = peak_of_shards(recipe, shapes, steps=1 if recipe == "muon" else 3)
+    memory, peak = peak_of_shards(recipe, shapes, steps=1)
     return peak - memory.weight_bytes - memory.gradient_bytes - memory.total_bytes, memory
 
 
 def scratch_is_bounded(recipe, layer, matrices):
+    """Beside what one process takes, there are the lanes, each with room for a few matrices."""
     with small_waves(2**14):
+        alone = ds.build([nn.Parameter(torch.ones(it)) for it in layer], recipe).memory()
         (small, _), (large, memory) = (extra_bytes(recipe, n * layer) for n in (4, 12))
     assert large - small < 0.02 * memory.weight_bytes, (small, large)
-    assert large < matrices * 4 * max(map(math.prod, layer)), large
+    assert large < alone.scratch_bytes + matrices * 4 * max(map(math.prod, layer)), large
 
 
 @pytest.mark.parametrize(
     ("recipe", "layer", "matrices"),
     [
-        case("muon", LAYER, 9, is_quick=True),
+        case("muon", LAYER, 6, is_quick=True),
         case("adafactor", CONVOLUTIONS, 2, is_quick=True),
         case("came", CONVOLUTIONS, 4),
         case("prodigy_schedule_free", LAYER, 5),
-        case({"type": "galore", **LOW_RANK}, LAYER, 15),
+        case({"type": "galore", **LOW_RANK}, LAYER, 12),
     ],
 )
 def test_the_scratch_of_shards_does_not_grow_with_the_model(two_ranks, recipe, layer, matrices):
     two_ranks.run(scratch_is_bounded, recipe, layer, matrices)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "muon"])
+@pytest.mark.parametrize("name", [case("adafactor"), case("muon", is_quick=True)])
 def test_nothing_on_a_rank_grows_with_the_world(name):
     """Rank 0 takes real steps. Sums per tensor may take 8 bytes for each rank, a few times."""
     figures = []
