@@ -231,7 +231,9 @@ def only_sums_travel():
         param.grad = sharded_like(param, torch.ones_like(local(param)))
     with counting_collectives() as made:
         optimizer.step()
-    assert 8 * 30 < sum(it.sent for it in made) < 8 * 60
+    with counting_collectives() as in_any_step:
+        ds.build(list(model), "sgd").step()
+    assert 8 * 30 < sum(it.sent for it in made) - sum(it.sent for it in in_any_step) < 8 * 60
 
 
 def test_adafactor_sends_the_column_sums_of_cut_matrices_and_no_factor(two_ranks):

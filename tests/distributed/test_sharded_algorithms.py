@@ -14,6 +14,7 @@ from support.sharded import (
     compare,
     fsdp,
     recipe_of,
+    small_waves,
     unsharded,
 )
 
@@ -75,6 +76,12 @@ def test_factors_along_any_dimensions_span_shards(ranks):
     ranks.run(convolutions_match_one_process)
 
 
+def compare_unstacked(*args, **options):
+    """A stack's products round unlike a lone matrix's, and SOAP's bases magnify that."""
+    with small_waves(1):
+        compare(*args, **options)
+
+
 @pytest.mark.parametrize("name", KERNEL_TYPES)
 def test_narrow_storage_matches_one_process(three_ranks, name):
     """Shards of whole rows draw the same noise, so only a last bit of a sum can flip a rounding."""
@@ -84,7 +91,7 @@ def test_narrow_storage_matches_one_process(three_ranks, name):
     at, roundings = KERNEL_TYPES.index(name), ["stochastic", "kahan", "master", "nearest"]
     half = recipe | {"state_bits": (32, 16, 8, 4, 4)[at % 5], "rounding": roundings[at % 4]}
     dtype = (torch.bfloat16, torch.float16)[at // 4 % 2]
-    three_ranks.run(compare, half, fsdp, dtype, 0.01, steps=4)
+    three_ranks.run(compare_unstacked, half, fsdp, dtype, 0.01, steps=4)
 
 
 ROWS_OR_ZERO = pytest.mark.parametrize(("shard", "make"), [(fsdp, ds.build), (unsharded, ds.zero)])

@@ -65,9 +65,10 @@ class _Stack(NamedTuple):
 
     @property
     def factors(self) -> int:
-        """The row and column sums of one parameter, or of this rank's part of it."""
-        shapes = (factor_shape(self.layout.shape, per) for per in ("row", "column"))
-        return self.bytes_of(*shapes) if self.has_factors else 0
+        """The sums of one parameter, or of this rank's part of it, for each pair of factors."""
+        shapes = (factor_shape(self.layout.shape, per) for per in ("row", "column", "matrix"))
+        pairs = max(1, len(self.layout.factors) // 2)
+        return pairs * self.bytes_of(*shapes) if self.has_factors else 0
 
     @property
     def in_one_batch(self) -> int:
