@@ -99,8 +99,13 @@ def test_the_site_builds_without_a_broken_link_and_lists_every_public_name(tmp_p
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
-# test_extending.py runs its own page.
-@pytest.mark.parametrize("page", [it for it in PAGES if code_blocks(it) and "extending" not in it])
+RUN_ELSEWHERE = "docs/extending.md", "docs/distributed.md"
+"""By test_extending.py and test_documented_layouts.py."""
+
+
+@pytest.mark.parametrize(
+    "page", [it for it in PAGES if code_blocks(it) and it not in RUN_ELSEWHERE]
+)
 @pytest.mark.usefixtures("trainers_leave_no_trace")
 def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))

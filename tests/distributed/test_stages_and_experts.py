@@ -49,7 +49,8 @@ def follow(layout, recipe, layers=({}, {}), steps=4):
     for step in range(steps):
         for its_params, optimizer in ((plain, one), (params, many)):
             take_step(its_params, optimizer, step, IDLE if step == 1 else {})
-        assert many.last_step.grad_norm == pytest.approx(one.last_step.grad_norm, rel=1e-10)
+        if (norm := one.last_step.grad_norm) is not None:
+            assert many.last_step.grad_norm == pytest.approx(norm, rel=1e-10)
         assert many.last_step.clipped == one.last_step.clipped
     assert_same_weights(params, plain)
     return (plain, one), (params, many)
@@ -63,7 +64,7 @@ def same_estimate(layout, recipe, layers):
         assert group.get("d") == pytest.approx(expected[group["param_names"][0]], rel=1e-10)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*map(full, list(LAYOUTS)[:2]), *list(LAYOUTS)[2:]])
 def test_prodigys_estimate_spans_groups_of_other_rates(four_ranks, layout):
     four_ranks.run(same_estimate, layout, PRODIGY, RATES)
 
@@ -117,9 +118,9 @@ def in_small_buckets(layout, recipe):
 
 
 @pytest.mark.parametrize("layout", ["both", full("sharded experts")])
-@pytest.mark.parametrize("recipe", [PRODIGY, full(PRODIGY | {"clip": None, "ema": 0.9})])
+@pytest.mark.parametrize("recipe", [PRODIGY, PRODIGY | {"clip": None, "ema": 0.9}])
 def test_released_gradients(four_ranks, layout, recipe):
-    four_ranks.run(in_small_buckets, layout, recipe | {"gradients": "release", "nonfinite": "skip"})
+    four_ranks.run(in_small_buckets, layout, recipe | {"gradients": "release"})
 
 
 def test_offloaded_gradients(four_ranks):

@@ -39,8 +39,12 @@ def like_one_process(name, options):
     ("name", "options"),
     [
         ("Prodigy", {"d0": 1e-2}),
-        ("AdamW", {"schedule": {"type": "linear", "steps": 8}, "ema": 0.9}),
-        ("ProdigyPlusScheduleFree", {"d0": 1e-2}),
+        pytest.param(
+            "AdamW",
+            {"schedule": {"type": "linear", "steps": 8}, "ema": 0.9},
+            marks=pytest.mark.full,
+        ),
+        pytest.param("ProdigyPlusScheduleFree", {"d0": 1e-2}, marks=pytest.mark.full),
     ],
 )
 def test_it_steps_and_resumes_as_one_process(two_ranks, name, options):
