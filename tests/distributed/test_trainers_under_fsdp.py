@@ -141,9 +141,10 @@ def with_an_unused_weight():
 
 @pytest.mark.full
 @pytest.mark.parametrize("host", HOSTS)
-def test_a_schedule_free_run_resumes_beside_a_weight_that_never_stepped(own_ranks, tmp_path, host):
+@pytest.mark.parametrize("full", [False, True], ids=["sharded", "whole"])
+def test_schedule_free_resumes_beside_a_weight_that_never_stepped(own_ranks, tmp_path, host, full):
     recipe = OTHERS["schedule_free_adamw"]
-    own_ranks.run(train_and_resume, host, recipe, tmp_path, False, with_an_unused_weight)
+    own_ranks.run(train_and_resume, host, recipe, tmp_path, full, with_an_unused_weight)
 
 
 @pytest.mark.full
