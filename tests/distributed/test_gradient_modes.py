@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 import downslope as ds
@@ -174,6 +175,40 @@ def offload_resumes_under_fsdp():
 
 def test_offload_resumes_from_a_sharded_checkpoint_of_keep(two_ranks):
     two_ranks.run(offload_resumes_under_fsdp)
+
+
+def in_a_pipeline(wrapper):
+    """The schedule divides each gradient by the number of micro-batches, which SGD's move shows."""
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))
+    at, group, moves = mesh.get_local_rank("pp"), mesh.get_group("pp"), {}
+    seed = torch.Generator().manual_seed(mesh.get_local_rank("dp"))
+    data = torch.randn(6, 16, generator=seed)
+    for mode in ("keep", "release", "compress", "offload"):
+        torch.manual_seed(at)
+        model = torch.nn.Linear(16, 16)
+        if wrapper == "fsdp":
+            fully_shard(model, mesh=mesh["dp"])
+        elif wrapper == "ddp":
+            model = DistributedDataParallel(model, process_group=mesh.get_group("dp"))
+        recipe = {"gradients": mode, "min_quantized_size": 32, "backend": "torch"}
+        optimizer, start = ds.build(model, SGD | recipe), weights(model)
+        optimizer.partition(group)
+        shapes = data[:2].clone().requires_grad_()
+        stage = PipelineStage(model, at, 2, torch.device("cpu"), shapes, shapes, group=group)
+        schedule = ScheduleGPipe(stage, n_microbatches=3, loss_fn=torch.nn.functional.mse_loss)
+        for runs in (1, 2):
+            with optimizer.accumulating():
+                for _ in range(runs):
+                    schedule.step(target=data) if at else schedule.step(data)
+            optimizer.step()
+            optimizer.zero_grad()
+        moves[mode] = weights(model) - start
+    assert_like_keep(moves)
+
+
+@pytest.mark.parametrize("wrapper", [None, "fsdp", pytest.param("ddp", marks=pytest.mark.full)])
+def test_a_pipeline_schedule_scales_the_gradients(four_ranks, wrapper):
+    four_ranks.run(in_a_pipeline, wrapper)
 
 
 def fsdp_frees_its_shards():

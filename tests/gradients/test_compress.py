@@ -39,6 +39,18 @@ def test_the_sum_is_near_the_exact_one(dtype):
     assert 1e-3 < (summed(parts) - exact).norm() / exact.norm() < 0.03
 
 
+def test_a_number_scales_the_sum_so_far_and_rounds_nothing():
+    first, second = random(2)
+    param = nn.Parameter(torch.zeros_like(first))
+    optimizer = ds.SGD([param], lr=1.0, gradients="compress")
+    param.backward(first)
+    param.grad.div_(4)
+    param.backward(second)
+    param.grad.mul_(2).div_(16)
+    optimizer.step()
+    assert_equal(-param.detach(), summed([first / 4, second]) / 8)
+
+
 def test_small_parts_are_not_lost_beside_a_large_one():
     (large,) = random(1)
     total = summed([large, *[torch.full_like(large, 1e-3)] * 200])

@@ -16,8 +16,8 @@ MODES = ["release", "compress"]
 OUTSIDE = {
     "norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
     "value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
-    "data": lambda model: model.first.weight.grad.data.mul_(2),
-    "noise": lambda model: model.first.weight.grad.add_(torch.ones(256, 256)),
+    "data": lambda model: model.first.weight.grad.data.mul_(torch.ones(256)),
+    "noise": lambda model: model.first.weight.grad.add_(torch.ones(256, 256), alpha=0.1),
     "row": lambda model: model.first.weight.grad[0].zero_(),
     "log": lambda model: model.first.weight.grad.norm(),
     "assign": lambda model: setattr(model.first.weight.grad, "data", torch.ones(256, 256)),
@@ -40,6 +40,15 @@ def test_outside_code_does_not_find_nothing(mode, use):
         OUTSIDE[use](model)
     optimizer.step()
     assert_same_optimizer(optimizer, trained(mode, steps=1))
+
+
+def test_a_released_gradient_takes_no_factor_and_no_further_term():
+    model, _ = build("release")
+    model(batch(0)).backward()
+    grad = model.first.weight.grad
+    for edit in (lambda: grad.div_(2), lambda: grad.add_(torch.ones(256, 256))):
+        with pytest.raises(ds.StepError, match="release has freed this gradient"):
+            edit()
 
 
 def test_a_plain_backward_under_a_global_norm_changes_nothing():

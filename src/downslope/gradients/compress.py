@@ -3,8 +3,9 @@
 import copy
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def sum_program(dtype: torch.dtype, reads_sum: bool, adds: bool) -> Program:
 class CompressedSum(Contents):
     """One parameter's gradients since `zero_grad`, as a single row of blocks."""
 
-    mode = "compress"
+    mode, is_sum = "compress", True
 
     def __init__(self, first: Tensor, backends: Backends, seed: int) -> None:
         self._shape, self._device, self._backends = first.shape, first.device, backends
@@ -99,6 +100,10 @@ class CompressedSum(Contents):
         moved._device, moved._dtype = device, decoded_dtype(dtype)
         moved._buffers = {key: x.to(device, copy=True) for key, x in self._buffers.items()}
         return moved
+
+    def scale_(self, operation: Callable[..., Any], number: float) -> None:
+        factor = torch.tensor(self._factor, dtype=torch.float64, device="cpu")
+        self._factor = float(operation(factor, number))
 
     def zero_(self) -> None:
         self._count = 0

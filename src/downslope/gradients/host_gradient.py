@@ -36,7 +36,7 @@ def _room_for(grad: Tensor) -> Tensor:
 class HostGradient(Contents):
     """One parameter's gradients since `zero_grad`, summed in their own dtype."""
 
-    mode = "offload"
+    mode, is_sum = "offload", True
 
     def __init__(self, first: Tensor, links: Links, room: Tensor) -> None:
         self._links, self._device, self._host = links, first.device, room

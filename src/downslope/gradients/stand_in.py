@@ -27,6 +27,8 @@ class Contents(ABC):
 
     mode: str
     remedy: ClassVar[str] = "To read gradients, use torch.autograd.grad"
+    is_sum: ClassVar[bool] = False
+    """Whether it takes a gradient outside backward too, where a pipeline has FSDP2 add one."""
 
     def refusal(self, operation: object) -> StepError:
         """The error for code that wants the values."""
@@ -102,6 +104,12 @@ class InDDP(Contents):
     def add_(self, other: Tensor) -> None:
         self.held.add_(other)
         self._is_averaged = False
+
+    def scale_(self, operation: Callable[..., Any], number: float) -> None:
+        if isinstance(held := self.held, Tensor):
+            operation(held, number)
+        else:
+            held.scale_(operation, number)
 
     def zero_(self) -> None:
         self.held.zero_()
@@ -186,6 +194,9 @@ class StandIn(Tensor):
         if func in (aten.mul_.Tensor, aten.div_.Tensor) and isinstance(args[1], int | float):
             first.contents.scale_(func, args[1])
             return first
+        if func is aten.add_.Tensor and not kwargs and _is_further_gradient(*args):
+            first.contents.add_(args[1])
+            return first
         ours = [it.contents for it in tree_leaves((args, kwargs)) if type(it) is StandIn]
         if in_backward() and len(ours) == 1:
             (contents,), is_first = ours, isinstance(first, StandIn)
@@ -204,6 +215,12 @@ class StandIn(Tensor):
                     "backward pass; wrap it earlier, or build a new optimizer afterwards"
                 )
         raise ours[0].refusal(func)
+
+
+def _is_further_gradient(total: Tensor, other: Any) -> bool:
+    if not (isinstance(total, StandIn) and total.contents.is_sum and type(other) is Tensor):
+        return False
+    return other.shape == total.shape and other.dtype == total.dtype
 
 
 def put_stand_in(param: Tensor, part: Tensor, contents: Contents) -> None:
