@@ -90,6 +90,26 @@ def test_offload_accumulates_and_resumes_as_keep_does(host, tmp_path):
         assert_equal(host(recipe, tmp_path, accumulation=2, resume=True).weights, whole.weights)
 
 
+@pytest.mark.parametrize("host", [in_trainer, in_accelerate])
+@pytest.mark.parametrize(
+    "option", [{"paged": True}, {"ema": {"decay": 0.5, "paged": True}}], ids=["all", "average"]
+)
+def test_paged_state_is_read_on_the_host(host, option, tmp_path):
+    """With several GPUs, the hosts would read it into each one's memory."""
+    recipe, load_state = ADAMW | option | {"page_dir": tmp_path / "pages"}, Accelerator.load_state
+    whole = host(recipe, tmp_path, resume=False)
+
+    def on_the_host(self, *args, map_location):
+        assert map_location == "cpu"
+        return load_state(self, *args)
+
+    with (
+        mock.patch.object(transformers.Trainer, "_load_optimizer_and_scheduler"),
+        mock.patch.object(Accelerator, "load_state", on_the_host),
+    ):
+        assert_equal(host(recipe, tmp_path, resume=True).weights, whole.weights)
+
+
 @hosts
 def test_release_accumulates_and_says_that_it_saves_nothing(host, tmp_path):
     with pytest.warns(UserWarning, match="saves no memory.*use gradients: compress"):

@@ -17,7 +17,14 @@ from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, sums_gradients, takes_gradients
 from downslope.integrations.monitoring import log_to_trackers
 from downslope.integrations.sharded_resume import expecting
-from downslope.integrations.shared import Hook, before_state_dict, fitted, has_modes, resume_with
+from downslope.integrations.shared import (
+    Hook,
+    before_state_dict,
+    fitted,
+    has_modes,
+    keeps_state_on_host,
+    resume_with,
+)
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.lengths import steps_in
 
@@ -59,7 +66,7 @@ def prepare(
     log_to_trackers(accelerator, ours)
     if options is not None:
         accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
-    if ours._engine.on_host:  # With several GPUs, it would read all state into each one's memory.
+    if keeps_state_on_host(ours):  # With several GPUs, it would read all state into each one.
         accelerator.load_state = partial(accelerator.load_state, map_location="cpu")
     if has_modes(ours):
         _Follower(model, ours)

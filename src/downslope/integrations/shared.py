@@ -85,6 +85,14 @@ def has_modes(optimizer: Optimizer) -> bool:
     return any("train_mode" in group for group in optimizer.param_groups)
 
 
+def keeps_state_on_host(optimizer: Optimizer) -> bool:
+    """Whether any state is offloaded or paged, so that the whole of it need not fit on a device."""
+    return any(
+        it.on_host or it.options.paged or any(slot.paged for slot in it.added_slots.values())
+        for it in optimizer._engine.configs(optimizer.param_groups)
+    )
+
+
 class Hook:
     """Calls a function for a module. A copy or a pickle of the module gets one that does not."""
 

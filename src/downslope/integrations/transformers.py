@@ -24,6 +24,7 @@ from downslope.integrations.record import add_to_card, base_rates, record, save_
 from downslope.integrations.sharded_resume import expecting
 from downslope.integrations.shared import (
     fitted,
+    keeps_state_on_host,
     resume_with,
     step_logs,
     watched_metric,
@@ -225,10 +226,10 @@ class Trainer(transformers.Trainer):
             catch_up(self, self._lengths[0])
 
     def _load_on_the_host(self, checkpoint: str | None) -> bool:
-        """With several GPUs, Trainer would read all offloaded state into each one's memory."""
+        """With several GPUs, Trainer would read all offloaded or paged state into each one."""
         assert self._own is not None
         files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        applies = checkpoint and self._own._engine.on_host and not self.is_fsdp_enabled
+        applies = checkpoint and keeps_state_on_host(self._own) and not self.is_fsdp_enabled
         if not (applies and all(map(Path.is_file, files))):
             return False
         for target, file in zip((self.optimizer, self.lr_scheduler), files, strict=True):
