@@ -70,7 +70,9 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         name = label(groups, *places[id(computed[0])])
         warnings.warn(
             f"the training weights of {name} were not in the checkpoint, so they are "
-            "worked out from the evaluation weights, which is not exact. Save after train().",
+            "worked out from the evaluation weights, which is not exact. Save after train(). "
+            "torch's broadcast_from_rank0 gives them to rank 0 alone, so that replicas differ; "
+            "if you used it, give the full state dict to every rank instead.",
             stacklevel=2,
         )
     copies = []

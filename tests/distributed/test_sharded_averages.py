@@ -2,6 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -44,3 +50,29 @@ def compare(way, average):
 @pytest.mark.parametrize("average", [{"ema": 0.5}, {"schedule_free": True}], ids=str)
 def test_averages_are_those_of_one_process_and_forward_passes_use_them(two_ranks, way, average):
     two_ranks.run(compare, way, average)
+
+
+def from_a_full_state_dict(broadcasts):
+    model, mesh = make_model(), init_device_mesh("cpu", (2,))
+    recipe = {"type": "schedule_free_adamw", "lr": 0.05, "backend": "torch"}
+    optimizer = ds.build(fully_shard(model, mesh=mesh), recipe)
+    training = feed(optimizer, model, range(3))
+    optimizer.eval()
+    options = StateDictOptions(full_state_dict=True)
+    saved = get_optimizer_state_dict(model, optimizer, options=options)
+    fresh, is_left_out = ds.build(model, recipe), broadcasts and dist.get_rank()
+    model.zero_grad()
+    options.broadcast_from_rank0 = broadcasts
+    set_optimizer_state_dict(model, fresh, {} if is_left_out else saved, options=options)
+    if is_left_out:
+        with pytest.warns(UserWarning, match="not exact.*broadcast_from_rank0"):
+            fresh.train()
+    else:
+        fresh.train()
+    tolerance = 1e-5 * broadcasts
+    torch.testing.assert_close(weights(model), training, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_training_weights_come_from_a_full_state_dict_or_the_rank_warns(two_ranks, broadcasts):
+    two_ranks.run(from_a_full_state_dict, broadcasts)
