@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.algorithms.base import Factor, Shape
+from downslope.algorithms.base import Factor, Shape, works_on_matrices
 from downslope.algorithms.declared import slots_of
-from downslope.algorithms.options import PLACES, WIDTHS, Options
+from downslope.algorithms.options import PLACES, WIDTHS, Options, measures_update, transform_names
 from downslope.config.groups import Group, GroupConfig, Place, label
 from downslope.distributed.sharding import Sharding, is_dtensor, is_flat, local
 from downslope.distributed.state import Placed, local_layout
@@ -27,7 +27,7 @@ def check_flat(config: GroupConfig) -> str | None:
         return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
     if config.options.percentile_clipping < 100:
         return "percentile clipping needs each tensor's whole norm"
-    if transform := config.options.measures_update:
+    if transform := measures_update(config.options):
         return f"{transform} needs a sum over each tensor's whole update"
     slots = config.algorithm.slots(config.options, (1,)).values()
     if any(getattr(slot, "every", 1) > 1 for slot in slots):
@@ -42,7 +42,7 @@ def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
     if param.dtype not in WEIGHT_DTYPES:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
         raise StepError(f"{name} has dtype {param.dtype}; convert it to one of {allowed}")
-    if param.is_complex() and config.algorithm.works_on_matrices:
+    if param.is_complex() and works_on_matrices(config.algorithm):
         message = "works on real matrices; use another algorithm for it"
         raise StepError(f"{name} is complex, and {config.algorithm.name} {message}")
     if problem := config.algorithm.check_shape(config.options, tuple(param.shape)):
@@ -102,7 +102,7 @@ def state_needs(config: GroupConfig, shape: Shape) -> object:
     algorithm, options = config.algorithm, config.options
     storage = [getattr(options, name) for name in (*WIDTHS, *PLACES)]
     slots = algorithm.check_shape(options, shape) or slots_of(algorithm, options, shape)
-    return storage, options.percentile_clipping < 100, options.measures_update, slots
+    return storage, options.percentile_clipping < 100, measures_update(options), slots
 
 
 class _Reads:
@@ -122,7 +122,7 @@ class _Reads:
 def deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
     """The options that `state_needs` reads. Comparing those is quicker than calling it."""
     algorithm, names = config.algorithm, {"percentile_clipping", *WIDTHS, *PLACES}
-    names.update(config.options.transforms())
+    names.update(transform_names(type(config.options)))
     reads, slots = _Reads(config.options, names), algorithm.slots(config.options, shape)
     with suppress(TypeError):  # It may need the real thing.
         if not algorithm.check_shape(reads, shape) and algorithm.slots(reads, shape) == slots:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from torch.nn.parameter import is_lazy
 
+from downslope.algorithms.options import transform_names
 from downslope.config.groups import Group, GroupConfig, group_names, label, members
 from downslope.engine.base import Engine
 from downslope.tables import table
@@ -119,7 +120,7 @@ def _transforms(names: Sequence[str], configs: Sequence[GroupConfig]) -> list[st
     """A note with a line for each transform that is on, and where."""
     places: dict[str, list[str]] = {}
     for name, config in zip(names, configs, strict=True):
-        for key in config.options.transforms():
+        for key in transform_names(type(config.options)):
             if value := getattr(config.options, key):
                 words = "" if value is True else _in_words(as_data(value))
                 places.setdefault(f"{key} {words}".strip(), []).append(name)

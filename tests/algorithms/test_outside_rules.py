@@ -127,3 +127,15 @@ def test_a_sum_cannot_overrun_a_slot(build, slot, name, words):
     optimizer = build(shape=(8, 4, 3, 3), stages=lambda *_: stages, **members)
     with unchanged(optimizer), pytest.raises(TypeError, match=words):
         optimizer.step()
+
+
+def test_options_may_have_the_names_of_our_own_helpers(build):
+    class Named(OddOptions):
+        transform: str = "dct"
+        transforms: int = 2
+        measures_update: bool = True
+
+    def rule(state, hp):
+        return state.g * hp.transforms * (hp.transform == "dct" and hp.measures_update)
+
+    assert stepped(build(options=Named, stages=lambda *_: [Update(rule)])) == [-1.0]

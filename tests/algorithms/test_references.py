@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.algorithms.bases import average_gram
+from downslope.algorithms.eigenbases import average_gram
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.testing.variants import variants
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from downslope.algorithms import bases
+from downslope.algorithms import eigenbases
 from downslope.backends import transfers
 from downslope.backends.launch import DTYPES, Column, Extent
 from downslope.backends.torch_backend import TorchKernel
@@ -107,8 +107,8 @@ def test_uploads_to_mps_are_float32(like_mps):
 def test_soap_decomposes_on_the_host_for_mps(like_mps):
     grams = torch.empty(2, 5, 5, device=META)
     with like_mps:
-        basis = bases.eigenvectors(grams)
-        refined, _ = bases.refine(grams, basis)
+        basis = eigenbases.eigenvectors(grams)
+        refined, _ = eigenbases.refine(grams, basis)
     for result in (basis, refined):
         assert (result.device, result.dtype, result.shape) == (META, grams.dtype, grams.shape)
 

@@ -4,15 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value

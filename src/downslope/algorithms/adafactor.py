@@ -23,13 +23,7 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.hints import ContractHints
-from downslope.algorithms.options import (
-    Beta,
-    DecoupledDecay,
-    NonNegative,
-    Options,
-    Positive,
-)
+from downslope.algorithms.options import Beta, DecoupledDecay, NonNegative, Options, Positive
 from downslope.algorithms.other_names import OtherNames
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
@@ -86,6 +80,7 @@ def measure(state: State, hp: Hyperparameters) -> None:
 
 
 def measure_gradient(state: State, hp: Hyperparameters) -> None:
+    """Sum the squared gradient along each row and each column."""
     state.row_sum("rows", state.g**2)
     state.column_sum("columns", state.g**2)
 

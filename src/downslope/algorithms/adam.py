@@ -4,15 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.other_names import Alias, OtherNames, bitsandbytes
@@ -63,6 +55,11 @@ def bias_corrections(betas: tuple[float, float], t: int) -> dict[str, float]:
     }
 
 
+def debiased_beta(beta: float, t: int) -> float:
+    """The decay for step `t` that keeps a moving average bias-corrected as it is stored."""
+    return 1 - (1 - beta) / (1 - beta**t)
+
+
 def next_moments(
     state: State, hp: Hyperparameters, g: Value, amsgrad: bool
 ) -> tuple[Value, Value, Value]:
@@ -88,12 +85,19 @@ def corrected(hp: Hyperparameters, mean: Value, root: Value) -> Value:
     return mean / (root * (hp.bias_correction2_rsqrt * first) + hp.eps * first)
 
 
+def uncorrected_ratio(state: State, hp: Hyperparameters, g: Value) -> Value:
+    """Update the moments. Returns Adam's ratio, without bias correction."""
+    mean, root = moments(state, hp, g)
+    ratio: Value = mean / (root + hp.eps)
+    return ratio
+
+
 def update(state: State, hp: Hyperparameters) -> Value:
     return corrected(hp, *moments(state, hp, state.g, hp.amsgrad))
 
 
 def _classes(stem: str, last_if_paged: str, **defaults: Any) -> list[Alias]:
-    """Those of bitsandbytes and torchao. Both have `8bit`."""
+    """The classes of bitsandbytes and torchao. The `8bit` one takes the arguments of both."""
     own, torchao = "lr betas eps weight_decay amsgrad", ("block_size", "bf16_stochastic_round")
     arguments = f"{own} optim_bits args min_8bit_size"
     paged = f"Paged{stem} Paged{stem}8bit Paged{stem}32bit"

@@ -1,15 +1,7 @@
 """Adamax: Adam with a decaying maximum as its denominator."""
 
 from downslope.algorithms.adam import bias_corrections
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.options import Beta, CoupledDecay, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value

@@ -2,10 +2,10 @@
 
 import math
 
-from downslope.algorithms.adam import bias_corrections, moment_slots, moments
+from downslope.algorithms.adam import bias_corrections, moment_slots, uncorrected_ratio
 from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Rate
-from downslope.algorithms.other_names import Argument, OtherNames, flag
+from downslope.algorithms.other_names import Argument, OtherNames, ignored
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.tracing import Hyperparameters, State
@@ -23,7 +23,7 @@ class AdamWHFOptions(Options):
     """Add `eps` after the bias correction, as bitsandbytes and so `GaLoreAdamW8bit` do."""
 
 
-QUIET = {"no_deprecation_warning": Argument(bool, False, flag({}, {}))}
+QUIET = {"no_deprecation_warning": Argument(bool, False, ignored)}
 """An argument of the replaced classes, about a warning that we do not give."""
 
 
@@ -39,15 +39,8 @@ def eps_at(options: AdamWHFOptions, t: int) -> float:
     return options.eps * (math.sqrt(1 - options.betas[1] ** t) if is_corrected else 1)
 
 
-def uncorrected(state: State, hp: Hyperparameters, g: Value) -> Value:
-    """Update the moments. Returns Adam's ratio, without bias correction."""
-    mean, root = moments(state, hp, g)
-    ratio: Value = mean / (root + hp.eps)
-    return ratio
-
-
 def update(state: State, hp: Hyperparameters) -> Value:
-    return uncorrected(state, hp, state.g) * hp.factor
+    return uncorrected_ratio(state, hp, state.g) * hp.factor
 
 
 @register_optimizer

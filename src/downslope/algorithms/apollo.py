@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from downslope.algorithms import projections
-from downslope.algorithms.adamw_hf import correction, eps_at, uncorrected
+from downslope.algorithms.adam import uncorrected_ratio
+from downslope.algorithms.adamw_hf import correction, eps_at
 from downslope.algorithms.base import (
     Array,
     Pass,
@@ -22,8 +23,9 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.matrices import copy_gradient
 from downslope.algorithms.options import NonNegative
-from downslope.algorithms.other_names import Alias, Argument, OtherNames, flag
+from downslope.algorithms.other_names import Alias, Argument, OtherNames, ignored
 from downslope.algorithms.projections import (
     KEYS,
     LAYERWISE,
@@ -76,7 +78,7 @@ def _draw(seed: int, rank: int, bases: dict[str, Tensor], gradients: Tensor) -> 
 
 
 def adapt(state: State, hp: Hyperparameters) -> None:
-    state.adapted = uncorrected(state, hp, state.projected)
+    state.adapted = uncorrected_ratio(state, hp, state.projected)
 
 
 def _norms(x: Tensor, dim: int | tuple[int, int]) -> Tensor:
@@ -130,7 +132,7 @@ class APOLLO(Projected[APOLLOOptions]):
     other_names = OtherNames(
         types={"apollo_adamw": {}},
         classes=[Alias("APOLLOAdamW", "apollo_torch.APOLLOAdamW", "{}", (*_ARGUMENTS.split(),))],
-        arguments={"no_deprecation_warning": Argument(bool, True, flag({}, {}))},
+        arguments={"no_deprecation_warning": Argument(bool, True, ignored)},
         trainer=lambda keys: keys.adam() | keys.optim_args(*_KEYS),
         lacking={"apolloadamwlayerwise": LAYERWISE.format("apollo")},
     )
@@ -175,7 +177,7 @@ class APOLLO(Projected[APOLLOOptions]):
                 refresh, step.scalars["seed"] = partial(_draw, seed, options.rank), _next_seed(seed)
         gives = () if options.disable_nl else ("limit",)
         return [
-            Pass(projections.take_gradient),
+            Pass(copy_gradient),
             projections.projection(refresh),
             ProjectedPass(adapt, eps=eps_at(options, step.t)),
             TorchStage(rescale, gives, same_at_every_step=True),

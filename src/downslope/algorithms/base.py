@@ -172,8 +172,8 @@ class Algorithm(Generic[O]):
     """Buffers of the parameter's shape that live for one step. Batches then share a shape."""
     projected_scratch: ClassVar[tuple[str, ...]] = ()
     """More such buffers, beside those, in the `shape` that its slots give."""
-    update_transforms: ClassVar[tuple[Transform, ...]] = ()
-    """Transforms that are part of the algorithm. They come after weight decay."""
+    _update_transforms: ClassVar[tuple[Transform, ...]] = ()
+    """Transforms that are part of a built-in algorithm. They come after weight decay."""
     uses_step_count: ClassVar[bool] = True
     """False if state without a `step` is enough to go on from."""
     modes: ClassVar[tuple[Rule, Rule] | None] = None
@@ -197,11 +197,6 @@ class Algorithm(Generic[O]):
     """What follows those by position: `foreach`, say, or an argument of the replaced class."""
     other_names: ClassVar[OtherNames] = OtherNames()
     """A built-in algorithm's names in other libraries, and what they pass it."""
-
-    @property
-    def works_on_matrices(self) -> bool:
-        """Whether it needs real weights, in their logical order."""
-        return bool(self.scratch) or self.row_and_column_sums
 
     def check_shape(self, options: O, shape: Shape) -> str | None:
         """Why the algorithm cannot take a parameter of this shape, and the remedy."""
@@ -280,3 +275,8 @@ class Algorithm(Generic[O]):
 
     def advance(self, groups: Sequence[tuple[O, dict[str, Any]]]) -> None:
         """Another name under which to define `update_group_state`."""
+
+
+def works_on_matrices(algorithm: Algorithm[Any]) -> bool:
+    """Whether it needs real weights, in their logical order."""
+    return bool(algorithm.scratch) or algorithm.row_and_column_sums

@@ -3,9 +3,11 @@
 import torch
 
 from downslope.algorithms import projections
-from downslope.algorithms.adamw_hf import QUIET, correction, eps_at, uncorrected
+from downslope.algorithms.adam import uncorrected_ratio
+from downslope.algorithms.adamw_hf import QUIET, correction, eps_at
 from downslope.algorithms.base import Pass, ProjectedPass, Stage, Step, TorchStage, Update
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.matrices import copy_gradient, scaled_work
 from downslope.algorithms.other_names import Alias, Argument, OtherNames, refused
 from downslope.algorithms.projections import (
     KEYS,
@@ -28,7 +30,7 @@ class GaLoreOptions(ProjectionOptions):
 
 
 def adapt(state: State, hp: Hyperparameters) -> None:
-    state.projected = uncorrected(state, hp, state.projected)
+    state.projected = uncorrected_ratio(state, hp, state.projected)
 
 
 def project_back(step: Step) -> None:
@@ -92,9 +94,9 @@ class GaLore(Projected[GaLoreOptions]):
             return []
         refresh = projections.find_singular_vectors if projections.is_due(step) else None
         return [
-            Pass(projections.take_gradient),
+            Pass(copy_gradient),
             projections.projection(refresh),
             ProjectedPass(adapt, eps=eps_at(options, step.t)),
             TorchStage(project_back, same_at_every_step=True),
-            Update(projections.update, factor=options.scale * correction(options, step.t)),
+            Update(scaled_work, factor=options.scale * correction(options, step.t)),
         ]

@@ -18,4 +18,4 @@ class ContractHints:
     long_steps: Mapping[str, Any] | None = None
     """Options that make steps far longer than bfloat16's rounding. By default, ten times `lr`."""
     all_stages: Mapping[str, Any] = field(default_factory=dict)
-    """Options under which the first three steps run every stage."""
+    """Options under which the first three steps run every stage. `memory()` reads this too."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from downslope.algorithms.adam import debiased_beta
 from downslope.algorithms.base import (
     Algorithm,
     Array,
@@ -22,8 +23,9 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
-from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
+from downslope.algorithms.eigenbases import average_gram, eigenvectors, merged, refine, rotate
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.matrices import check_matrix
 from downslope.algorithms.options import (
     Beta,
     Betas,
@@ -34,7 +36,7 @@ from downslope.algorithms.options import (
     PositiveCount,
     Rate,
 )
-from downslope.algorithms.other_names import Argument, OtherNames, flag, means, refused
+from downslope.algorithms.other_names import Argument, OtherNames, ignored, means, refused
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema
@@ -145,7 +147,7 @@ def precondition(step: Step) -> None:
         roots = {dim: it.eigenvalues.clamp(min=options.eps).rsqrt_() for dim, it in factors.items()}
         m.copy_(rotate(_scaled(rotate(m, bases), roots), bases, back=True))
         beta = options.betas[1] if options.shampoo_beta is None else options.shampoo_beta
-        _observe(factors, g, 1 - (1 - beta) / (1 - beta**step.t), options.eps)
+        _observe(factors, g, debiased_beta(beta, step.t), options.eps)
         if step.t % options.precondition_frequency == 0:
             for factor in factors.values():
                 _refresh(factor, options.eps)
@@ -171,13 +173,13 @@ def _no_noise(name: str, value: Any) -> dict[str, Any]:
     return refused("leave it out, as no noise is added")(name, value) if value else {}
 
 
-_LEAVE_OUT, _NO_EFFECT = refused("leave it out"), flag({}, {})
+_LEAVE_OUT = refused("leave it out")
 _HEAVYBALL = {
     "cautious_weight_decay": Argument(bool, False, means("cautious_decay")),
     "precondition_1d": Argument(bool, False, refused("vectors go to `fallback`")),
     "warmup_steps": Argument(int, 0, refused("give `schedule` a warmup")),
     "split": Argument(bool, False, refused("raise max_precond_dim")),
-    "multi_tensor": Argument(bool, True, _NO_EFFECT),
+    "multi_tensor": Argument(bool, True, ignored),
     "mars": Argument(bool, False, _LEAVE_OUT),
     "caution": Argument(bool, False, means("cautious")),
     "mars_gamma": Argument(float, 0.0025, _LEAVE_OUT),
@@ -189,8 +191,8 @@ _HEAVYBALL = {
     "update_clipping": Argument(type(None), None, refused("use update_clip")),
     "storage_dtype": Argument(str, "float32", refused("use state_bits")),
     "precond_grad_accum": Argument(bool, False, _LEAVE_OUT),
-    "compile_step": Argument(bool, False, _NO_EFFECT),
-    "promote": Argument(bool, False, _NO_EFFECT),
+    "compile_step": Argument(bool, False, ignored),
+    "promote": Argument(bool, False, ignored),
     "ecc": Argument(type(None), None, refused("use state_bits")),
     "param_ecc": Argument(type(None), None, refused("use rounding")),
     "orig_shapes": Argument(type(None), None, refused("use FSDP2, which keeps the shapes")),
@@ -232,8 +234,8 @@ class KLShampoo(Algorithm[KLShampooOptions]):
     )
 
     def check_shape(self, options: KLShampooOptions, shape: Shape) -> str | None:
-        if len(shape) < 2:
-            return f"{self.name} takes matrices only; give it a fallback, or use another type"
+        if problem := check_matrix(self.name, shape):
+            return problem
         sides, dims = _view(options, shape)
         if not dims and 0 not in sides and (long := [side for side in sides if side > 1]):
             return (

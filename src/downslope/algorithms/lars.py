@@ -1,14 +1,6 @@
 """LARS: SGD with a rate for each tensor."""
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Eps, NonNegative, Positive, Rate
 from downslope.algorithms.other_names import REQUIRED, OtherNames, bitsandbytes

@@ -1,14 +1,6 @@
 """Lion: steps by the sign of a blended momentum."""
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.options import Beta, DecoupledDecay, Options, Rate
 from downslope.algorithms.other_names import OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer

@@ -21,6 +21,7 @@ from downslope.algorithms.base import (
     Update,
 )
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.matrices import check_matrix, matrix_shape, scaled_work
 from downslope.algorithms.newton_schulz import (
     Triple,
     has_fast_bfloat16,
@@ -37,7 +38,6 @@ from downslope.algorithms.options import (
 )
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
-from downslope.ir.graph import Value
 from downslope.ir.ops import ema
 from downslope.ir.tracing import Hyperparameters, State
 
@@ -92,7 +92,7 @@ class MuonOptions(Options):
 
 def _matrix(options: MuonOptions, shape: Shape) -> tuple[int, int]:
     """Rows and columns before the split."""
-    return (shape[-2], shape[-1]) if options.stacked else (shape[0], math.prod(shape[1:]))
+    return (shape[-2], shape[-1]) if options.stacked else matrix_shape(shape)
 
 
 def _triples(options: MuonOptions) -> Sequence[Triple]:
@@ -157,10 +157,6 @@ def blend(state: State, hp: Hyperparameters) -> None:
     )
 
 
-def update(state: State, hp: Hyperparameters) -> Value:
-    return state.work * hp.factor
-
-
 @register_optimizer
 class Muon(Algorithm[MuonOptions]):
     """Makes each matrix's momentum nearly orthogonal, so that all its directions move alike.
@@ -198,8 +194,8 @@ class Muon(Algorithm[MuonOptions]):
     )
 
     def check_shape(self, options: MuonOptions, shape: Shape) -> str | None:
-        if len(shape) < 2:
-            return f"{self.name} takes matrices only; give it a fallback, or use another type"
+        if problem := check_matrix(self.name, shape):
+            return problem
         length, split = _matrix(options, shape)[options.split_along == "columns"], options.split
         sides = f"its {length} {options.split_along}"
         if isinstance(split, int):
@@ -223,5 +219,5 @@ class Muon(Algorithm[MuonOptions]):
         return [
             Pass(blend),
             TorchStage(orthogonalise, same_at_every_step=True),
-            Update(update, factor=factor),
+            Update(scaled_work, factor=factor),
         ]

@@ -10,6 +10,7 @@ from pydantic import ValidationInfo, field_validator
 from torch.linalg import vector_norm
 
 from downslope.algorithms.base import Array, Pass, Shape, Slots, Stage, Step, TorchStage, Update
+from downslope.algorithms.matrices import scaled_work
 from downslope.algorithms.muon import (
     Muon,
     MuonOptions,
@@ -17,7 +18,6 @@ from downslope.algorithms.muon import (
     orthogonal_parts,
     part_shapes,
     rate_factor,
-    update,
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Positive, Rate
 from downslope.algorithms.other_names import Argument, OtherNames, flag, refused
@@ -149,4 +149,4 @@ class NorMuon(Muon):
         if 0 in step.shape:
             return []
         stage = TorchStage(normalise, same_at_every_step=True)
-        return [Pass(blend), stage, Update(update, factor=1.0)]
+        return [Pass(blend), stage, Update(scaled_work, factor=1.0)]

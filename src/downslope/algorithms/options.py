@@ -75,22 +75,8 @@ class Options(Block):
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """An older pickle lacks the transforms."""
         super().__setstate__(state)
-        for name in _TRANSFORMS.difference(vars(self)):
+        for name in set(TRANSFORMS).difference(vars(self)):
             vars(self)[name] = Options.model_fields[name].default
-
-    @classmethod
-    def transforms(cls) -> tuple[str, ...]:
-        """The `TRANSFORMS` that it has, without any whose name an option of its own has taken."""
-        return _transforms(cls)
-
-    def transform(self, name: str) -> Any:
-        """The option of one of the `TRANSFORMS`, or None if the algorithm has taken its name."""
-        return getattr(self, name) if name in _transforms(type(self)) else None
-
-    @property
-    def measures_update(self) -> str | None:
-        """A transform that is on, and needs a sum over each tensor's whole update."""
-        return next(filter(self.transform, ("cautious", "update_clip")), None)
 
     @property
     def is_8bit(self) -> bool:
@@ -104,16 +90,26 @@ class Options(Block):
 
 
 @cache
-def _transforms(options: type[Options]) -> tuple[str, ...]:
+def transform_names(options: type[Options]) -> tuple[str, ...]:
+    """The `TRANSFORMS` that it has, without any whose name an option of its own has taken."""
     kinds = options.__mro__[: options.__mro__.index(Options)]
     own = {name for kind in kinds for name in inspect.get_annotations(kind)}
     return tuple(name for name in TRANSFORMS if name in options.offered() and name not in own)
 
 
+def transform_option(options: Options, name: str) -> Any:
+    """The option of one of the `TRANSFORMS`, or None if the algorithm has taken its name."""
+    return getattr(options, name) if name in transform_names(type(options)) else None
+
+
+def measures_update(options: Options) -> str | None:
+    """A transform that is on, and needs a sum over each tensor's whole update."""
+    return next((it for it in ("cautious", "update_clip") if transform_option(options, it)), None)
+
+
 TRANSFORMS = ("cautious", "cautious_decay", "update_clip", "schedule_free", "ema")
 """The options that turn a transform on. A group has only those that were given, because a
 distributed checkpoint cannot be loaded into a group with a key that it lacks."""
-_TRANSFORMS = frozenset(TRANSFORMS)
 WIDTHS = ("state_bits", "min_quantized_size", "rounding")
 """The storage options that decide what a checkpoint holds."""
 PLACES = ("paged", "page_dir")

@@ -49,6 +49,10 @@ def flag(if_true: dict[str, Any], if_false: dict[str, Any]) -> Translate:
     return choose
 
 
+ignored = flag({}, {})
+"""The argument is a switch that changes no result, such as the choice of a kernel."""
+
+
 class Alias(NamedTuple):
     """The name and signature of a class. Options that it does not list are keywords."""
 

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 from pydantic import Field, field_validator
 
 from downslope.algorithms.base import (
@@ -25,22 +24,16 @@ from downslope.algorithms.base import (
     Step,
     Update,
 )
+from downslope.algorithms.estimates import beta3_of, by_pool, share_estimate, total
 from downslope.algorithms.hints import ContractHints
-from downslope.algorithms.options import (
-    Beta,
-    Betas,
-    Count,
-    NonNegative,
-    Options,
-    Positive,
-)
+from downslope.algorithms.options import Beta, Betas, Count, NonNegative, Options, Positive
 from downslope.algorithms.registry import register_optimizer
-from downslope.errors import ConfigError
 from downslope.ir.ops import difference, ema, sqrt
 from downslope.ir.tracing import Hyperparameters, Scaled, State
 from downslope.transforms.decay import DecayMode
 
-_ESTIMATOR = "d0", "d_coef", "growth_rate", "beta3"
+_ESTIMATE_KEYS = "d", "d_max", "d_numerator", "k"
+_ESTIMATE_OPTIONS = "d0", "d_coef", "growth_rate", "beta3"
 
 
 class ProdigyOptions(Options):
@@ -108,17 +101,7 @@ def moments_and_update(state: State, hp: Hyperparameters) -> Scaled:
     return update(state, hp)
 
 
-def beta3_of(options: Any) -> float:
-    """The decay of the estimate's sums."""
-    return math.sqrt(options.betas[1]) if options.beta3 is None else options.beta3
-
-
-def total(sums: list[Any]) -> float:
-    """In sorted order, so that it does not matter how the tensors were batched."""
-    return sum(sorted(np.concatenate(sums).tolist()))
-
-
-def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
+def _estimate(steps: Sequence[Step]) -> None:
     """Move one estimate on, from the sums of the batches that share it."""
     options, now = steps[0].options, dict(steps[0].group)
     denominator = total([step.values["s_norm"] for step in steps])
@@ -129,23 +112,15 @@ def _estimate(steps: Sequence[Step], groups: Sequence[dict[str, Any]]) -> None:
         d = max(now["d"], d_hat) if now["d"] == options.d0 else now["d"]
         d_max = max(now["d_max"], d_hat)
         d = min(d_max, d * options.growth_rate)
-        for group in groups:
+        for group in now["pool"]:
             group.update(d=d, d_max=d_max, d_numerator=numerator, k=now["k"] + 1)
     for step in steps:
         step.values.update(new_d=step.group["d"], moves=float(denominator != 0))
 
 
-def by_pool(steps: Sequence[Step]) -> list[list[Step]]:
-    """The steps of each estimate. A group's `pool` lists the groups that share its estimate."""
-    pools: dict[int, list[Step]] = {}
-    for step in steps:
-        pools.setdefault(id(step.group["pool"]), []).append(step)
-    return list(pools.values())
-
-
 def estimate(steps: Sequence[Step]) -> None:
     for pool in by_pool(steps):
-        _estimate(pool, pool[0].group["pool"])
+        _estimate(pool)
 
 
 @register_optimizer
@@ -198,18 +173,15 @@ class Prodigy(Algorithm[ProdigyOptions]):
         for options, group in groups:
             if not group["k"] and group["d"] == group["d_max"]:  # d0 may have been edited.
                 group.update(d=options.d0, d_max=options.d0)
+            group["pool"] = [group]
         sharing = [(options, group) for options, group in groups if options.shared_estimate]
-        pool = [group for _, group in sharing]
-        eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
+        share_estimate(sharing, _ESTIMATE_KEYS, _ESTIMATE_OPTIONS, "shared_estimate=False")
         for options, group in groups:
-            if options.shared_estimate:
-                check_same_estimator(options, sharing[0][0], _ESTIMATOR, "shared_estimate=False")
-                group.update({key: eldest[key] for key in ("d", "d_max", "d_numerator", "k")})
             t = group["k"] + 1
             rate = group["d"] * options.lr * min(1, t / max(1, options.warmup_steps))
             if options.use_bias_correction:
                 rate *= math.sqrt(1 - options.betas[1] ** t) / (1 - options.betas[0] ** t)
-            group.update(effective_lr=rate, pool=pool if options.shared_estimate else [group])
+            group["effective_lr"] = rate
 
     def rate(self, options: ProdigyOptions, t: int, group: Mapping[str, Any]) -> float:
         return float(group["effective_lr"])
@@ -234,18 +206,6 @@ class Prodigy(Algorithm[ProdigyOptions]):
     def holds_gradients(self, options: ProdigyOptions) -> str | None:
         if not options.betas[0]:
             return "give a first beta above 0"
-        # These widths step by the moments as they are before rounding. 4 bits put memory first.
+        # At 8 and 16 bits, the update uses the moments before they are rounded, so it needs the
+        # gradient. At 4 bits it reads the stored ones, as memory matters most there.
         return "use state_bits 4 or 32" if options.state_bits in (8, 16) else None
-
-
-def check_same_estimator(
-    options: Options, first: Options, names: Sequence[str], apart: str
-) -> None:
-    """Groups that share an estimate must agree in these options, or else be set `apart`."""
-    for name in names:
-        if (own := getattr(options, name)) != (theirs := getattr(first, name)):
-            raise ConfigError.at(
-                name,
-                f"got {own} and {theirs} in Prodigy groups that share one estimate; "
-                f"make them equal, or set {apart}",
-            )

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from pydantic import model_validator
 
+from downslope.algorithms.adafactor import measure_gradient
+from downslope.algorithms.adam import debiased_beta
 from downslope.algorithms.base import (
     Algorithm,
     Array,
@@ -32,18 +34,12 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
+from downslope.algorithms.estimates import beta3_of, by_pool, share_estimate, total
 from downslope.algorithms.hints import ContractHints
-from downslope.algorithms.options import (
-    Beta,
-    Count,
-    DecoupledDecay,
-    NonNegative,
-    Options,
-    Positive,
-)
+from downslope.algorithms.matrices import copy_gradient
+from downslope.algorithms.options import Beta, Count, DecoupledDecay, NonNegative, Options, Positive
 from downslope.algorithms.other_names import Argument, OtherNames, Saved, flag, refused
-from downslope.algorithms.prodigy import beta3_of, by_pool, check_same_estimator, total
-from downslope.algorithms.radam import rectifier
+from downslope.algorithms.radam import PAPERS_LEAST_LENGTH, rectifier
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import CheckpointError, ConfigError
 from downslope.ir.graph import Value
@@ -60,17 +56,15 @@ _MOST_GROWTH = 2**0.25
 _ATAN2_GAIN = 1.2732395
 """4 / pi, to the authors' digits: a gradient as large as its root mean square steps by 1."""
 _TINY = 1e-30
-_LEAST_LENGTH = 4
-"""Bias correction holds the rate at 0 until the second moment averages more steps than this."""
-_ESTIMATE = "d", "d_prev", "d_numerator", "d_denom"
-_ESTIMATOR = "d0", "d_coef", "d_limiter", "beta3", "prodigy_steps"
+_ESTIMATE_KEYS = "d", "d_prev", "d_numerator", "d_denom", "estimate_step"
+_ESTIMATE_OPTIONS = "d0", "d_coef", "d_limiter", "beta3", "prodigy_steps"
 _ROW, _COLUMN = "exp_avg_sq_row", "exp_avg_sq_col"
 _EXPERIMENTAL = "use_speed", "use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"
 _UNUSED_KEYS = (
     *("running_d_numerator", "running_d_denom", "running_weight_sum", "prev_d_numerator"),
     *("max_d_numerator", "factored_fp32", "stochastic_rounding", "fused_back_pass"),
 )
-"""Of the groups in the authors' checkpoints."""
+"""Keys of the groups in prodigyplus's checkpoints that we drop."""
 
 
 class ProdigyScheduleFreeOptions(Options):
@@ -117,7 +111,7 @@ class ProdigyScheduleFreeOptions(Options):
             raise ConfigError.at("betas", f"{message}; raise it, or set use_schedulefree to false")
         if self.schedulefree_c and not self.use_schedulefree:
             raise ConfigError.at("schedulefree_c", "needs use_schedulefree; set that, or 0 here")
-        if self.use_bias_correction and 2 / (1 - self.betas[1]) - 1 <= _LEAST_LENGTH:
+        if self.use_bias_correction and 2 / (1 - self.betas[1]) - 1 <= PAPERS_LEAST_LENGTH:
             message = "keeps the rate at 0 unless the second beta is above 0.6; raise that"
             raise ConfigError.at("use_bias_correction", message)
         return self
@@ -158,11 +152,6 @@ def measure(state: State, hp: Hyperparameters) -> None:
     state.total("s_norm_to_round" if is_rounded else "s_norm", abs(state.s))
 
 
-def sum_squares(state: State, hp: Hyperparameters) -> None:
-    state.row_sum("rows", state.g**2)
-    state.column_sum("columns", state.g**2)
-
-
 def update_rows(state: State, hp: Hyperparameters) -> None:
     """Each row's sum of squares becomes its factor in the denominator."""
     mean = state.rows * (hp.d**2 / state.num_columns)
@@ -179,12 +168,8 @@ def update_columns(state: State, hp: Hyperparameters) -> None:
     state.columns = sqrt(own) / sqrt(scale + _TINY)
 
 
-def copy_gradient(state: State, hp: Hyperparameters) -> None:
-    state.work = state.g
-
-
 def factor_tensors(step: Step) -> None:
-    """Turn the gradients in `work` into denominators, as the three rules above do for matrices."""
+    """Turn the gradients in `work` into denominators, as the passes above do for matrices."""
     work, beta2, means = step.scratch("work").square_(), step.group["beta2"], {}
     short, long = (dim + 1 for dim in _factored_dims(step.options, step.shape))
     for key, dim in ((_ROW, max(short, long)), (_COLUMN, min(short, long))):
@@ -222,11 +207,11 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 
 def _s_norms(values: Mapping[str, Any]) -> Any:
-    """Each tensor's sum of `abs(s)`, as precise as `s` is."""
+    """Each tensor's sum of `abs(s)`, rounded to bfloat16 where `s` is."""
     if "s_norm" in values:
         return values["s_norm"]
     fraction, exponent = np.frexp(values["s_norm_to_round"])
-    return np.ldexp(np.round(fraction * 2**8), exponent - 8)  # bfloat16 has 8 digits.
+    return np.ldexp(np.round(fraction * 2**8), exponent - 8)  # bfloat16 has 8 significant bits.
 
 
 def _estimate(steps: Sequence[Step]) -> None:
@@ -260,8 +245,8 @@ def _begin(options: ProdigyScheduleFreeOptions, group: dict[str, Any]) -> None:
     t, d, (beta1, beta2) = group["k"], group["d"], options.betas
     rate = options.lr * group["shared_d"]
     if options.use_bias_correction:
-        rate *= rectifier(beta2, t, _LEAST_LENGTH)
-        beta2 = 1 - (1 - beta2) / (1 - beta2**t)
+        rate *= rectifier(beta2, t, PAPERS_LEAST_LENGTH)
+        beta2 = debiased_beta(beta2, t)
     weight_sum = group["weight_sum"] + rate**2
     share = rate**2 / weight_sum if weight_sum else 0.0
     if options.schedulefree_c:
@@ -342,7 +327,7 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
     elementwise = False
     joint = True
     row_and_column_sums = True
-    update_transforms = (_Averaging(),)
+    _update_transforms = (_Averaging(),)
     modes = (to_evaluation, to_training)
     replaces = "prodigyplus.ProdigyPlusScheduleFree"
     positional_flags = (
@@ -418,18 +403,14 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
             if options.estimates(group["k"]):
                 numerator = group["d_numerator"] * beta3_of(options)
                 group.update(d_prev=group["d"], d_numerator=numerator, d_denom=0.0)
+            group.update(pool=[group], estimate_step=group["k"])
         sharing = [(options, group) for options, group in groups if not options.split_groups]
-        pool = [group for _, group in sharing]
-        eldest = max(pool, key=lambda group: group["k"], default={})  # A new group joins in.
+        share_estimate(sharing, _ESTIMATE_KEYS, _ESTIMATE_OPTIONS, "split_groups=True")
         averaged = [group for it, group in groups if it.split_groups and it.split_groups_mean]
-        for options, group in sharing:
-            check_same_estimator(options, sharing[0][0], _ESTIMATOR, "split_groups=True")
-            group.update({key: eldest[key] for key in _ESTIMATE}, estimate_step=eldest["k"])
         for options, group in groups:
             if not (options.split_groups and options.split_groups_mean):
                 group["shared_d"] = group["d"]
-            group.setdefault("estimate_step", group["k"])
-            group.update(pool=[group] if options.split_groups else pool, averaged=averaged)
+            group["averaged"] = averaged
             _begin(options, group)
 
     def rate(self, options: ProdigyScheduleFreeOptions, t: int, group: Mapping[str, Any]) -> float:
@@ -443,7 +424,7 @@ class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
             stages.append(Sample(_EVERY, Pass(measure, keep=beta3_of(options), take=group["take"])))
         if form == "matrix":
             factors = RowPass(update_rows, **values), ColumnPass(update_columns, **values)
-            stages += [Pass(sum_squares), *factors]
+            stages += [Pass(measure_gradient), *factors]
         elif form == "tensor":
             stages += [Pass(copy_gradient), TorchStage(factor_tensors, same_at_every_step=True)]
         values |= {"form": form, "clips": options.clips}

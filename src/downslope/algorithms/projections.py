@@ -3,7 +3,6 @@
 The projection is `left_basis.T @ gradient @ right_basis.T`, with one of the bases or both.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,10 +14,8 @@ from torch import Tensor
 from downslope.algorithms.adam import moment_slots
 from downslope.algorithms.adamw_hf import AdamWHFOptions
 from downslope.algorithms.base import Algorithm, Array, Shape, Slots, Step, TorchStage
+from downslope.algorithms.matrices import check_matrix, decomposable, matrix_shape
 from downslope.algorithms.options import NonNegative, Options, PositiveCount
-from downslope.backends import transfers
-from downslope.ir.graph import Value
-from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.decay import DecayMode
 
 LEFT, RIGHT = "left_basis", "right_basis"
@@ -39,14 +36,9 @@ class ProjectionOptions(AdamWHFOptions):
     """What shrinks to `rank`: the shorter side, the longer one, the rows, the columns, or both."""
 
 
-def matrix(shape: Shape) -> tuple[int, int]:
-    """Rows and columns. The first dimension stands against all the rest."""
-    return shape[0], math.prod(shape[1:])
-
-
 def sides(proj_type: str, shape: Shape) -> tuple[str, ...]:
     """The bases that a parameter has."""
-    rows, columns = matrix(shape)
+    rows, columns = matrix_shape(shape)
     if proj_type in ("std", "reverse_std"):
         return (RIGHT,) if (rows >= columns) == (proj_type == "std") else (LEFT,)
     return {"left": (LEFT,), "right": (RIGHT,), "full": (LEFT, RIGHT)}[proj_type]
@@ -59,7 +51,7 @@ def matrices(step: Step) -> Tensor:
 
 def _svd(x: Tensor) -> tuple[Tensor, Tensor]:
     """The singular vectors, in float32. Their signs matter, as the moments outlive them."""
-    x = (x.cpu() if transfers.is_mps(x.device) else x).float().nan_to_num(0, 0, 0)
+    x = decomposable(x).float().nan_to_num(0, 0, 0)
     try:
         left, _, right = torch.linalg.svd(x, full_matrices=False)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
@@ -110,14 +102,6 @@ def projection(refresh: Refresh | None) -> TorchStage:
 _PROJECT = TorchStage(project, same_at_every_step=True)
 
 
-def take_gradient(state: State, hp: Hyperparameters) -> None:
-    state.work = state.g
-
-
-def update(state: State, hp: Hyperparameters) -> Value:
-    return state.work * hp.factor
-
-
 P = TypeVar("P", bound=ProjectionOptions)
 
 
@@ -132,12 +116,10 @@ class Projected(Algorithm[P]):
 
     def rank(self, options: P, shape: Shape) -> int:
         """The rank for one parameter, which has only so many singular vectors."""
-        return min(options.rank, *matrix(shape))
+        return min(options.rank, *matrix_shape(shape))
 
     def check_shape(self, options: P, shape: Shape) -> str | None:
-        if len(shape) < 2:
-            return f"{self.name} takes matrices only; give it a fallback, or use another type"
-        return None
+        return check_matrix(self.name, shape)
 
     def shared_with_fallback(self, options: P) -> tuple[str, ...]:
         return "lr", "betas", "eps", "weight_decay", "correct_bias", "correct_eps"
@@ -148,7 +130,7 @@ class Projected(Algorithm[P]):
     def slots(self, options: P, shape: Shape) -> Slots:
         if len(shape) < 2 or 0 in shape:
             return {}
-        (rows, columns), rank = matrix(shape), self.rank(options, shape)
+        (rows, columns), rank = matrix_shape(shape), self.rank(options, shape)
         keys = sides(options.proj_type, shape)
         bases = {LEFT: Array((rows, rank)), RIGHT: Array((rank, columns))}
         projected = rank if LEFT in keys else rows, rank if RIGHT in keys else columns

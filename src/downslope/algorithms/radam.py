@@ -9,25 +9,16 @@ from downslope.algorithms.adam import (
     moment_slots,
     moments,
 )
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slots,
-    Step,
-    Update,
-)
-from downslope.algorithms.options import (
-    Betas,
-    Eps,
-    Options,
-    Rate,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
+from downslope.algorithms.options import Betas, Eps, Options, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import where
 from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.decay import DecayMode
+
+PAPERS_LEAST_LENGTH = 4
+"""The paper's threshold for `rectifier`, which the schedule-free forms keep. torch's is 5."""
 
 
 class RAdamOptions(Options):
@@ -45,7 +36,7 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 
 def rectifier(beta2: float, t: int, least_length: float = 5) -> float:
-    """The paper's r, or 0 while the second moment averages too few steps to be used."""
+    """The paper's r, or 0 until the second moment averages more than `least_length` steps."""
     most = 2 / (1 - beta2) - 1
     length = most - 2 * t * beta2**t / (1 - beta2**t)
     if length <= least_length:

@@ -4,15 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.options import CoupledDecay, Eps, NonNegative, Options, Rate
 from downslope.algorithms.other_names import OtherNames, bitsandbytes
 from downslope.algorithms.registry import register_optimizer

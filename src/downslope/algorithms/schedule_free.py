@@ -4,25 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from downslope.algorithms.adam import bias_corrections
-from downslope.algorithms.base import (
-    Algorithm,
-    O,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, O, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.hints import ContractHints
-from downslope.algorithms.options import (
-    Beta,
-    Count,
-    DecoupledDecay,
-    Eps,
-    Options,
-    Rate,
-)
+from downslope.algorithms.options import Beta, Count, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.other_names import Alias, OtherNames, TrainerKeys
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
@@ -38,6 +22,8 @@ from downslope.transforms.schedule_free import (
     to_training,
     weigh_step,
 )
+
+_POSITIONAL = "lr betas eps weight_decay warmup_steps r weight_lr_power foreach"
 
 
 class ScheduleFreeOptions(Options):
@@ -57,7 +43,7 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return state.g / (sqrt(state.exp_avg_sq) * hp.bias_correction2_rsqrt + hp.eps)
 
 
-def trainers_averaging(keys: TrainerKeys, *, warms_up: bool = True) -> dict[str, Any]:
+def averaging_from_trainer(keys: TrainerKeys, *, warms_up: bool = True) -> dict[str, Any]:
     """The options of the average that a trainer gives."""
     is_given = warms_up and keys.args.tool != "axolotl"
     warmup = {"warmup_steps": int(keys.args.warmup_steps)} if is_given else {}
@@ -67,7 +53,7 @@ def trainers_averaging(keys: TrainerKeys, *, warms_up: bool = True) -> dict[str,
 class Averaged(Algorithm[O]):
     """An algorithm whose `Update` goes to the slot `z`. It has `r` and `weight_lr_power`."""
 
-    update_transforms: ClassVar[tuple[Transform, ...]] = (ScheduleFree(),)
+    _update_transforms: ClassVar[tuple[Transform, ...]] = (ScheduleFree(),)
     modes = (to_evaluation, to_training)
     positional_flags: ClassVar[tuple[str, ...]] = ("foreach",)
 
@@ -90,18 +76,6 @@ class Averaged(Algorithm[O]):
         return float(group["scheduled_lr"])
 
 
-_POSITIONAL = (
-    "lr",
-    "betas",
-    "eps",
-    "weight_decay",
-    "warmup_steps",
-    "r",
-    "weight_lr_power",
-    "foreach",
-)
-
-
 @register_optimizer
 class ScheduleFreeAdamW(Averaged[ScheduleFreeOptions]):
     """AdamW that averages its path instead of decaying its rate.
@@ -117,13 +91,13 @@ class ScheduleFreeAdamW(Averaged[ScheduleFreeOptions]):
     """
 
     name = "schedule_free_adamw"
-    other_names = OtherNames(
-        types={"adamw_schedule_free": {}},
-        classes=[Alias("AdamWScheduleFree", "schedulefree.AdamWScheduleFree", "{}", _POSITIONAL)],
-        trainer=lambda keys: keys.adam() | trainers_averaging(keys),
-    )
     options = ScheduleFreeOptions
     replaces = "schedulefree.AdamWScheduleFree"
+    other_names = OtherNames(
+        types={"adamw_schedule_free": {}},
+        classes=[Alias("AdamWScheduleFree", replaces, "{}", (*_POSITIONAL.split(),))],
+        trainer=lambda keys: keys.adam() | averaging_from_trainer(keys),
+    )
     contract_hints = ContractHints(needs={"weight_lr_power": {"warmup_steps": 10}})
 
     def slots(self, options: ScheduleFreeOptions, shape: Shape) -> Slots:

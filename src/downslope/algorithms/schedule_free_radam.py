@@ -5,15 +5,13 @@ from downslope.algorithms.adam import bias_corrections
 from downslope.algorithms.base import Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.options import Beta, DecoupledDecay, Eps, Options, Rate
 from downslope.algorithms.other_names import OtherNames
-from downslope.algorithms.radam import rectifier
+from downslope.algorithms.radam import PAPERS_LEAST_LENGTH, rectifier
 from downslope.algorithms.registry import register_optimizer
-from downslope.algorithms.schedule_free import Averaged, trainers_averaging
+from downslope.algorithms.schedule_free import Averaged, averaging_from_trainer
 from downslope.ir.graph import Value
 from downslope.ir.ops import where
 from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.schedule_free import Momentum, RatePower, StepPower
-
-_LEAST_LENGTH = 4
 
 
 class RAdamScheduleFreeOptions(Options):
@@ -46,7 +44,7 @@ class RAdamScheduleFree(Averaged[RAdamScheduleFreeOptions]):
     name = "schedule_free_radam"
     other_names = OtherNames(
         types={"radam_schedule_free": {}},
-        trainer=lambda keys: keys.adam() | trainers_averaging(keys, warms_up=False),
+        trainer=lambda keys: keys.adam() | averaging_from_trainer(keys, warms_up=False),
     )
     options = RAdamScheduleFreeOptions
     replaces = "schedulefree.RAdamScheduleFree"
@@ -56,10 +54,11 @@ class RAdamScheduleFree(Averaged[RAdamScheduleFreeOptions]):
         return {"z": Slot("weights"), "exp_avg_sq": Slot("positive")}
 
     def warmup(self, options: RAdamScheduleFreeOptions, t: int) -> float:
-        return rectifier(options.betas[1], t, _LEAST_LENGTH) or float(not options.silent_sgd_phase)
+        rectified = rectifier(options.betas[1], t, PAPERS_LEAST_LENGTH)
+        return rectified or float(not options.silent_sgd_phase)
 
     def stages(self, options: RAdamScheduleFreeOptions, step: Step) -> list[Pass]:
         group = step.group
         values = bias_corrections(options.betas, group["k"])
-        values["rectifier"] = rectifier(options.betas[1], group["k"], _LEAST_LENGTH)
+        values["rectifier"] = rectifier(options.betas[1], group["k"], PAPERS_LEAST_LENGTH)
         return [Update(update, lr=group["scheduled_lr"], share=group["share"], **values)]

@@ -5,7 +5,7 @@ from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Count, CoupledDecay, Options, Rate
 from downslope.algorithms.other_names import OtherNames
 from downslope.algorithms.registry import register_optimizer
-from downslope.algorithms.schedule_free import Averaged, trainers_averaging
+from downslope.algorithms.schedule_free import Averaged, averaging_from_trainer
 from downslope.ir.graph import Value
 from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.schedule_free import Momentum, RatePower, ScheduleFree, StepPower
@@ -44,9 +44,9 @@ class SGDScheduleFree(Averaged[SGDScheduleFreeOptions]):
     """
 
     name = "schedule_free_sgd"
-    other_names = OtherNames(types={"sgd_schedule_free": {}}, trainer=trainers_averaging)
+    other_names = OtherNames(types={"sgd_schedule_free": {}}, trainer=averaging_from_trainer)
     options = SGDScheduleFreeOptions
-    update_transforms = (_Averaging(),)
+    _update_transforms = (_Averaging(),)
     modes = (_Averaging().to_evaluation, _Averaging().to_training)
     replaces = "schedulefree.SGDScheduleFree"
     contract_hints = ContractHints(needs={"weight_lr_power": {"warmup_steps": 10}})

@@ -4,15 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from downslope.algorithms.base import (
-    Algorithm,
-    Pass,
-    Shape,
-    Slot,
-    Slots,
-    Step,
-    Update,
-)
+from downslope.algorithms.base import Algorithm, Pass, Shape, Slot, Slots, Step, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import CoupledDecay, NonNegative, Options, Rate
 from downslope.algorithms.other_names import REQUIRED, OtherNames, bitsandbytes

@@ -8,11 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from downslope.algorithms.adam import (
-    bias_corrections,
-    moment_slots,
-    moments,
-)
+from downslope.algorithms.adam import bias_corrections, moment_slots, uncorrected_ratio
 from downslope.algorithms.base import (
     Algorithm,
     Array,
@@ -24,8 +20,9 @@ from downslope.algorithms.base import (
     TorchStage,
     Update,
 )
-from downslope.algorithms.bases import average_gram, eigenvectors, merged, refine, rotate
+from downslope.algorithms.eigenbases import average_gram, eigenvectors, merged, refine, rotate
 from downslope.algorithms.hints import ContractHints
+from downslope.algorithms.matrices import copy_gradient
 from downslope.algorithms.options import (
     Beta,
     Betas,
@@ -110,13 +107,8 @@ def refresh(step: Step) -> None:
     m.copy_(rotate(plain, bases))
 
 
-def take_gradient(state: State, hp: Hyperparameters) -> None:
-    state.work = state.g
-
-
 def adapt(state: State, hp: Hyperparameters) -> None:
-    mean, root = moments(state, hp, state.work)
-    state.work = mean / (root + hp.eps)
+    state.work = uncorrected_ratio(state, hp, state.work)
     if hp.normalize_grads:  # Rotating back keeps the norm.
         state.total("u_squares", to_float64(state.work) ** 2)
 
@@ -175,7 +167,7 @@ class SOAP(Algorithm[SOAPOptions]):
 
     def stages(self, options: SOAPOptions, step: Step) -> list[Stage]:
         t, rotated = step.t - 1, bool(_view(options, step.shape)[1])
-        stages: list[Stage] = [Pass(take_gradient), *[TorchStage(observe)] * rotated]
+        stages: list[Stage] = [Pass(copy_gradient), *[TorchStage(observe)] * rotated]
         if t == 0:  # The first call only finds the bases.
             return stages
         corrections = bias_corrections(options.betas if options.correct_bias else (0, 0), t)

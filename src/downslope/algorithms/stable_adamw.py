@@ -4,11 +4,19 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from downslope.algorithms.adam import moment_slots, moments, next_moments
+from downslope.algorithms.adam import debiased_beta, moment_slots, next_moments, uncorrected_ratio
 from downslope.algorithms.base import Algorithm, Pass, Shape, Slots, Step, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.options import Betas, DecoupledDecay, Eps, Options, Positive, Rate
-from downslope.algorithms.other_names import Argument, OtherNames, Saved, TrainerKeys, flag, refused
+from downslope.algorithms.other_names import (
+    Argument,
+    OtherNames,
+    Saved,
+    TrainerKeys,
+    flag,
+    ignored,
+    refused,
+)
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 from downslope.ir.ops import maximum, sqrt
@@ -42,9 +50,9 @@ def measure(state: State, hp: Hyperparameters) -> None:
 
 
 def update(state: State, hp: Hyperparameters) -> Scaled:
-    mean, root = moments(state, hp, state.g)
+    ratio = uncorrected_ratio(state, hp, state.g)
     lr = hp.lr / maximum(1.0, sqrt(hp.ratios / state.numel))
-    return Scaled(mean / (root + hp.eps), lr, lr / hp.max_lr if hp.decouple_lr else None)
+    return Scaled(ratio, lr, lr / hp.max_lr if hp.decouple_lr else None)
 
 
 def _from_trainer(keys: TrainerKeys) -> dict[str, Any]:
@@ -67,9 +75,8 @@ def _from_optimi(group: dict[str, Any], entries: list[dict[str, Any]]) -> Saved 
 
     dropped = "beta1", "beta2", "step", "setup", "kahan_sum", "triton", "gradient_release"
     options = {key: value for key, value in group.items() if key not in dropped}
-    return options | {"betas": (group["beta1"], group["beta2"])}, [
-        it and ours(it) for it in entries
-    ]
+    options["betas"] = group["beta1"], group["beta2"]
+    return options, [it and ours(it) for it in entries]
 
 
 _ANY_TEXT = "is off, as written. Trainer would take any text for true"
@@ -96,7 +103,7 @@ class StableAdamW(Algorithm[StableAdamWOptions]):
     other_names = OtherNames(
         arguments={
             "kahan_sum": _KAHAN_SUM,
-            "triton": Argument(bool | None, None, flag({}, {})),
+            "triton": Argument(bool | None, None, ignored),
             "gradient_release": Argument(bool, False, refused("give gradients='release'")),
         },
         trainer=_from_trainer,
@@ -108,6 +115,5 @@ class StableAdamW(Algorithm[StableAdamWOptions]):
         return moment_slots()
 
     def stages(self, options: StableAdamWOptions, step: Step) -> list[Pass]:
-        # With these betas, each average is at once the one that Adam gets by correcting its bias.
-        betas = tuple(1 - (1 - beta) / (1 - beta**step.t) for beta in options.betas)
+        betas = tuple(debiased_beta(beta, step.t) for beta in options.betas)
         return [Pass(measure, betas=betas), Update(update, betas=betas)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any, Literal, NamedTuple, get_args
 
-from downslope.algorithms.options import PLACES, TRANSFORMS, WIDTHS
+from downslope.algorithms.options import PLACES, TRANSFORMS, WIDTHS, transform_names
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, group_names
 from downslope.errors import ConfigError, choices
@@ -47,7 +47,9 @@ class Stated(NamedTuple):
 def _unscheduled(group: Mapping[str, Any]) -> Values:
     """A schedule keeps the value that it works from as `initial_lr`, and so on."""
     options = ALGORITHMS[group["type"]].options
-    group = {name: options.model_fields[name].default for name in options.transforms()} | {**group}
+    group = {name: options.model_fields[name].default for name in transform_names(options)} | {
+        **group
+    }
     return {SCALE: plain(group.get(SCALE, 1))} | {
         name: copy(plain(group.get(f"initial_{name}", group[name])))
         for name in options.offered()
@@ -153,7 +155,7 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
     follows_outside = BASE in group and not has_schedule(group)
     scales = follows_outside and all(map(is_number, (reached, rate, started["lr"], new[BASE])))
     first = new.get(BASE)
-    unused = set(ALGORITHMS[stated.type].options.transforms()).difference(group, new)
+    unused = set(transform_names(ALGORITHMS[stated.type].options)).difference(group, new)
     for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.
         new[name] = group[name] if name in group and plain(group[name]) == value else copy(value)

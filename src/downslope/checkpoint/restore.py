@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from downslope.algorithms.declared import resizes_slots
-from downslope.algorithms.options import PLACES, WIDTHS
+from downslope.algorithms.options import PLACES, WIDTHS, transform_option
 from downslope.algorithms.registry import ALGORITHMS, type_names
 from downslope.checkpoint.flat import FLAT, as_floats
 from downslope.checkpoint.matching import other_state, parts_of, saved_ids, saved_names
@@ -284,7 +284,7 @@ def _restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Gro
         elif isinstance(new.get(key), list | str) and key not in config.users_keys:
             new[key] = value
     if "ema" in config.stateful and "ema" in ours:  # Like `paged`, it is a matter of this machine.
-        paged = GroupConfig(group, ()).options.transform("ema").paged
+        paged = transform_option(GroupConfig(group, ()).options, "ema").paged
         new |= {"ema": config.stateful["ema"].model_dump() | {"paged": paged}}
         config = GroupConfig(new, ("param_groups", at))
     if not _has_averaged(config, saved):

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from downslope.algorithms.other_names import Argument, flag, means, refused
+from downslope.algorithms.other_names import Argument, flag, ignored, means, refused
 from downslope.errors import ConfigError
 from downslope.ir.graph import BLOCK
 from downslope.validation import brief
@@ -31,7 +31,7 @@ ARGUMENTS = {
         bool | None, None, flag({"rounding": None}, {"rounding": "nearest"})
     ),
     # lion-pytorch. Triton only chooses an implementation, as torch's `fused` does.
-    "use_triton": Argument(bool, False, flag({}, {})),
+    "use_triton": Argument(bool, False, ignored),
     "decoupled_weight_decay": Argument(
         bool, False, refused("leave it out, and divide weight_decay by the starting lr")
     ),

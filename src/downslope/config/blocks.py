@@ -8,7 +8,7 @@ from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.declared import stateful_transforms
-from downslope.algorithms.options import INHERITED, Options
+from downslope.algorithms.options import INHERITED, Options, transform_names, transform_option
 from downslope.algorithms.registry import ALGORITHMS, default_fallback
 from downslope.compat.names import TORCH_FLAGS, check_flag, find_type
 from downslope.config.transforms import check_cautious_decay, check_one_average, on_top_of
@@ -37,7 +37,7 @@ class OptimizerBlock:
 
     def values(self) -> dict[str, Any]:
         """Every option, as a parameter group holds it."""
-        absent = set(self.options.transforms()).difference(self.given)
+        absent = set(transform_names(type(self.options))).difference(self.given)
         offered = (name for name in self.options.offered() if name not in absent)
         values = {name: self.given.get(name, getattr(self.options, name)) for name in offered}
         return values | {k: it.model_dump() for k, it in stateful_transforms(self.options).items()}
@@ -92,7 +92,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
             stated[proper] = stated.pop(alias)
     inherited = parent.given if parent else {}
     if parent and parent.type != name:
-        passed_on = *INHERITED, *parent.options.transforms()
+        passed_on = *INHERITED, *transform_names(type(parent.options))
         inherited = {key: inherited[key] for key in passed_on if key in inherited}
     given = inherited | implied | stated
     default = default_fallback(algorithm)
@@ -106,7 +106,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
             if getattr(options, key) != value:
                 problems.add((*path, key), f"got {given[key]!r}, but {spelled} means {value}")
         check_one_average(algorithm, options, path)
-        is_paged = options.paged or getattr(options.transform("ema"), "paged", False)
+        is_paged = options.paged or getattr(transform_option(options, "ema"), "paged", False)
         if stated.get("page_dir") and not is_paged:
             problems.add((*path, "page_dir"), "needs paged; set that, or leave this out")
         check_cautious_decay(algorithm, options, path, stated="cautious_decay" in stated)

@@ -14,7 +14,7 @@ from downslope.algorithms.declared import (
     stateful_transforms,
     transforms_group_state,
 )
-from downslope.algorithms.options import TRANSFORMS, Options
+from downslope.algorithms.options import TRANSFORMS, Options, transform_option
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.transforms import check_cautious_decay, check_one_average, users_keys
 from downslope.errors import ConfigError, Path, choices
@@ -131,7 +131,7 @@ class GroupConfig:
     def holds_gradients(self) -> str | None:
         """If the gradients are needed until the end of the step, what to change."""
         algorithm, options = self.algorithm, self.options
-        waits = options.transform("cautious") and algorithm.updates_last(options)
+        waits = transform_option(options, "cautious") and algorithm.updates_last(options)
         remedies = algorithm.holds_gradients(options), "turn cautious off" if waits else None
         return ", and ".join(filter(None, remedies)) or None
 
@@ -155,7 +155,9 @@ def read_configs(
 
 def _on(configs: Sequence[GroupConfig], at: int) -> list[str]:
     """The transforms that a group had turned on."""
-    return list(filter(configs[at].options.transform, TRANSFORMS)) if at < len(configs) else []
+    return [
+        it for it in TRANSFORMS if at < len(configs) and transform_option(configs[at].options, it)
+    ]
 
 
 def entries_in(state: State) -> list[Mapping[str, Any]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.muon import Muon
+from downslope.algorithms.options import transform_names
 from downslope.algorithms.registry import ALGORITHMS, BUILT_IN
 from downslope.compat.names import TORCH_FLAGS, find_type
 from downslope.config.blocks import OptimizerBlock, parse_block, spellings
@@ -89,7 +90,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     if algorithm.fallback:  # Any algorithm may be the fallback, whose options these then are.
         known |= {"fallback", *of_any}
     model = algorithm.options
-    own, transforms = model.offered(), list(model.transforms())
+    own, transforms = model.offered(), list(transform_names(model))
     users = users_keys(group, model, path, main.given)
     problems, stated, extras = Problems(), {}, {}
     schedule, options = None, {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from downslope.algorithms.base import Algorithm, O
 from downslope.algorithms.declared import stateful_transforms
-from downslope.algorithms.options import Options
+from downslope.algorithms.options import Options, transform_names, transform_option
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, Path, Problem, nearest
 from downslope.transforms.ema import EMA
@@ -17,7 +17,7 @@ def check_cautious_decay(
     algorithm: Algorithm[Any], options: Options, path: Path, *, stated: bool = False
 ) -> None:
     """Refuse it where the decay is of another kind. Inherited, it may meet a decay of 0."""
-    if not options.transform("cautious_decay"):
+    if not transform_option(options, "cautious_decay"):
         return
     decay = getattr(options, "weight_decay", None)
     if algorithm.decay_mode(options) == "coupled" and (decay or stated):
@@ -72,7 +72,7 @@ def users_keys(
     Those in `ours` have been given as options, so a value that does not suit them is a mistake.
     """
     found = []
-    for name in options.transforms():
+    for name in transform_names(options):
         if name in group and name not in ours and (why := _why_users(name, group)):
             found.append(name)
             if group[name] is not None:
@@ -83,7 +83,7 @@ def users_keys(
 
 def transforms_in(group: Mapping[str, Any], options: type[Options]) -> list[str]:
     """The transforms that a group has turned on."""
-    names = (it for it in options.transforms() if it in group and not _why_users(it, group))
+    names = (it for it in transform_names(options) if it in group and not _why_users(it, group))
     return [name for name in names if getattr(validate(Options, {name: group[name]}), name)]
 
 

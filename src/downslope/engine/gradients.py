@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from downslope.algorithms.base import works_on_matrices
+from downslope.algorithms.options import measures_update
 from downslope.config.groups import GroupConfig
 from downslope.errors import StepError
 from downslope.state.layout import WEIGHT_DTYPES
@@ -43,10 +45,10 @@ def usable_gradient(
             "use sgd or adagrad for it, or make its layer with sparse=False"
         )
     # An average moves in the other rows too.
-    way = "dense" if config.algorithm.works_on_matrices or config.stateful else way
+    way = "dense" if works_on_matrices(config.algorithm) or config.stateful else way
     if way == "dense" or not grad.is_sparse or grad.sparse_dim() != 1 or grad.dim() < 2:
         return grad.to_dense()
     indices = grad._indices()
     if indices.is_cpu and indices.numel() and indices.numpy().view("u8").max() >= len(weight):
         raise StepError(f"the sparse gradient of {name} names a row that it does not have")
-    return SparseRows(grad, way == "entries" and not config.options.measures_update)
+    return SparseRows(grad, way == "entries" and not measures_update(config.options))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from downslope.algorithms.base import works_on_matrices
 from downslope.backends.launch import Extent
 from downslope.config.groups import GroupConfig, Place
 from downslope.distributed.exchange import team_of
@@ -124,7 +125,7 @@ def _within_scratch(table: BindingTable, rows: Indices) -> Iterable[slice]:
         ranks = len(team_of(kind.sharding).members)
         shares = (share_of(form.layout, ranks) for form in table.forms[rows])
         return within_limit(shares, kind.device, ranks if kind.format.scratch else 1)
-    if kind.algorithm.works_on_matrices:
+    if works_on_matrices(kind.algorithm):
         return within_limit((scratch_elements(it.layout) for it in table.forms[rows]), kind.device)
     return [slice(None)]
 

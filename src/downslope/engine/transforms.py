@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from downslope.algorithms.options import transform_option
 from downslope.config.groups import GroupConfig
 from downslope.errors import ConfigError
 from downslope.ir.tracing import Transform
@@ -23,21 +24,22 @@ def transforms_of(
     options, transforms = config.options, list(clipping)
     if options.maximize:
         transforms.append(Maximize())
-    if options.transform("update_clip"):
+    if transform_option(options, "update_clip"):
         transforms.append(UpdateClip())
-    if options.transform("cautious"):
+    if transform_option(options, "cautious"):
         transforms.append(Cautious())
     if decays:
-        decay = CautiousDecay if options.transform("cautious_decay") else WeightDecay
+        decay = CautiousDecay if transform_option(options, "cautious_decay") else WeightDecay
         transforms.append(decay(config.decay_mode))
-    transforms += config.algorithm.update_transforms
+    transforms += config.algorithm._update_transforms
     transforms += [it.transform(again=again) for it in config.stateful.values()]
     return tuple(transforms)
 
 
 def refuse_without_update(config: GroupConfig) -> None:
     """Refuse the transforms that need an `Update`, for a step that assigns the weights itself."""
-    for name in filter(config.options.transform, ("cautious", "cautious_decay", "update_clip")):
+    names = "cautious", "cautious_decay", "update_clip"
+    for name in (it for it in names if transform_option(config.options, it)):
         raise ConfigError.at(
             name,
             f"{config.algorithm.name} assigns the weights itself, so there is no update for this "

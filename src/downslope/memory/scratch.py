@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from downslope.algorithms.base import Factor, Shape, factor_shape
+from downslope.algorithms.base import Factor, Shape, factor_shape, works_on_matrices
 from downslope.backends import torch_backend
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig
@@ -85,7 +85,7 @@ def _stacks(weights: Sequence[Weight]) -> Iterator[_Stack]:
         alike.setdefault(key, []).append(weight)
     for first, *rest in alike.values():
         config, layout, sharding = first.config, first.layout, _cut(first)
-        if layout and (config.algorithm.works_on_matrices or (sharding and layout.sampled)):
+        if layout and (works_on_matrices(config.algorithm) or (sharding and layout.sampled)):
             yield _Stack(
                 config, layout, first.device, sharding, 1 + len(rest), _samples(first), first.home
             )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from downslope.algorithms.base import Algorithm, Array, Factor, Slot
+from downslope.algorithms.base import Algorithm, Array, Factor, Slot, works_on_matrices
 from downslope.algorithms.declared import scalars_of, slots_of
 from downslope.algorithms.options import Options
 from downslope.state.choice import Precision
@@ -155,7 +155,7 @@ def layout_of(
         dtype,
         tuple(cut),
         has_history=o.percentile_clipping < 100,
-        on_matrices=algorithm.works_on_matrices,
+        on_matrices=works_on_matrices(algorithm),
         scratch=tuple(algorithm.scratch_for(o, shape)),
         paged=o.paged,
     )

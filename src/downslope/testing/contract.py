@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from downslope.algorithms.base import works_on_matrices
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.errors import ConfigError, SkippedStepWarning, StepError
 from downslope.optimizer import build
@@ -214,7 +215,7 @@ class Contract(TransformContract):
             for grad, pair in zip(grads, pairs, strict=True):
                 pair.grad = torch.view_as_real(grad).clone()
             params[0].grad = grads[0].conj().resolve_conj().conj()
-            if ALGORITHMS[recipe["type"]].works_on_matrices:
+            if works_on_matrices(ALGORITHMS[recipe["type"]]):
                 with pytest.raises(StepError, match="complex"):
                     optimizer.step()
                 return

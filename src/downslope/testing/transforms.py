@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from downslope.algorithms.options import TRANSFORMS
+from downslope.algorithms.options import TRANSFORMS, transform_names
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import GroupConfig
 from downslope.errors import ConfigError
@@ -177,7 +177,7 @@ class TransformContract(GradientContract):
     @pytest.fixture
     def transformed(self, name: str, transform: str) -> Recipe:
         """A recipe with long steps and the transform, if the two go together."""
-        if transform not in ALGORITHMS[name].options.transforms():
+        if transform not in transform_names(ALGORITHMS[name].options):
             pytest.skip(f"{name} has an option {transform} of its own")
         recipe = fullest(name)
         if transform == "cautious_decay":

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from downslope.backends import transfers
+from downslope.algorithms.matrices import decomposable
 
 _HALVE_FROM = 256
 
@@ -44,14 +44,9 @@ def _average_square(grams: Tensor, x: Tensor, beta: float) -> None:
     grams[0, bottom, top] = corner.T
 
 
-def _decomposable(matrices: Tensor) -> Tensor:
-    """The matrices, on a device that has `eigh` and `qr`."""
-    return matrices.cpu() if transfers.is_mps(matrices.device) else matrices
-
-
 def eigenvectors(grams: Tensor) -> Tensor:
     """Each matrix's eigenvectors as columns, the largest eigenvalue's first."""
-    finite = _decomposable(grams.nan_to_num(0, 0, 0))
+    finite = decomposable(grams.nan_to_num(0, 0, 0))
     try:
         vectors: Tensor = torch.linalg.eigh(finite).eigenvectors
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
@@ -71,7 +66,7 @@ def refine(grams: Tensor, basis: Tensor, shift: float = 0.0) -> tuple[Tensor, Te
         largest = values.abs().amax(1).clamp_(min=torch.finfo(values.dtype).tiny ** 0.5)
         product.addcmul_(basis, largest[:, None, None], value=shift)
     ordered = product.gather(2, order.unsqueeze(1).expand_as(product))
-    return torch.linalg.qr(_decomposable(ordered)).Q.to(grams.device), order
+    return torch.linalg.qr(decomposable(ordered)).Q.to(grams.device), order
 
 
 def merged(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:
