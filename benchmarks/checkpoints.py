@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import downslope as ds
 from benchmarks.workloads import print_header, print_row
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 
 SHAPE, RANKS = (1024, 1024), 2
 
@@ -28,7 +28,7 @@ def extra(function):
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     function()
-    return objects_from(None, (resident("VmHWM") - before) / 1e6)
+    return all_gather_objects(None, (resident("VmHWM") - before) / 1e6)
 
 
 def row(way, count, mesh, path):

@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard
 import downslope as ds
 from benchmarks.sharding import counting_collectives, join_ranks
 from benchmarks.workloads import print_header, print_row
-from downslope.distributed.exchange import team_of
+from downslope.distributed.exchange import shard_group
 from downslope.distributed.sharding import Sharding, local, sharded_like
 from downslope.engine import plan
 from downslope.memory.scratch import Scratch
@@ -70,7 +70,7 @@ def traffic(optimizer, device):
     sent = exchanges = 0
     for wave in Scratch(engine.backends).waves(weights):
         for at, job in wave.demands.items():
-            ranks, whole = len(team_of(job.sharding).members), job.layout.of_whole
+            ranks, whole = len(shard_group(job.sharding).members), job.layout.of_whole
             others = (ranks - 1) / ranks
             if at in wave.owners:
                 matrices, projections = TRIPS[job.algorithm.name]

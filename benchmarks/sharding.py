@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import downslope as ds
 from benchmarks.workloads import WORKLOADS, make_params, print_header, print_row
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 
 CASES = [
     ("adamw", "shards"),
@@ -87,7 +87,7 @@ def measure(rank, world_size, folder, results):
         optimizer.step()
         with counting_collectives() as made:
             optimizer.step()
-        most = max(objects_from(None, optimizer.memory().total_bytes))
+        most = max(all_gather_objects(None, optimizer.memory().total_bytes))
         if rank == 0:
             results.put(((name, way), most, len(made)))
     dist.destroy_process_group()

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from downslope.config.groups import Group, State, label, members
-from downslope.distributed.sharding import local
+from downslope.distributed.sharding import local, sharded_like
 from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
 from downslope.entries import conform
 from downslope.errors import ConfigError
-from downslope.slots import full_precision, like
-from downslope.state.conform import ASIDE
+from downslope.slots import full_precision
+from downslope.state.conform import TRAIN_WEIGHTS
 from downslope.state.layout import Layout
 from downslope.transforms.ema import AVERAGE, TIME, missed_share
 
@@ -27,7 +27,7 @@ def local_average(group: Group, layout: Layout, placed: Placed, param: Tensor) -
         average = torch.view_as_complex(average.to(wide.to_real()).contiguous())
     average = average.to(wide, copy=True)
     if missed := missed_share(group["ema_clock"], float(parts[TIME])):
-        weights = full_precision(layout, placed, parts.get(ASIDE, own).to(own.device))
+        weights = full_precision(layout, placed, parts.get(TRAIN_WEIGHTS, own).to(own.device))
         return torch.where(weights == average, average, average.lerp(weights, missed))
     return average
 
@@ -46,7 +46,7 @@ def ema_weights(engine: Engine, groups: Sequence[Group], state: State) -> dict[s
         if "ema" in configs[at].stateful and id(param) not in engine.others:
             if has_average(groups[at], entry := state.get(param, {})):
                 placed = conform(configs[at], groups, (at, position), entry)
-                average = like(param, local_average(groups[at], *placed, param))
+                average = sharded_like(param, local_average(groups[at], *placed, param))
             else:
                 wide = torch.promote_types(param.dtype, torch.float32)
                 average = param.detach().to(wide, copy=True)

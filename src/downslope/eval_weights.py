@@ -22,7 +22,7 @@ from downslope.engine.step import commit_state
 from downslope.entries import conform
 from downslope.gradients.surroundings import instances_of
 from downslope.interrupts import Uninterrupted
-from downslope.state.conform import ASIDE
+from downslope.state.conform import TRAIN_WEIGHTS
 
 _FSDP_MODULES = WeakKeyDictionary[Engine, WeakSet[Any]]()
 
@@ -59,7 +59,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         if at not in changing or not (entry := state.get(param)):
             continue
         config, place = configs[at], (at, position)
-        if training and ASIDE in entry:
+        if training and TRAIN_WEIGHTS in entry:
             restored.append((param, config, conform(config, groups, place, entry)[1].state))
         elif config.modes and entry.get("step"):
             computed.append(param)
@@ -100,7 +100,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
     with Uninterrupted():
         engine.partially_updated = True
         for param, _, entry in restored:
-            aside = entry.pop(ASIDE)
+            aside = entry.pop(TRAIN_WEIGHTS)
             if entry["step"]:
                 local(param).copy_(local(aside))
         for param, at, layout, placed in averaged:

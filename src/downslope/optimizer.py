@@ -27,7 +27,7 @@ from downslope.config.reasons import Reasons
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
 from downslope.config.transforms import idle_transforms, transforms_in
-from downslope.distributed.collectives import Team, ranks_of_mesh
+from downslope.distributed.collectives import RankGroup, ranks_of_mesh
 from downslope.distributed.sharding import Sharding, fsdp_modules
 from downslope.ema_weights import ema_weights
 from downslope.engine.base import Engine
@@ -320,7 +320,7 @@ class Optimizer(torch.optim.Optimizer):
         given = [experts] if isinstance(experts, Tensor) else list(experts)
         listed = {id(param) for group in self.param_groups for param in group["params"]}
         process_group = process_group or torch.distributed.group.WORLD
-        ranks = Team.of(process_group).ranks
+        ranks = RankGroup.of(process_group).ranks
         for at, param in enumerate(given):
             if (it := Sharding.of(param)) and len(ranks_of_mesh(it.mesh) & ranks) > 1:
                 message = "is a DTensor over ranks of that group, so it is known; leave it out"

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from downslope.algorithms.base import Slot
 from downslope.config.groups import Group, GroupConfig, State, label, members
-from downslope.distributed.sharding import Sharding, local, whole
+from downslope.distributed.sharding import Sharding, local, sharded_like, whole
 from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
 from downslope.engine.step import commit_state
 from downslope.entries import conform
 from downslope.errors import ConfigError, choices
 from downslope.state.access import decode
-from downslope.state.conform import ASIDE, slot_values
+from downslope.state.conform import TRAIN_WEIGHTS, slot_values
 from downslope.state.layout import Layout, host_keys
 from downslope.state.tensors import as_real, moved
 
@@ -49,12 +49,7 @@ def read_slot(
     values = torch.view_as_complex(values.contiguous()) if is_complex else values
     if slot.shape and (sharding := Sharding.of(param)):
         return sharding.by_rows.wrap(values, slot.shape)
-    return like(param, values)
-
-
-def like(param: Tensor, part: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharded as the parameter is."""
-    return sharding.wrap(part, param.shape) if (sharding := Sharding.of(param)) else part
+    return sharded_like(param, values)
 
 
 def write_slot(
@@ -98,9 +93,11 @@ def master_weights(
         weights[name] = param.detach().to(
             torch.promote_types(param.dtype, torch.float32), copy=True
         )
-        if entry and ASIDE not in entry and param.dtype != weights[name].dtype:
+        if entry and TRAIN_WEIGHTS not in entry and param.dtype != weights[name].dtype:
             layout, placed = conform(configs[at], groups, (at, position), entry)
-            weights[name] = like(param, full_precision(layout, placed, local(param).detach()))
+            weights[name] = sharded_like(
+                param, full_precision(layout, placed, local(param).detach())
+            )
     return weights
 
 
@@ -113,7 +110,7 @@ def move_state(
         if (entry := state.get(param)) and not (configs[at].options.paged or configs[at].on_host):
             on_host = host_keys(configs[at].algorithm, configs[at].options)
             for key, slot in configs[at].added_slots.items():
-                on_host |= {key, ASIDE} if slot.paged else set()
+                on_host |= {key, TRAIN_WEIGHTS} if slot.paged else set()
             changes.append(
                 (entry, {key: moved(entry[key], device) for key in entry.keys() - on_host})
             )

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from downslope.config.groups import Group, members
-from downslope.distributed.collectives import Ranks, Team
+from downslope.distributed.collectives import RankGroup, Ranks
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper
 from downslope.errors import ConfigError
@@ -59,11 +59,11 @@ def warn_of_stages(engine: Engine, groups: Sequence[Group]) -> None:
     clipper = Clipper(engine.recipe, configs, engine.backends, 1.0)
     if clipper.needs_all or any(it.algorithm.joint for it in configs):
         own = {id(param) for _, _, param in members(groups)}
-        known = frozenset() if engine.partition is None else Team.of(engine.partition).ranks
+        known = frozenset() if engine.partition is None else RankGroup.of(engine.partition).ranks
         for stage in instances_of(module._PipelineStageBase):
             if stage.group_size == 1 or own.isdisjoint(map(id, stage.submod.parameters())):
                 continue
-            if not Team.of(stage.group or dist.group.WORLD).ranks <= known:
+            if not RankGroup.of(stage.group or dist.group.WORLD).ranks <= known:
                 warnings.warn(
                     "these parameters are one stage of a pipeline, and the global norm, the skip "
                     "decision and Prodigy's estimate see that stage alone; use build, and "

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import downslope as ds
 from benchmarks.sharding import counting_collectives
 from downslope.algorithms import muon
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 
 from support.ranks import ON_ONE_WORKER
 from support.sharded import (
@@ -52,7 +52,10 @@ def work_is_shared_and_collectives_are_few():
         counts.append(len(made))
     muon.newton_schulz = iterate
     assert 0 < counts[0] == counts[1] < 15
-    assert objects_from(None, sum(matrices)) == [6 // dist.get_world_size()] * dist.get_world_size()
+    assert (
+        all_gather_objects(None, sum(matrices))
+        == [6 // dist.get_world_size()] * dist.get_world_size()
+    )
 
 
 def test_work_is_shared_and_collectives_are_few(ranks):

@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage
 
 import downslope as ds
 from downslope.algorithms.registry import ALGORITHMS, BUILT_IN
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 from downslope.distributed.sharding import local, whole
 
 from support.helpers import ROOT, assert_equal, code_blocks
@@ -47,9 +47,9 @@ def run_examples(folder, first):
             model, optimizer = names["model"], names["optimizer"]
             # The copies of a gradient have one norm, and no two gradients do.
             own = {whole(param.grad).double().norm().item() for param in model.parameters()}
-            norm = math.hypot(*set().union(*objects_from(None, own)))
+            norm = math.hypot(*set().union(*all_gather_objects(None, own)))
             assert optimizer.last_step.grad_norm == pytest.approx(norm), code
-            assert len(set(objects_from(None, optimizer.last_rates))) == 1, code
+            assert len(set(all_gather_objects(None, optimizer.last_rates))) == 1, code
             state = state_of(optimizer)
             optimizer.reset_state()
             ds.load(optimizer, names["path"])

@@ -23,7 +23,7 @@ from benchmarks.sharding import counting_collectives
 from downslope import rules
 from downslope.algorithms import muon
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 from downslope.distributed.sharding import Sharding, is_dtensor, local, sharded_like, whole
 
 from support.helpers import assert_equal
@@ -131,7 +131,7 @@ def work_and_travel(gradients):
 
 def work_overlaps_and_is_shared():
     assert work_and_travel("keep") == [1, 2, 2, 1]
-    assert objects_from(None, len(work_and_travel("release"))) == [4, 4, 4]
+    assert all_gather_objects(None, len(work_and_travel("release"))) == [4, 4, 4]
 
 
 def test_the_next_and_the_last_matrices_travel_while_each_rank_works_on_its_own(three_ranks):

@@ -18,7 +18,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 import downslope as ds
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 from downslope.distributed.sharding import local
 
 from support.helpers import assert_equal, params_of
@@ -59,7 +59,7 @@ def with_ddp(options, make):
         optimizer = make(model.parameters(), SGD | NORM | {"gradients": mode})
         no_sync = contextlib.nullcontext if "static_graph" in options else model.no_sync
         moves[mode] = run(model, optimizer, no_sync=no_sync)
-        assert_equal(*objects_from(None, moves[mode]))
+        assert_equal(*all_gather_objects(None, moves[mode]))
     assert_like_keep(moves)
 
 

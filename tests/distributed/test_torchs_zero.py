@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import downslope as ds
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 
 from support.ranks import ON_ONE_WORKER, feed, make_model
 
@@ -28,7 +28,7 @@ def like_one_process(name, options):
     many = ZeroRedundancyOptimizer(groups(model), kind)
     torch.testing.assert_close(feed(many, model, range(4)), feed(one, plain, range(4)))
     many.consolidate_state_dict(0)
-    saved = objects_from(None, many.state_dict() if dist.get_rank() == 0 else None)[0]
+    saved = all_gather_objects(None, many.state_dict() if dist.get_rank() == 0 else None)[0]
     many = ZeroRedundancyOptimizer(groups(model), kind)
     many.load_state_dict(saved)
     torch.testing.assert_close(feed(many, model, range(4, 6)), feed(one, plain, range(4, 6)))

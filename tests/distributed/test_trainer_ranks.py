@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.gradients.stand_in import StandIn
 from downslope.integrations.lightning import configure
@@ -104,7 +104,7 @@ def compare_modes(host, recipe, folder, accumulation, fsdp):
         with mock.patch.object(Optimizer, "step", watched):
             run = host(recipe | {"gradients": mode}, folder, accumulation, fsdp)
         moves[mode], norms[mode] = weights(run.model) - weights(Wide()), run.norms
-        assert_equal(*objects_from(None, moves[mode]))
+        assert_equal(*all_gather_objects(None, moves[mode]))
         assert is_dtensor(run.model.layers[0].weight) == fsdp
     assert_equal(moves["release"], moves["keep"])
     assert norms["release"] == pytest.approx(norms["keep"])

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import downslope as ds
-from downslope.distributed.collectives import objects_from
+from downslope.distributed.collectives import all_gather_objects
 
 from support.helpers import assert_equal
 from support.ranks import ON_ONE_WORKER, make_model, weights
@@ -50,7 +50,7 @@ def train_with_ddp():
         model(own.bfloat16()).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    for other in objects_from(None, weights(model)):
+    for other in all_gather_objects(None, weights(model)):
         assert_equal(other, weights(model))
 
 

@@ -27,7 +27,7 @@ WAITS = {
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
     monkeypatch.setattr(buckets, "bucket_elements", lambda total: 1)
-    monkeypatch.setattr(buckets, "travelling_bytes", lambda total: 2 * BYTES)
+    monkeypatch.setattr(buckets, "in_flight_bytes", lambda total: 2 * BYTES)
 
 
 def train(recipe, device=None):

@@ -16,8 +16,8 @@ from downslope.checkpoint.reading import read
 from downslope.checkpoint.save import bound_for_host
 from downslope.checkpoint.writers import choose_writer
 from downslope.config.groups import members
-from downslope.distributed.collectives import objects_from
-from downslope.distributed.gathering import gather_shards, on_host, together
+from downslope.distributed.collectives import all_gather_objects
+from downslope.distributed.gathering import empty_on_host, failing_together, gather_shards
 from downslope.distributed.sharding import is_dtensor
 from downslope.errors import CheckpointError
 
@@ -51,8 +51,8 @@ def save(
         content["optimizer"] = inner.gathered_on(0, state_bits)
     is_sharded = any(is_dtensor(param) for _, _, param in members(inner.param_groups))
     for ranks in declared:
-        is_sharded = any(objects_from(ranks, is_sharded))
-    with together(dist.group.WORLD if is_sharded else group):
+        is_sharded = any(all_gather_objects(ranks, is_sharded))
+    with failing_together(dist.group.WORLD if is_sharded else group):
         if group is None:
             options: dict[str, Any] = {} if state_bits is None else {"state_bits": state_bits}
             with bound_for_host(engine):
@@ -67,7 +67,7 @@ def save(
         writer = 0
         for ranks in declared if group is None else ():
             _check_own_path(ranks, path)
-    with together(group):  # The other ranks wait for the file, and hear of it if there is none.
+    with failing_together(group):  # The others wait for the file, and hear if there is none.
         if group is None or dist.get_rank(group) == writer:
             is_same = all(a is b for a, b in zip(values, leaves.values, strict=True))
             _write(content if is_same else leaves.replaced(values), path)
@@ -75,17 +75,17 @@ def save(
 
 def _gathered(values: list[Any], writer: int) -> list[Any]:
     """On the writer, the values with each DTensor whole, on its host."""
-    with together(dist.group.WORLD):
+    with failing_together(dist.group.WORLD):
         places = [at for at, it in enumerate(values) if is_dtensor(it)]
         own = places if dist.get_rank() == writer else []
-        rooms = {at: on_host(values[at].shape, values[at].dtype) for at in own}
+        rooms = {at: empty_on_host(values[at].shape, values[at].dtype) for at in own}
     for at in places:
         gather_shards(values[at], rooms.get(at), writer)
     return [rooms.get(at, it) for at, it in enumerate(values)]
 
 
 def _check_own_path(group: Any, path: Path) -> None:
-    paths = objects_from(group, path.resolve())
+    paths = all_gather_objects(group, path.resolve())
     if len(set(paths)) < len(paths):
         raise CheckpointError(
             "each rank of a partition has state of its own; give each its own path"

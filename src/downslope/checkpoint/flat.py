@@ -22,7 +22,7 @@ from downslope.errors import CheckpointError
 from downslope.state.access import decode
 from downslope.state.choice import WEIGHT_STATE_KEYS, quantized_slots, stored_keys, stored_quantizer
 from downslope.state.codecs.base import Buffer, Shape
-from downslope.state.conform import ASIDE
+from downslope.state.conform import TRAIN_WEIGHTS
 
 FLAT = "flat_shard"
 """In each group of a shard: its rank, the world size, and the weights' shape by each cut key."""
@@ -83,7 +83,7 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
         group[FLAT] = {"rank": rank, "world_size": world_size, "shapes": {}}
         for key in filter(state.__contains__, group["params"]):
             entry = {name: whole(value) for name, value in state[key].items()}
-            cut = _per_weight(entry, [*_slots(config), *sorted(WEIGHT_STATE_KEYS), ASIDE])
+            cut = _per_weight(entry, [*_slots(config), *sorted(WEIGHT_STATE_KEYS), TRAIN_WEIGHTS])
             group[FLAT]["shapes"][key] = {
                 name: list(buffer.weights_shape(entry[name].shape)) for name, buffer in cut.items()
             }

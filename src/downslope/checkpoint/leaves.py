@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from downslope.distributed.gathering import on_host
+from downslope.distributed.gathering import empty_on_host
 
 _LEAVES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, np.generic)
 
@@ -62,7 +62,7 @@ class Leaves:
 
     def rooms(self) -> list[Any]:
         """An outline's values, with an empty tensor on the host for each that is to come."""
-        return [on_host(*it) if isinstance(it, _Form) else it for it in self.values]
+        return [empty_on_host(*it) if isinstance(it, _Form) else it for it in self.values]
 
     def replaced(self, leaves: Sequence[Any]) -> Any:
         """A copy of the value, with these in their places."""

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from downslope.checkpoint.leaves import Leaves
 from downslope.errors import CheckpointError
-from downslope.state.tensors import is_lazy
+from downslope.state.tensors import is_neg_or_conj
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a record of a zip file: it ends in the lengths of the two fields that follow."""
@@ -114,7 +114,7 @@ def _is_plain(leaf: Any, records: set[tuple[int, int]]) -> bool:
     return (
         type(leaf) in (Tensor, torch.nn.Parameter)
         and leaf.layout is torch.strided
-        and not (leaf.is_nested or leaf.is_quantized or is_lazy(leaf) or vars(leaf))
+        and not (leaf.is_nested or leaf.is_quantized or is_neg_or_conj(leaf) or vars(leaf))
         and (_place(leaf) in records or not _place(leaf)[1])
     )
 

@@ -37,7 +37,7 @@ from downslope.distributed.sharding import local
 from downslope.engine.base import Engine
 from downslope.errors import CheckpointError, ConfigError, StepError
 from downslope.schedules.scheduler import has_schedule, is_progress
-from downslope.state.conform import ASIDE, StateError, Taking
+from downslope.state.conform import TRAIN_WEIGHTS, StateError, Taking
 from downslope.state.layout import HISTORY
 from downslope.state.paging import PagingError
 from downslope.validation import brief, is_number, plain
@@ -248,7 +248,7 @@ def _check_widths(group: Group, saved: Mapping[str, Any], at: int) -> None:
 
 
 def _check_training_weights(entry: Mapping[str, Any], saved: Mapping[str, Any], name: str) -> None:
-    if saved.get("ema_step") and entry.get("step") and ASIDE not in entry:
+    if saved.get("ema_step") and entry.get("step") and TRAIN_WEIGHTS not in entry:
         raise CheckpointError(
             f"the checkpoint is from evaluation mode, and the training weights of {name} did not "
             "come with it. torch.distributed.checkpoint loads only the keys that an optimizer "

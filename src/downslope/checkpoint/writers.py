@@ -14,8 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from downslope.config.groups import label, members
-from downslope.distributed.collectives import objects_from
-from downslope.distributed.gathering import check_shard, on_host, pass_on, together
+from downslope.distributed.collectives import all_gather_objects
+from downslope.distributed.gathering import (
+    check_shard,
+    empty_on_host,
+    failing_together,
+    send_or_broadcast,
+)
 from downslope.distributed.sharding import Sharding, is_dtensor, local
 from downslope.distributed.state import first_index
 from downslope.errors import CheckpointError
@@ -64,7 +69,8 @@ def _tensors(optimizer: Any) -> Named:
 
 def _sample(tensor: Tensor) -> Tensor:
     """Which piece of the tensor this rank has, and then some of its values."""
-    values, row = as_real(local(tensor).detach()).reshape(-1), on_host(2 + _SAMPLES, torch.float64)
+    values = as_real(local(tensor).detach()).reshape(-1)
+    row = empty_on_host(2 + _SAMPLES, torch.float64)
     some = values[:: len(values) // _SAMPLES | 1][:_SAMPLES]
     row.zero_()[2 : 2 + len(some)].copy_(some)
     row[0], row[1] = first_index(tensor, tuple(tensor.shape)), len(values)
@@ -82,14 +88,14 @@ def _compare(tensors: Named, ranks: Sequence[int], home: str) -> str | None:
         dist.group.WORLD,
     )
     if me != ranks[0]:
-        pass_on(rows, world, home, me, ranks[0])
+        send_or_broadcast(rows, world, home, me, ranks[0])
         return None
     seen: dict[Any, tuple[int, Tensor]] = {}
     problem = None
     for rank in ranks:
         if rank != me:
             rows = torch.empty_like(rows)
-            pass_on(rows, world, home, rank, me)
+            send_or_broadcast(rows, world, home, rank, me)
         for at, (name, _) in enumerate(tensors):
             values = rows[at, 2:]
             other, known = seen.setdefault((at, *rows[at, :2].tolist()), (rank, values))
@@ -134,13 +140,13 @@ def choose_writer(optimizer: Any, shards: Sequence[Tensor], path: Path, zero_gro
         (name, x.shape, x.dtype, (it := Sharding.of(x)) and (it.placements, it.mesh.shape))
         for name, x in (*tensors, *(("", shard) for shard in shards))
     ]
-    claims = objects_from(world, _Claim(path, min(team), zlib.crc32(repr(outline).encode())))
+    claims = all_gather_objects(world, _Claim(path, min(team), zlib.crc32(repr(outline).encode())))
     roots: list[int] = []
     for rank, claim in enumerate(claims):
         roots.append(rank if claim.first == rank else roots[claim.first])
     path = claims[roots[me]].path
     ranks = [rank for rank, root in enumerate(roots) if claims[root].path == path]
-    with together(world):
+    with failing_together(world):
         if claims[me].outline != claims[ranks[0]].outline or team.difference(ranks):
             _refuse(f"rank {me} has other tensors than the ranks that share its path", path)
         _refuse(_declared_clash(getattr(optimizer, "_engine", None), roots, ranks), path)
@@ -148,7 +154,7 @@ def choose_writer(optimizer: Any, shards: Sequence[Tensor], path: Path, zero_gro
             if problem := check_shard(shard):
                 message = f"a DTensor of shape {tuple(shard.shape)} on rank {me} {problem}"
                 raise CheckpointError(f"{message}; leave it out, or gather it first")
-    with together(world):
+    with failing_together(world):
         homes = [mesh.device_type for mesh in meshes] or [x.device.type for _, x in tensors]
         _refuse(_compare(tensors, ranks, homes[0] if homes else "cpu"), path)
     return ranks[0]

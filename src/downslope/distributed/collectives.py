@@ -1,4 +1,8 @@
-"""The collectives of a step. Each serves all tensors at once, so their number is fixed."""
+"""The collectives of a step. Each serves all tensors at once, so their number is fixed.
+
+A collective over several groups runs over each in turn. For the dimensions of a device mesh, that
+reaches all ranks of the mesh.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -14,8 +18,8 @@ from downslope.backends.launch import PerTensor, maths_of
 from downslope.distributed.sharding import Sharding
 
 
-def _gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
-    """One row for each rank of these groups, crossed. Tensors give a tensor, without waiting."""
+def _all_gather(groups: Iterable[Any], device_type: str, values: Any) -> Any:
+    """One row for each rank of these groups. Tensors give a tensor, without waiting."""
     is_there = isinstance(values, Tensor) and values.device.type == device_type
     table = (values if is_there else transfers.upload(values, torch.device(device_type)))[None]
     table = table.double()
@@ -32,20 +36,20 @@ def device_type_of(group: Any) -> str:
     return next((device for device, backend in pairs if backend not in ("gloo", "mpi")), "cpu")
 
 
-def from_all_shards(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[PerTensor]:
+def all_gather_by_shard(items: Sequence[tuple[Sharding | None, PerTensor]]) -> list[PerTensor]:
     """For each array of per-tensor values, a table with a row from each shard.
 
     Every rank then combines the same rows in the same order, and so gets the same bits.
     """
     tables: list[PerTensor] = [values[None] for _, values in items]
-    teams: dict[Any, list[int]] = {}
+    by_group: dict[Any, list[int]] = {}
     for at, (sharding, _) in enumerate(items):
         if sharding and sharding.cuts:
-            teams.setdefault(sharding.team, []).append(at)
-    for (mesh, dims), members in teams.items():
+            by_group.setdefault(sharding.shard_dims, []).append(at)
+    for (mesh, dims), members in by_group.items():
         arrays = transfers.together([items[at][1] for at in members])
         joined = maths_of(arrays[0]).concatenate(arrays)
-        table = _gather(map(mesh.get_group, dims), mesh.device_type, joined)
+        table = _all_gather(map(mesh.get_group, dims), mesh.device_type, joined)
         for at, array, end in zip(members, arrays, accumulate(map(len, arrays)), strict=True):
             tables[at] = table[:, end - len(array) : end]
     return tables
@@ -58,12 +62,12 @@ class PartialSums(dict[str, Any]):
 def add_across_shards(items: Sequence[tuple[Sharding | None, PartialSums]]) -> None:
     """Replace each partial sum by that over all shards."""
     places = [(sharding, sums, name) for sharding, sums in items for name in sums]
-    tables = from_all_shards([(sharding, sums[name]) for sharding, sums, name in places])
+    tables = all_gather_by_shard([(sharding, sums[name]) for sharding, sums, name in places])
     for (_, sums, name), table in zip(places, tables, strict=True):
         sums[name] = table.sum(0)
 
 
-class Team(NamedTuple):
+class RankGroup(NamedTuple):
     """A process group, the type of device that it sends from, and its ranks in the world."""
 
     group: Any
@@ -71,7 +75,7 @@ class Team(NamedTuple):
     ranks: frozenset[int]
 
     @classmethod
-    def of(cls, group: Any) -> "Team":
+    def of(cls, group: Any) -> "RankGroup":
         """That of a group which a user has named."""
         return cls(group, device_type_of(group), frozenset(dist.get_process_group_ranks(group)))
 
@@ -82,19 +86,19 @@ def ranks_of_mesh(mesh: Any) -> frozenset[int]:
     return frozenset(mesh.mesh.flatten().tolist())
 
 
-def _reduced(teams: Iterable[Team], values: Tensor, op: Any) -> Tensor:
-    """The values, reduced over these teams, crossed. It waits only to bring them to the host."""
+def _all_reduce(groups: Iterable[RankGroup], values: Tensor, op: Any) -> Tensor:
+    """The values, reduced over these groups. It waits only to bring them to the host."""
     result = values.clone()
-    for group, device_type, _ in teams:
+    for group, device_type, _ in groups:
         if result.device.type != device_type:
             result = transfers.upload(result, torch.device(device_type))
         dist.all_reduce(result, op, group=group)
     return result.to(values.device)
 
 
-def highest(teams: Iterable[Team], values: Tensor) -> Tensor:
-    """The greatest of each value on these teams, crossed."""
-    return _reduced(teams, values, dist.ReduceOp.MAX)
+def all_reduce_max(groups: Iterable[RankGroup], values: Tensor) -> Tensor:
+    """The greatest of each value on these groups."""
+    return _all_reduce(groups, values, dist.ReduceOp.MAX)
 
 
 class Range(NamedTuple):
@@ -105,7 +109,7 @@ class Range(NamedTuple):
 
     @classmethod
     def of(cls, value: int | None) -> "Range":
-        """One rank's. With None, it has no say."""
+        """One rank's. None counts for nothing."""
         return cls() if value is None else cls(value, value)
 
     @property
@@ -114,17 +118,17 @@ class Range(NamedTuple):
         return self.low < self.high
 
 
-def widened(teams: Iterable[Team], ranges: Mapping[Any, Range]) -> dict[Any, Range]:
-    """Each range, over these teams, crossed.
+def all_reduce_ranges(groups: Iterable[RankGroup], ranges: Mapping[Any, Range]) -> dict[Any, Range]:
+    """Each range, over these groups.
 
     The host needs them, so they go over gloo where a group has that beside an accelerator's.
     """
-    teams = [
+    groups = [
         it._replace(device_type="cpu") if "cpu:" in dist.get_backend_config(it.group) else it
-        for it in teams
+        for it in groups
     ]
     own = torch.tensor([(-low, high) for low, high in ranges.values()], device="cpu")
-    found = zip(ranges, highest(teams, own).tolist(), strict=True)
+    found = zip(ranges, all_reduce_max(groups, own).tolist(), strict=True)
     return {key: Range(-low, high) for key, (low, high) in found}
 
 
@@ -150,65 +154,66 @@ class Ranks(NamedTuple):
         """Whether there is no other rank."""
         return not (self.meshes or self.is_split)
 
-    def within_stage(self) -> list[Team]:
-        """The fewest teams that, crossed, reach all ranks of this stage."""
-        teams: list[Team] = []
+    def within_stage(self) -> list[RankGroup]:
+        """The fewest groups that reach all ranks of this stage."""
+        groups: list[RankGroup] = []
         for mesh in sorted(self.meshes, key=lambda it: -len(ranks_of_mesh(it))):
             ranks = ranks_of_mesh(mesh)
-            if len(ranks) > 1 and not any(ranks <= it.ranks for it in teams):
+            if len(ranks) > 1 and not any(ranks <= it.ranks for it in groups):
                 is_world = mesh.ndim > 1 and len(ranks) == dist.get_world_size()
-                groups: Any = [dist.group.WORLD] if is_world else mesh.get_all_groups()
-                teams += [Team(it, mesh.device_type, ranks) for it in groups if it.size() > 1]
-        if self.experts is not None and len((own := Team.of(self.experts)).ranks) > 1:
-            teams += [own] * (not any(own.ranks <= it.ranks for it in teams))
-        return teams
+                dims: Any = [dist.group.WORLD] if is_world else mesh.get_all_groups()
+                groups += [RankGroup(it, mesh.device_type, ranks) for it in dims if it.size() > 1]
+        own = None if self.experts is None else RankGroup.of(self.experts)
+        if own and len(own.ranks) > 1 and not any(own.ranks <= it.ranks for it in groups):
+            groups.append(own)
+        return groups
 
-    def across_stages(self) -> Team:
-        """The partition's team."""
-        return Team.of(self.partition)
+    def across_stages(self) -> RankGroup:
+        """The partition's group."""
+        return RankGroup.of(self.partition)
 
     def collect(self, common: list[Any], own: list[Any]) -> list[Any]:
         """All ranks' items. Those that are `common` to the ranks of a stage come once.
 
         This rank's are the objects that it gave, not copies.
         """
-        return _chained(self.partition, common + _chained(self.experts, own))
+        return _concatenated(self.partition, common + _concatenated(self.experts, own))
 
     def add_up(self, values: Tensor) -> Tensor:
         """The sums over the ranks of `experts` and of the partition."""
-        teams = [Team.of(it) for it in (self.experts, self.partition) if it is not None]
-        return _reduced(teams, values, dist.ReduceOp.SUM)
+        groups = [RankGroup.of(it) for it in (self.experts, self.partition) if it is not None]
+        return _all_reduce(groups, values, dist.ReduceOp.SUM)
 
     def any(self, flag: Any, *, wait: bool = True) -> Any:
         """Whether the flag is set on any rank, replicas included.
 
         A tensor gives a tensor, and so does a bool that is not to `wait` for a device.
         """
-        teams = self.within_stage() + ([] if self.partition is None else [self.across_stages()])
-        if not teams:
+        groups = self.within_stage() + ([] if self.partition is None else [self.across_stages()])
+        if not groups:
             return flag
         if isinstance(flag, Tensor):
-            return highest(teams, flag.long()) > 0
-        device = torch.device("cpu" if wait else teams[0].device_type)
-        found = highest(teams, transfers.upload(int(flag), device)) > 0
+            return all_reduce_max(groups, flag.long()) > 0
+        device = torch.device("cpu" if wait else groups[0].device_type)
+        found = all_reduce_max(groups, transfers.upload(int(flag), device)) > 0
         return bool(found) if wait else found
 
 
-def _chained(group: Any, items: list[Any]) -> list[Any]:
+def _concatenated(group: Any, items: list[Any]) -> list[Any]:
     if group is None:
         return items
-    by_rank = objects_from(group, items)
+    by_rank = all_gather_objects(group, items)
     by_rank[dist.get_rank(group)] = items
     return [item for theirs in by_rank for item in theirs]
 
 
-def numbers_from(group: Any, values: Tensor) -> Tensor:
+def all_gather_rows(group: Any, values: Tensor) -> Tensor:
     """A row from each rank of a process group."""
-    table: Tensor = _gather([group], device_type_of(group), values)
+    table: Tensor = _all_gather([group], device_type_of(group), values)
     return table
 
 
-def objects_from(group: Any, value: Any) -> list[Any]:
+def all_gather_objects(group: Any, value: Any) -> list[Any]:
     """`value` from each rank of a process group."""
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)

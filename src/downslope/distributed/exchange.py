@@ -6,7 +6,6 @@ Shards travel along one dimension of their mesh at a time, so only that mesh's g
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -14,26 +13,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from downslope.algorithms.base import Shape
-from downslope.distributed.sharding import Sharding
+from downslope.distributed.sharding import Coordinate, Sharding, coordinates_along
 
-Coordinate = tuple[int, ...]
 Piece = tuple[int, Coordinate]
-"""The number of a parcel, and the rank whose shard of it this is."""
+"""The number of a transfer, and the rank whose shard of it this is."""
 
 
-class Team:
+class ShardGroup:
     """The ranks that hold one tensor's shards, each by its coordinate in the mesh."""
 
     def __init__(self, mesh: Any, dims: tuple[int, ...]) -> None:
         self.own: Coordinate = tuple(mesh.get_coordinate())
         self.dims = [at for at in dims if mesh.size(at) > 1] or dims[:1]
         """Those that shards travel along, in order."""
-        self.reach = [self._along(mesh, self.dims[:hops]) for hops in range(len(self.dims) + 1)]
+        self.sources = [
+            coordinates_along(mesh, self.dims[:hops]) for hops in range(len(self.dims) + 1)
+        ]
         """The ranks whose shards can be here after so many hops."""
-        self.members = self.reach[-1]
+        self.members = self.sources[-1]
         self.me = self.members.index(self.own)
         ranks = mesh.mesh
-        self.seats = {
+        self.group_ranks = {
             at: [
                 dist.get_group_rank(mesh.get_group(at), rank)
                 for rank in ranks[(*self.own[:at], slice(None), *self.own[at + 1 :])].tolist()
@@ -42,15 +42,11 @@ class Team:
         }
         """Along each dimension, each coordinate's rank in the group."""
 
-    def _along(self, mesh: Any, dims: Sequence[int]) -> list[Coordinate]:
-        choices = (range(mesh.size(at)) if at in dims else [own] for at, own in enumerate(self.own))
-        return list(product(*choices))
-
 
 @lru_cache(64)
-def team_of(sharding: Sharding) -> Team:
+def shard_group(sharding: Sharding) -> ShardGroup:
     """The ranks of this sharding."""
-    return Team(*sharding.team)
+    return ShardGroup(*sharding.shard_dims)
 
 
 def sending_device(sharding: Sharding, device: torch.device) -> torch.device:
@@ -59,37 +55,37 @@ def sending_device(sharding: Sharding, device: torch.device) -> torch.device:
     return device if device.type == kind else torch.device(kind)
 
 
-class Parcel(NamedTuple):
-    """A sharded tensor, and the member of its team that works on it."""
+class ShardTransfer(NamedTuple):
+    """A sharded tensor, and the member of its `ShardGroup` that works on it whole."""
 
     sharding: Sharding
     shape: Shape
     owner: int
 
 
-class Route:
-    """The way of some parcels of one team and dtype: one all-to-all for each hop."""
+class Exchange:
+    """Some transfers of one `ShardGroup` and dtype: one all-to-all for each hop."""
 
-    def __init__(self, parcels: Sequence[Parcel]) -> None:
-        self._parcels, self._mesh = parcels, parcels[0].sharding.mesh
-        team = self._team = team_of(parcels[0].sharding)
+    def __init__(self, transfers: Sequence[ShardTransfer]) -> None:
+        self._transfers, self._mesh = transfers, transfers[0].sharding.mesh
+        peers = self._peers = shard_group(transfers[0].sharding)
         self._held: list[dict[Piece, Shape]] = [
             {
                 (number, source): sharding.local_shape(shape, source)
-                for number, (sharding, shape, owner) in enumerate(parcels)
-                if all(team.members[owner][at] == team.own[at] for at in team.dims[:hops])
+                for number, (sharding, shape, owner) in enumerate(transfers)
+                if all(peers.members[owner][at] == peers.own[at] for at in peers.dims[:hops])
                 for source in sources
             }
-            for hops, sources in enumerate(team.reach)
+            for hops, sources in enumerate(peers.sources)
         ]
         """The pieces that are on this rank after so many hops towards their owners."""
 
     def sizes(self) -> tuple[int, int]:
-        """The elements of the two buffers that `carry` needs: `near` and `far`."""
+        """The elements of the two buffers that `run` needs: `near` and `far`."""
         sizes = [sum(map(math.prod, held.values())) for held in self._held]
         return max(sizes[:-1]), max(sizes[1:])
 
-    def carry(
+    def run(
         self,
         parts: Sequence[Tensor],
         wholes: Mapping[int, Tensor],
@@ -102,21 +98,21 @@ class Route:
 
         The parts may lie in the memory of `far`, and the wholes in that of `near`.
         """
-        team, parcels, order = self._team, self._parcels, 1 if inward else -1
+        peers, transfers, order = self._peers, self._transfers, 1 if inward else -1
         shards = {it: parts[it[0]].view(shape) for it, shape in self._held[0].items()}
         boxes = {
             (number, source): wholes[number][
-                parcels[number].sharding.box(parcels[number].shape, source)
+                transfers[number].sharding.box(transfers[number].shape, source)
             ]
             for number, source in self._held[-1]
         }
         here, goal = (shards, boxes)[::order]
-        for hop, dim in list(enumerate(team.dims))[::order]:
-            to_owners = {it: team.members[parcels[it[0]].owner][dim] for it in self._held[hop]}
+        for hop, dim in list(enumerate(peers.dims))[::order]:
+            to_owners = {it: peers.members[transfers[it[0]].owner][dim] for it in self._held[hop]}
             from_sources = {it: it[1][dim] for it in self._held[hop + 1]}
             sent, received = (
-                _lay_out(self._held[hop], to_owners, team.seats[dim], near),
-                _lay_out(self._held[hop + 1], from_sources, team.seats[dim], far),
+                _lay_out(self._held[hop], to_owners, peers.group_ranks[dim], near),
+                _lay_out(self._held[hop + 1], from_sources, peers.group_ranks[dim], far),
             )[::order]
             _copy(sent.pieces, here)
             group = self._mesh.get_group(dim)
@@ -137,14 +133,17 @@ class _Buffer(NamedTuple):
 
 
 def _lay_out(
-    shapes: Mapping[Piece, Shape], peers: Mapping[Piece, int], seats: list[int], room: Tensor
+    shapes: Mapping[Piece, Shape],
+    peer_of: Mapping[Piece, int],
+    group_ranks: list[int],
+    room: Tensor,
 ) -> _Buffer:
     """Both ends of a hop put a peer's pieces in the same order."""
-    pieces, sizes, end = {}, [0] * len(seats), 0
-    for seat, piece in sorted((seats[peer], piece) for piece, peer in peers.items()):
+    pieces, sizes, end = {}, [0] * len(group_ranks), 0
+    for rank, piece in sorted((group_ranks[peer], piece) for piece, peer in peer_of.items()):
         size = math.prod(shapes[piece])
         pieces[piece] = room.narrow(0, end, size).view(shapes[piece])
-        sizes[seat] += size
+        sizes[rank] += size
         end += size
     return _Buffer(room[:end], sizes, pieces)
 

@@ -110,7 +110,7 @@ class ShardedFactors:
 
 
 def add_up(sharding: Sharding, sums: Sequence[ShardSums], room: Tensor | None) -> None:
-    """Add sums across the ranks of one team, in place. `room` has bytes for all their factors."""
+    """Add sums across one `ShardGroup`, in place. `room` has bytes for all their factors."""
     add_across_shards([(sharding, it.totals) for it in sums])
     by_dims: dict[tuple[int, ...], list[Tensor]] = {}
     for dims, values in (pair for it in sums for pair in it.factors):

@@ -3,36 +3,35 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import product
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from downslope.distributed.collectives import device_type_of, objects_from
-from downslope.distributed.sharding import Sharding, local, whole
+from downslope.distributed.collectives import all_gather_objects, device_type_of
+from downslope.distributed.sharding import Coordinate, Sharding, coordinates_along, local, whole
 
 
 @contextmanager
-def together(group: Any) -> Iterator[None]:
+def failing_together(group: Any) -> Iterator[None]:
     """A block that all ranks of a group leave at once, and with an error if any has one."""
     failure = None
     try:
         yield
     except Exception as error:
         failure = error
-    failures = [failure] if group is None else [failure, *objects_from(group, failure)]
+    failures = [failure] if group is None else [failure, *all_gather_objects(group, failure)]
     if failure := next((it for it in failures if it is not None), None):
         raise failure
 
 
-def on_host(shape: Any, dtype: torch.dtype) -> Tensor:
-    """Room for a tensor that is to arrive."""
+def empty_on_host(shape: Any, dtype: torch.dtype) -> Tensor:
+    """A buffer for a tensor that is to arrive."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _carry(
+def _communicate(
     tensor: Tensor, group: Any, home: str, move: Callable[[Tensor], Any], *, arrives: bool
 ) -> None:
     """`move` the bytes of a tensor, which need not lie where the group's back end wants them.
@@ -53,7 +52,7 @@ def _carry(
         tensor.copy_(buffer)
 
 
-def pass_on(tensor: Tensor, group: Any, home: str, source: int, to: int | None) -> None:
+def send_or_broadcast(tensor: Tensor, group: Any, home: str, source: int, to: int | None) -> None:
     """Copy `source`'s tensor into that of rank `to`, or of all. Other ranks need not call."""
     arrives = dist.get_rank(group) != source
 
@@ -67,7 +66,7 @@ def pass_on(tensor: Tensor, group: Any, home: str, source: int, to: int | None) 
         for work in dist.batch_isend_irecv(batch):
             work.wait()
 
-    _carry(tensor, group, home, move, arrives=arrives)
+    _communicate(tensor, group, home, move, arrives=arrives)
 
 
 def _is_cut_in_boxes(sharding: Sharding) -> bool:
@@ -82,12 +81,10 @@ def _is_cut_in_boxes(sharding: Sharding) -> bool:
     return True
 
 
-def _holders(sharding: Sharding) -> dict[int, tuple[int, ...]]:
+def _holders(sharding: Sharding) -> dict[int, Coordinate]:
     """The ranks whose shards make a whole with this rank's, and their coordinates."""
-    mesh, dims = sharding.team
-    own, ranks = mesh.get_coordinate(), mesh.mesh.numpy()
-    sides = (range(mesh.size(at)) if at in dims else [own[at]] for at in range(mesh.ndim))
-    return {int(ranks[place]): place for place in product(*sides)}
+    ranks = sharding.mesh.mesh.numpy()
+    return {int(ranks[place]): place for place in coordinates_along(*sharding.shard_dims)}
 
 
 def gather_shards(value: Tensor, room: Tensor | None, to: int) -> None:
@@ -102,14 +99,14 @@ def gather_shards(value: Tensor, room: Tensor | None, to: int) -> None:
     holders, home = _holders(sharding), sharding.mesh.device_type
     if room is None:
         if to in holders:
-            pass_on(local(value), world, home, me, to)
+            send_or_broadcast(local(value), world, home, me, to)
         return
     for rank, coordinate in holders.items():
         piece = room[sharding.box(value.shape, coordinate)]
         if rank == me:
             piece.copy_(local(value).detach())
         else:
-            pass_on(piece, world, home, rank, to)
+            send_or_broadcast(piece, world, home, rank, to)
 
 
 def check_shard(value: Tensor) -> str | None:

@@ -11,7 +11,7 @@ from downslope.algorithms.base import Algorithm, Shape, Step, TorchStage, run_to
 from downslope.backends import transfers
 from downslope.backends.launch import Column
 from downslope.distributed.collectives import PartialSums, add_across_shards
-from downslope.distributed.exchange import Parcel, Route, team_of
+from downslope.distributed.exchange import Exchange, ShardTransfer, shard_group
 from downslope.distributed.factors import factor_sharding
 from downslope.distributed.sharding import Sharding
 from downslope.ir.graph import Program
@@ -40,14 +40,16 @@ def stage_buffers(algorithm: Algorithm[Any], layout: Layout, sharding: Sharding)
     return buffers
 
 
-class Cargo(NamedTuple):
+class StageTraffic(NamedTuple):
     """The buffers that travel for one `TorchStage`."""
 
     inward: Collection[str]
     outward: Collection[str]
 
 
-def cargo_of(passes: Sequence[Sequence[Program]], arrays: Collection[str]) -> list[Cargo]:
+def stage_traffic(
+    passes: Sequence[Sequence[Program]], arrays: Collection[str]
+) -> list[StageTraffic]:
     """`passes` has those before the first `TorchStage`, and those after each.
 
     What they have written comes in, and what they will read goes back. `Array` slots come in before
@@ -60,18 +62,24 @@ def cargo_of(passes: Sequence[Sequence[Program]], arrays: Collection[str]) -> li
     ]
     written[0].update(arrays)
     read[-1].update(arrays)
-    return list(map(Cargo, written, read))
+    return list(map(StageTraffic, written, read))
 
 
 class WholeMatrices:
     """The `Step` of the tensors that this rank owns, each of them whole."""
 
     def __init__(
-        self, shards: ShardedStep, buffers: Buffers, owners: Sequence[int], cargo: Sequence[Cargo]
+        self,
+        shards: ShardedStep,
+        buffers: Buffers,
+        owners: Sequence[int],
+        traffic: Sequence[StageTraffic],
     ) -> None:
         self.shards, self.buffers, self.owners = shards, buffers, owners
-        self.sharding, self.cargo = next(iter(buffers.values()))[0], iter(cargo)
-        self.mine = [at for at, owner in enumerate(owners) if owner == team_of(self.sharding).me]
+        self.sharding, self.traffic = next(iter(buffers.values()))[0], iter(traffic)
+        self.mine = [
+            at for at, owner in enumerate(owners) if owner == shard_group(self.sharding).me
+        ]
         self.t, self.shape, self.options = shards.t, shards.shape, shards.options
         self.group, self.scalars, self.is_new = shards.group, shards.scalars, shards.is_new
         self.values: dict[str, Any] = {}
@@ -107,27 +115,27 @@ class WholeMatrices:
         return given
 
 
-def _carry(
+def _exchange(
     loads: Sequence[tuple[WholeMatrices, Collection[str]]], near: Tensor, far: Tensor, inward: bool
 ) -> Iterator[None]:
-    parcels, parts, wholes = list[Parcel](), list[Tensor](), dict[int, Tensor]()
+    moves, parts, wholes = list[ShardTransfer](), list[Tensor](), dict[int, Tensor]()
     for step, keys in loads:
         for key in filter(keys.__contains__, step.buffers):
             wholes.update(zip((len(parts) + at for at in step.mine), step.read(key), strict=True))
-            parcels += [Parcel(*step.buffers[key], owner) for owner in step.owners]
+            moves += [ShardTransfer(*step.buffers[key], owner) for owner in step.owners]
             parts += [step.shards.columns[key].tensors[at] for at in range(len(step.owners))]
-    if parcels:
-        yield from Route(parcels).carry(parts, wholes, near, far, inward=inward)
+    if moves:
+        yield from Exchange(moves).run(parts, wholes, near, far, inward=inward)
 
 
 def run_on_owners(
     stages: Sequence[tuple[WholeMatrices, TorchStage]], near: Tensor, far: Tensor
 ) -> Iterator[None]:
     """Run one stage of each step. It pauses while matrices are in flight."""
-    cargo = [(step, next(step.cargo)) for step, _ in stages]
-    yield from _carry([(step, it.inward) for step, it in cargo], near, far, inward=True)
+    traffic = [(step, next(step.traffic)) for step, _ in stages]
+    yield from _exchange([(step, it.inward) for step, it in traffic], near, far, inward=True)
     given = [(step.sharding, step.run(stage)) for step, stage in stages]
     add_across_shards(given)  # Queued after the matrices, it would wait for them.
     for (step, _), (_, values) in zip(stages, given, strict=True):
         step.shards.values.update(values)
-    yield from _carry([(step, it.outward) for step, it in cargo], near, far, inward=False)
+    yield from _exchange([(step, it.outward) for step, it in traffic], near, far, inward=False)

@@ -12,7 +12,12 @@ from torch import Tensor
 from downslope.backends import transfers
 from downslope.backends.launch import Column, Extent, PerTensor, maths_of
 from downslope.backends.selection import Backends
-from downslope.distributed.collectives import Ranks, from_all_shards, highest, numbers_from
+from downslope.distributed.collectives import (
+    Ranks,
+    all_gather_by_shard,
+    all_gather_rows,
+    all_reduce_max,
+)
 from downslope.distributed.sharding import Sharding
 from downslope.ir.graph import Graph, Program
 from downslope.ir.ops import to_float64
@@ -97,7 +102,7 @@ def gradient_norms(
     own = [(batch.sharding, _norms(batch, order, backends)) for batch in batches]
     if not any(sharding for sharding, _ in own):
         return [norms for _, norms in own]
-    return [_joined(table, order) for table in from_all_shards(own)]
+    return [_joined(table, order) for table in all_gather_by_shard(own)]
 
 
 class Total(NamedTuple):
@@ -121,19 +126,19 @@ def norm_across(
         transfers.upload(total_norm(it, order), device).double() for it in (common, replicas, own)
     )
     if ranks.experts is not None:
-        experts = _joined(numbers_from(ranks.experts, experts), order)
+        experts = _joined(all_gather_rows(ranks.experts, experts), order)
     alike = _joined(torch.stack([alike, experts]), order)
     total = _joined(torch.stack([shared, alike]), order)
     differ = torch.zeros_like(total)
-    if teams := ranks.within_stage():
+    if groups := ranks.within_stage():
         finite = total.isfinite()
         seen = torch.stack([(~finite).double(), total, alike, -alike]).nan_to_num(0, 0, 0)
-        is_bad, most, high, low = highest(teams, seen)
+        is_bad, most, high, low = all_reduce_max(groups, seen)
         # An accelerator's backward pass adds in no fixed order, so its replicas differ a little.
-        noise = 1e-6 if teams[0].device_type == "cpu" else 1e-2
+        noise = 1e-6 if groups[0].device_type == "cpu" else 1e-2
         differ = ((high + low > noise * high) & (is_bad == 0)).double()
         total = total.where(~finite, most.where(is_bad == 0, math.nan))
     if ranks.partition is not None:
-        table = numbers_from(ranks.partition, torch.stack([total, differ]))
+        table = all_gather_rows(ranks.partition, torch.stack([total, differ]))
         total, differ = _joined(table[:, 0], order), table[:, 1].amax()
     return Total(float(total), bool(differ)) if there is None else Total(total, differ)

@@ -1,8 +1,10 @@
 """How a DTensor is cut up. torch's distributed modules are imported only once one is met."""
 
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from downslope.state.codecs.base import Shape
 
 Box = tuple[slice, ...]
+Coordinate = tuple[int, ...]
+"""A rank's place in a device mesh."""
 
 
 def is_dtensor(value: object) -> bool:
@@ -45,6 +49,12 @@ def is_flat(param: Tensor) -> bool:
     )
 
 
+def coordinates_along(mesh: Any, dims: Container[int]) -> list[Coordinate]:
+    """The ranks that differ from this one only in these dimensions of the mesh."""
+    own = enumerate(mesh.get_coordinate())
+    return list(product(*(range(mesh.size(at)) if at in dims else [it] for at, it in own)))
+
+
 @dataclass(frozen=True)
 class Sharding:
     """A device mesh, and a placement for each of its dimensions."""
@@ -69,8 +79,8 @@ class Sharding:
         ]
 
     @cached_property
-    def team(self) -> tuple[Any, tuple[int, ...]]:
-        """The same for all tensors whose shards lie on the same ranks."""
+    def shard_dims(self) -> tuple[Any, tuple[int, ...]]:
+        """The mesh, and its dimensions that shard. Tensors on the same ranks agree in this."""
         return self.mesh, tuple(sorted(at for at, _ in self.cuts))
 
     @cached_property
@@ -78,7 +88,7 @@ class Sharding:
         """The sharding over the same ranks that cuts the first dimension only."""
         from torch.distributed.tensor import Shard
 
-        cut = self.team[1]
+        cut = self.shard_dims[1]
         return Sharding(
             self.mesh, tuple(Shard(0) if at in cut else p for at, p in enumerate(self.placements))
         )

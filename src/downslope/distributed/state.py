@@ -10,12 +10,12 @@ from torch import Tensor
 
 from downslope.algorithms.base import Algorithm
 from downslope.algorithms.options import Options
-from downslope.distributed.collectives import from_all_shards
+from downslope.distributed.collectives import all_gather_by_shard
 from downslope.distributed.factors import factor_sharding
 from downslope.distributed.sharding import Sharding, local, whole
 from downslope.state.choice import stored_keys, stored_quantizer
 from downslope.state.codecs.base import Shape
-from downslope.state.conform import ASIDE, Conformed, StateError, Taking, slot_values
+from downslope.state.conform import TRAIN_WEIGHTS, Conformed, StateError, Taking, slot_values
 from downslope.state.layout import Layout, layout_of
 from downslope.state.seed import checksum
 from downslope.state.tensors import ordinary_tensors
@@ -106,7 +106,7 @@ class Placed:
             self._shapes |= {
                 key: it.shape for key, it in self._whole.tensors.items() if not it.host
             }
-            self._shapes[ASIDE] = tuple(param.shape)
+            self._shapes[TRAIN_WEIGHTS] = tuple(param.shape)
         parts = {key: self._part(key, value) for key, value in given.items()}
         self._conformed = Conformed(
             algorithm,
@@ -127,7 +127,7 @@ class Placed:
         if self._sharding is None:
             return checksum(weights)
         own = checksum(weights, [side.start for side in self._sharding.box(self._whole.shape)])
-        return int(from_all_shards([(self._sharding, np.array([own], np.float64))])[0].sum())
+        return int(all_gather_by_shard([(self._sharding, np.array([own], np.float64))])[0].sum())
 
     def _decoded(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Codes that the layout has no use for become floats, before shards cut their blocks."""
@@ -171,4 +171,4 @@ class Placed:
     def set_weights_aside(self) -> None:
         """Add a copy of the weights to the state."""
         self._conformed.set_weights_aside()
-        self.state[ASIDE] = self._wrapped(ASIDE, None)
+        self.state[TRAIN_WEIGHTS] = self._wrapped(TRAIN_WEIGHTS, None)

@@ -12,8 +12,8 @@ from downslope.checkpoint.save import bound_for_host
 from downslope.config.groups import entries_in, label, members
 from downslope.config.parameters import Params
 from downslope.config.recipe import RecipeSource
-from downslope.distributed.collectives import objects_from
-from downslope.distributed.gathering import pass_on, together
+from downslope.distributed.collectives import all_gather_objects
+from downslope.distributed.gathering import failing_together, send_or_broadcast
 from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer, build
@@ -101,15 +101,15 @@ class Zero(ZeroRedundancyOptimizer):
     def gathered_on(self, to: int | None, state_bits: int | None = None) -> Any:
         """The one-process checkpoint on rank `to`, or on all; None on the others."""
         group, engine, is_here = self.process_group, self.optim._engine, to in (None, self.rank)
-        has_stepped = any(objects_from(group, bool(entries_in(self.state))))
-        with together(group), bound_for_host(engine):
+        has_stepped = any(all_gather_objects(group, bool(entries_in(self.state))))
+        with failing_together(group), bound_for_host(engine):
             if has_stepped:
                 engine.allocate(self.param_groups, self.state)
             own = self.optim.state_dict(state_bits=state_bits)
             other = other_state(own["param_groups"], own["state"])
             leaves = Leaves({at: it for at, it in own["state"].items() if at not in other and it})
-        outlines = objects_from(group, leaves.outline())
-        with together(group):  # So that a host without room stops all ranks.
+        outlines = all_gather_objects(group, leaves.outline())
+        with failing_together(group):  # So that a host without room stops all ranks.
             cpu, home = torch.device("cpu"), self._all_params[0].device.type
             arrived = [
                 [moved(it, cpu) for it in leaves.values] if rank == self.rank else outline.rooms()
@@ -119,7 +119,7 @@ class Zero(ZeroRedundancyOptimizer):
             if rank != to and (is_here or rank == self.rank):
                 for it in leaves.values if rank == self.rank else arrived[rank]:
                     if isinstance(it, torch.Tensor):
-                        pass_on(it, group, home, rank, to)
+                        send_or_broadcast(it, group, home, rank, to)
         if not is_here:
             return None
         parts = (it.replaced(values) for it, values in zip(outlines, arrived, strict=True))

@@ -13,7 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from downslope.config.groups import Group, State, label, members
-from downslope.distributed.collectives import Range, Ranks, Team, ranks_of_mesh, widened
+from downslope.distributed.collectives import (
+    Range,
+    RankGroup,
+    Ranks,
+    all_reduce_ranges,
+    ranks_of_mesh,
+)
 from downslope.distributed.sharding import is_dtensor, is_flat
 from downslope.engine.base import Engine
 from downslope.engine.group_states import joint_keys, shared_options
@@ -178,7 +184,7 @@ class Agreement:
         code = max(found.code, self._take(ranges))
         if (is_last or code) and self.ranks.partition is not None:
             ranges["fault"] = Range.of(code)
-            code = self._take(widened([self.ranks.across_stages()], ranges))
+            code = self._take(all_reduce_ranges([self.ranks.across_stages()], ranges))
         self.is_closed = is_last
         if code:
             where = next((it.where for it in (found, fault) if it.code == code), "")
@@ -197,17 +203,18 @@ class Agreement:
         return max(ranges["fault"].high, *(_CODES.index(name) * it for name, it in faults.items()))
 
     def _compare(
-        self, teams: Sequence[Team], topics: dict[str, Topic], numbers: dict[str, int | None]
+        self, teams: Sequence[RankGroup], topics: dict[str, Topic], numbers: dict[str, int | None]
     ) -> tuple[Fault, dict[str, Range]]:
         """The first topic in which the teams differ, and the ranges of some other numbers."""
         own = {name: _digest([value for _, value in it]) for name, it in topics.items()} | numbers
-        ranges = widened(teams, {name: Range.of(it) for name, it in own.items()})
+        ranges = all_reduce_ranges(teams, {name: Range.of(it) for name, it in own.items()})
         differing = [name for name in topics if ranges.pop(name).differs]
         if not differing:
             return Fault(), ranges
         name, where = differing[0], ""
         if name != "parameters":  # The lists are alike, so a second look finds the place.
-            each = widened(teams, {place: Range.of(_digest(it)) for place, it in topics[name]})
+            digests = {place: Range.of(_digest(it)) for place, it in topics[name]}
+            each = all_reduce_ranges(teams, digests)
             if place := next(place for place, it in each.items() if it.differs):
                 at, key = place
                 is_option = isinstance(key, str)

@@ -27,7 +27,7 @@ from downslope.engine.table import KIND, UNBOUND, BindingTable
 from downslope.entries import conform
 from downslope.errors import StepError
 from downslope.state.conform import EXACT_COUNT
-from downslope.state.tensors import is_dense, is_in_order_of, is_lazy
+from downslope.state.tensors import is_dense, is_in_order_of, is_neg_or_conj
 
 _NO_ENTRY: dict[str, Any] = {}
 _NO_GRAD = None, None, False
@@ -235,7 +235,7 @@ class Guards:
         if form is None or not form.suits(config):
             number = self._kinds.setdefault(kind, len(self._kinds))
             form = self._forms[key] = Form(kind, number, layout, tuple(param.shape), config)
-        staged = is_lazy(weight) or not (
+        staged = is_neg_or_conj(weight) or not (
             weight.is_contiguous() if layout.ordered else is_dense(weight)
         )
         digest = prints.item(-1, DIGEST) if is_direct and not staged else -1

@@ -11,7 +11,7 @@ from downslope.config.groups import Group, label, members
 from downslope.distributed.sharding import local
 from downslope.entries import check_weight
 from downslope.state.paging import host_tensor
-from downslope.state.tensors import ordinary_tensors, reach
+from downslope.state.tensors import ordinary_tensors, span_bytes
 
 
 def _overlapping(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -25,7 +25,7 @@ def _overlapping(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         if together and (space, start) >= furthest:
             yield together
             together = []
-        end = space, start + reach(local(params[at]))
+        end = space, start + span_bytes(local(params[at]))
         furthest = max(furthest, end) if together else end
         together.append(params[at])
     if together:
@@ -38,7 +38,7 @@ def _copies(weights: Sequence[Tensor], offsets: Sequence[int]) -> list[Tensor]:
     if len(weights) == 1:
         return [host_tensor(torch.empty_like(weights[0], device="meta"), device)]
     pairs = list(zip(weights, offsets, strict=True))
-    size = max(offset + reach(weight) for weight, offset in pairs)
+    size = max(offset + span_bytes(weight) for weight, offset in pairs)
     memory = host_tensor(torch.empty(size, dtype=torch.uint8, device="meta"), device)
     return [
         torch.empty(0, dtype=it.dtype, device="cpu").set_(

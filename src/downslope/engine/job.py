@@ -15,7 +15,7 @@ from downslope.backends.launch import Column, Extent
 from downslope.distributed.collectives import PartialSums
 from downslope.distributed.exchange import sending_device
 from downslope.distributed.factors import SUM_DTYPE, ShardedFactors, ShardSums
-from downslope.distributed.matrices import Cargo, cargo_of
+from downslope.distributed.matrices import StageTraffic, stage_traffic
 from downslope.engine.cohorts import Cohorts, PassKey
 from downslope.engine.kernels import Compiled, Kernels, missing_value
 from downslope.engine.statistics import Squares
@@ -154,7 +154,7 @@ class Job:
             self.pauses and bool(self.scratch_sizes),
         )
 
-    def cargo(self) -> list[Cargo]:
+    def traffic(self) -> list[StageTraffic]:
         """What travels for each `TorchStage`, if it is sharded."""
         passes: list[list[Program]] = [[]]
         for stage, compiled in zip(self.stages, self._kernels.stages, strict=True):
@@ -162,7 +162,7 @@ class Job:
                 passes.append([])
             elif compiled:
                 passes[-1] += [it.program for it in (compiled, compiled.measuring) if it]
-        return cargo_of(passes, self.layout.arrays)
+        return stage_traffic(passes, self.layout.arrays)
 
     def scratch(self, name: str) -> Tensor:
         is_projected = name in self.algorithm.projected_scratch

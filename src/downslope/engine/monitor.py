@@ -12,7 +12,7 @@ from downslope.backends import transfers
 from downslope.backends.launch import maths_of
 from downslope.config.groups import Group, Place, State, steps_taken
 from downslope.config.settings import Monitoring
-from downslope.distributed.collectives import Ranks, from_all_shards
+from downslope.distributed.collectives import Ranks, all_gather_by_shard
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.rosters import Listing, whole_roster
 from downslope.monitoring.history import ABSENT, Recorder, Sample
@@ -99,7 +99,7 @@ def _joined(parts: Sequence[Part]) -> tuple[NDArray[np.intp], Any]:
     items = [(sharding, sums[name]) for name in SQUARES for _, sharding, sums in parts]
     arrays = [sums for _, sums in items]
     if any(sharding for _, sharding, _ in parts):
-        arrays = [table.sum(0) for table in from_all_shards(items)]
+        arrays = [table.sum(0) for table in all_gather_by_shard(items)]
     if Tensor in map(type, arrays):
         arrays = transfers.together(arrays)
     rows = np.concatenate([rows for rows, _, _ in parts]) if len(parts) > 1 else parts[0][0]

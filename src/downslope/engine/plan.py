@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from downslope.algorithms.base import works_on_matrices
 from downslope.backends.launch import Extent
 from downslope.config.groups import GroupConfig, Place
-from downslope.distributed.exchange import team_of
+from downslope.distributed.exchange import shard_group
 from downslope.engine.binding import Form
 from downslope.engine.table import (
     FIRST_INDEX,
@@ -63,7 +63,7 @@ class Bucket:
     def shares(self) -> float:
         """What its shards count towards `scratch_limit`."""
         assert self.kind.sharding
-        ranks = len(team_of(self.kind.sharding).members)
+        ranks = len(shard_group(self.kind.sharding).members)
         return sum(share_of(form.layout, ranks) for form in self.forms)
 
     @cached_property
@@ -122,7 +122,7 @@ def within_limit(sizes: Iterable[float], device: torch.device, unit: int = 1) ->
 def _within_scratch(table: BindingTable, rows: Indices) -> Iterable[slice]:
     kind = table.forms[rows[0]].kind
     if kind.sharding and kind.sharding.cuts:
-        ranks = len(team_of(kind.sharding).members)
+        ranks = len(shard_group(kind.sharding).members)
         shares = (share_of(form.layout, ranks) for form in table.forms[rows])
         return within_limit(shares, kind.device, ranks if kind.format.scratch else 1)
     if works_on_matrices(kind.algorithm):

@@ -22,7 +22,7 @@ class _Room(NamedTuple):
 
     number: int
     """Its turn among all waves of the step."""
-    team: Any
+    shard_dims: Any
     lane: Hashable
     buffers: dict[Hashable, Tensor]
 
@@ -88,11 +88,12 @@ class Rounds:
             self._wave_count += 1
             for at, demand in wave.demands.items():
                 job, scratch = jobs[at], buffers.pop(("scratch", at))
-                self._rooms[job] = _Room(self._wave_count, demand.sharding.team, wave.lane, buffers)
+                shard_dims = demand.sharding.shard_dims
+                self._rooms[job] = _Room(self._wave_count, shard_dims, wave.lane, buffers)
                 if job.scratch_sizes:
                     job.lay_out_scratch(scratch)
                 if at in wave.owners:
-                    whole = WholeMatrices(job, demand.buffers, wave.owners[at], job.cargo())
+                    whole = WholeMatrices(job, demand.buffers, wave.owners[at], job.traffic())
                     for key in whole.buffers:
                         whole.lay_out(key, buffers.pop((at, key)).view(job.layout.format.compute))
                     self._wholes[job] = whole
@@ -102,13 +103,13 @@ class Rounds:
         self._advance([(job, job.run()) for job in jobs])
 
     def _advance(self, runs: list[Run]) -> None:
-        teams: dict[Any, dict[int, list[Run]]] = {}
+        by_shards: dict[Any, dict[int, list[Run]]] = {}
         for run in runs:
             if room := self._rooms.get(run[0]):
-                teams.setdefault(room.team, {}).setdefault(room.number, []).append(run)
+                by_shards.setdefault(room.shard_dims, {}).setdefault(room.number, []).append(run)
             else:
                 self._next_stop(run)
-        for waves in teams.values():  # One team at a time: other ranks may be in other teams.
+        for waves in by_shards.values():  # One shard group at a time: other ranks may be in others.
             in_order = (waves[number] for number in sorted(waves))
             _overlap((self._rooms[it[0][0]].lane, self._run_wave(it)) for it in in_order)
 

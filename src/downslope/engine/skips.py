@@ -13,7 +13,7 @@ from torch import Tensor
 
 from downslope.backends import transfers
 from downslope.config.groups import Group, Place
-from downslope.distributed.collectives import Ranks, from_all_shards
+from downslope.distributed.collectives import Ranks, all_gather_by_shard
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.rosters import Listing, whole_roster
 from downslope.errors import SkippedStepWarning
@@ -47,7 +47,7 @@ def _weight_faults(params: Sequence[Tensor]) -> list[int]:
         return kind[None]
 
     own = [(Sharding.of(param), worst(local(param).detach())) for param in params]
-    return [int(table.max()) for table in transfers.fetch(from_all_shards(own))]
+    return [int(table.max()) for table in transfers.fetch(all_gather_by_shard(own))]
 
 
 def find_fault(

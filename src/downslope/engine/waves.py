@@ -1,7 +1,7 @@
 """Sorts sharded jobs into waves of bounded size, gives each matrix an owner, and sizes their room.
 
 The jobs of a wave share their collectives. The waves and owners follow from whole shapes alone, so
-all ranks of a team find the same, whatever else they step.
+all ranks of a shard group find the same, whatever else they step.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from downslope.algorithms.base import Algorithm
-from downslope.distributed.exchange import Parcel, Route, team_of
+from downslope.distributed.exchange import Exchange, ShardTransfer, shard_group
 from downslope.distributed.matrices import Buffers, stage_buffers
 from downslope.distributed.sharding import Sharding
 from downslope.engine.plan import scratch_elements, scratch_limit
@@ -63,7 +63,7 @@ class Demand(NamedTuple):
 
 
 class Wave:
-    """Jobs of one team that run side by side, each known by its number."""
+    """Jobs of one shard group that run side by side, each known by its number."""
 
     def __init__(self, ranks: int = 0, most: int = 0) -> None:
         self.lane: Hashable = 0
@@ -96,7 +96,7 @@ class Wave:
 
     def owned(self, number: int) -> int:
         """How many of a job's matrices this rank works on."""
-        return self.owners[number].count(team_of(self.demands[number].sharding).me)
+        return self.owners[number].count(shard_group(self.demands[number].sharding).me)
 
     def places(self) -> Iterator[tuple[Hashable, Region, int, int]]:
         """Each use of memory, with its region and its first and end byte there.
@@ -114,19 +114,19 @@ class Wave:
             (("scratch", at), it.device, "scratch" if is_busy else _FAR, it.scratch_bytes)
             for at, it in demands.items()
         ]
-        parcels: list[Parcel] = []
+        moves: list[ShardTransfer] = []
         for at, owners in self.owners.items():
             for key, (sharding, shape) in demands[at].buffers.items():
                 size = self.owned(at) * math.prod(shape) * itemsize
                 uses.append(((at, key), first.device, "wholes" if keeps_wholes else _NEAR, size))
-                parcels += [Parcel(sharding, shape, owner) for owner in owners]
+                moves += [ShardTransfer(sharding, shape, owner) for owner in owners]
         for use, device, name, size in uses:
             start = ends[region := (self.lane, device, name)]
             ends[region] += -(-size // _ALIGNMENT) * _ALIGNMENT
             yield use, region, start, start + size
         yield "sums", (self.lane, wire, _NEAR), 0, sum(it.sum_bytes for it in demands.values())
         for name, size in zip(
-            (_NEAR, _FAR), Route(parcels).sizes() if parcels else (), strict=False
+            (_NEAR, _FAR), Exchange(moves).sizes() if moves else (), strict=False
         ):
             yield name, (self.lane, wire, name), 0, size * itemsize
 
@@ -138,14 +138,14 @@ class Planner:
         self._totals: dict[Any, list[int]] = {}
 
     def waves(self, demands: Sequence[Demand]) -> list[Wave]:
-        """The waves of one team after another, in the order in which they start."""
-        teams: dict[Any, dict[Any, dict[int, Demand]]] = {}
+        """The waves of one shard group after another, in the order in which they start."""
+        by_shards: dict[Any, dict[Any, dict[int, Demand]]] = {}
         for number, it in enumerate(demands):
             stacks = it.torch_stages and (it.algorithm, it.layout.format.compute, it.device)
-            kinds = teams.setdefault(it.sharding.team, {})
+            kinds = by_shards.setdefault(it.sharding.shard_dims, {})
             kinds.setdefault((stacks, it.pauses), {})[number] = it
         planned = []
-        for kinds in teams.values():
+        for kinds in by_shards.values():
             waves, turns = list[Wave](), 0
             for (stacks, pauses), alike in kinds.items():
                 for wave in self._exchanging(alike) if stacks else _in_place(alike):
@@ -158,8 +158,8 @@ class Planner:
     def _exchanging(self, demands: dict[int, Demand]) -> list[Wave]:
         """The costliest first, each in the first wave that has room."""
         first, waves = next(iter(demands.values())), list[Wave]()
-        ranks = len(team_of(first.sharding).members)
-        totals = self._totals.setdefault((first.sharding.team, first.algorithm), [0] * ranks)
+        ranks = len(shard_group(first.sharding).members)
+        totals = self._totals.setdefault((first.sharding.shard_dims, first.algorithm), [0] * ranks)
         for number, demand in sorted(demands.items(), key=lambda it: -it[1].matrix_cost):
             if not any(wave.take(number, demand, totals) for wave in waves):
                 waves.append(Wave(ranks, max(scratch_limit(first.device), demand.matrix_size)))

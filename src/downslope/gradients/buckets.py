@@ -15,7 +15,7 @@ def bucket_elements(total: int) -> int:
     return max(total // 64, 2**16)
 
 
-def travelling_bytes(total: int) -> int:
+def in_flight_bytes(total: int) -> int:
     """The gradients that may be on their way to the host, for weights of `total` bytes."""
     return max(total // 32, 2**24)
 

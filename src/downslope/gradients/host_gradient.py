@@ -78,7 +78,7 @@ class HostGradient(Contents):
         found_inf.copy_(found)
 
 
-class GradientRooms:
+class HostBuffers:
     """The host memory of each parameter's gradient. Pinning is slow, so it serves every step."""
 
     def __init__(self, links: Links) -> None:

@@ -14,7 +14,7 @@ from downslope.engine.gradients import usable_gradient
 from downslope.engine.step import Step
 from downslope.gradients import buckets
 from downslope.gradients.base import HookedMode
-from downslope.gradients.host_gradient import GradientRooms, HostGradient, Links
+from downslope.gradients.host_gradient import HostBuffers, HostGradient, Links
 from downslope.gradients.link import Event, Link
 from downslope.gradients.stand_in import InDDP, contents_of, put_stand_in
 from downslope.gradients.surroundings import ddp_modules
@@ -33,14 +33,14 @@ class Offload(HookedMode):
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         super().__init__(optimizer, engine)
         self._links = Links()
-        self._rooms = GradientRooms(self._links)
+        self._rooms = HostBuffers(self._links)
         self._ddps: WeakSet[Any] = WeakSet()
 
     def attach(self) -> None:
         super().attach()
         trainable = [it for it in self.params() if it.requires_grad and id(it) in self.places]
         self._rooms.keep_only(set(map(id, trainable)))
-        self._links.set_limit(buckets.travelling_bytes(sum(local(it).nbytes for it in trainable)))
+        self._links.set_limit(buckets.in_flight_bytes(sum(local(it).nbytes for it in trainable)))
 
     def _describe(self) -> str:
         return "They go to host memory during backward."

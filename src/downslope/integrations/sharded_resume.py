@@ -17,7 +17,7 @@ from torch import nn
 from downslope.config.names import bare_name
 from downslope.distributed.sharding import fsdp_modules, is_dtensor
 from downslope.optimizer import Optimizer
-from downslope.state.conform import ASIDE
+from downslope.state.conform import TRAIN_WEIGHTS
 
 
 def _with_training_weights(checkpoint: Path) -> set[str]:
@@ -28,10 +28,10 @@ def _with_training_weights(checkpoint: Path) -> set[str]:
     for index in (*checkpoint.glob(".metadata"), *checkpoint.glob("optimizer_*/.metadata")):
         for key in FileSystemReader(index.parent).read_metadata().state_dict_metadata:
             name, _, last = key.partition(".state.")[2].rpartition(".")
-            names |= {bare_name(name)} if last == ASIDE else set()
+            names |= {bare_name(name)} if last == TRAIN_WEIGHTS else set()
     for file in checkpoint.glob("optimizer*.bin"):
         state = torch.load(file, "cpu", weights_only=True, mmap=True)["state"]
-        names |= {bare_name(str(name)) for name, entry in state.items() if ASIDE in entry}
+        names |= {bare_name(str(name)) for name, entry in state.items() if TRAIN_WEIGHTS in entry}
     return names
 
 
@@ -56,8 +56,8 @@ def expecting(
         state = packed["state"]
         for group, listed in zip(optimizer.param_groups, packed["param_groups"], strict=True):
             for param, key in zip(group["params"], listed["params"], strict=True):
-                if id(param) in wanted and key in state and ASIDE not in state[key]:
-                    state[key] = state[key] | {ASIDE: torch.empty_like(param)}
+                if id(param) in wanted and key in state and TRAIN_WEIGHTS not in state[key]:
+                    state[key] = state[key] | {TRAIN_WEIGHTS: torch.empty_like(param)}
 
     with optimizer.register_state_dict_post_hook(ask):
         yield

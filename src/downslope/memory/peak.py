@@ -116,7 +116,7 @@ def _compress(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment
 
 def _offload(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
     """Without the host's copies, which are always there."""
-    limit = buckets.travelling_bytes(sum(nbytes(weight.param) for weight in weights))
+    limit = buckets.in_flight_bytes(sum(nbytes(weight.param) for weight in weights))
     most, waiting, travelling = 0, _first_parts(weights), deque[int]()
     for weight in _in_order(weights):
         waiting -= _first_parts([weight])

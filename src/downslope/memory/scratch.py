@@ -11,7 +11,7 @@ from downslope.algorithms.base import Factor, Shape, factor_shape, works_on_matr
 from downslope.backends import torch_backend
 from downslope.backends.selection import Backends
 from downslope.config.groups import GroupConfig
-from downslope.distributed.exchange import sending_device, team_of
+from downslope.distributed.exchange import sending_device, shard_group
 from downslope.distributed.factors import SUM_DTYPE, shared_values
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.plan import scratch_elements, scratch_limit, share_of, within_limit
@@ -143,7 +143,7 @@ class Scratch:
         """Those of the jobs that it is cut into."""
         sharding, layout, torch_stages = stack.sharding, stack.layout, 0
         assert sharding
-        ranks, lengths = len(team_of(sharding).members), [1] * stack.length
+        ranks, lengths = len(shard_group(sharding).members), [1] * stack.length
         share = share_of(layout, ranks)
         if layout.format.scratch:
             from downslope.memory.rehearsal import most_torch_stages

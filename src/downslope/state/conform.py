@@ -18,18 +18,18 @@ from downslope.state.tensors import (
     as_real,
     check_dense,
     is_dense,
-    is_lazy,
+    is_neg_or_conj,
     ordinary_tensors,
     same_order,
 )
 from downslope.transforms.ema import AVERAGE, TIME
 from downslope.transforms.schedule_free import Z
 
-ASIDE = "train_weights"
+TRAIN_WEIGHTS = "train_weights"
 """The key of the training weights, while the parameter holds evaluation weights."""
 EXACT_COUNT = 2**24
 """float32 cannot count further, so from here on `step` is float64."""
-_COME_AND_GO = frozenset([*WEIGHT_STATE_KEYS, ROUNDING_SEED, AVERAGE, TIME, Z])
+_OPTIONAL_KEYS = frozenset([*WEIGHT_STATE_KEYS, ROUNDING_SEED, AVERAGE, TIME, Z])
 """Dropped with the option that needs them, since they would be stale if it came back."""
 
 Taking = Literal["keep", "copy", "check"]
@@ -111,7 +111,7 @@ class Conformed:
         self._layout, self._param, self._taking = layout, param, taking
         self._device = layout.device(param)
         self._done: set[str] = set()
-        unused = _COME_AND_GO - layout.tensors.keys()
+        unused = _OPTIONAL_KEYS - layout.tensors.keys()
         self.state = {k: v for k, v in given.items() if v is not None and k not in unused}
         self.new: set[str] = set()
         """The slots and other keys that were missing."""
@@ -141,8 +141,8 @@ class Conformed:
                 self.state[key] = self._allocate(spec).fill_(spec.initial)
             elif key not in self._done:
                 self._adopt(key, spec)
-        if ASIDE in self.state:
-            self._adopt(ASIDE, self._aside)
+        if TRAIN_WEIGHTS in self.state:
+            self._adopt(TRAIN_WEIGHTS, self._aside)
 
     @property
     def _aside(self) -> Spec:
@@ -151,7 +151,7 @@ class Conformed:
 
     def set_weights_aside(self) -> None:
         """Add a copy of the weights to the state."""
-        self.state[ASIDE] = self._allocate(self._aside).copy_(self._param.detach())
+        self.state[TRAIN_WEIGHTS] = self._allocate(self._aside).copy_(self._param.detach())
 
     def _scalar(self, key: str, initial: float) -> float:
         if key not in self.state:
@@ -238,7 +238,7 @@ class Conformed:
             and tensor.dtype == spec.dtype
             and self._is_home(tensor, spec)
             and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
-            and not is_lazy(tensor)
+            and not is_neg_or_conj(tensor)
             and not tensor.is_inference()
         )
 

@@ -45,7 +45,7 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
-def reach(tensor: Tensor) -> int:
+def span_bytes(tensor: Tensor) -> int:
     """Bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
@@ -56,7 +56,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
     """Whether several elements share an address, as in an expanded tensor."""
     if tensor.is_contiguous():
         return False
-    return reach(tensor) < tensor.nbytes or any(stride == 0 for stride, _ in _steps(tensor))
+    return span_bytes(tensor) < tensor.nbytes or any(stride == 0 for stride, _ in _steps(tensor))
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:
@@ -66,13 +66,13 @@ def same_order(a: Tensor, b: Tensor) -> bool:
     return all(n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
-def is_lazy(tensor: Tensor) -> bool:
+def is_neg_or_conj(tensor: Tensor) -> bool:
     """Whether torch has yet to negate or conjugate what the memory holds."""
     return tensor.is_neg() or tensor.is_conj()
 
 
 def _has_its_memory(tensor: Tensor) -> bool:
-    end = int(tensor.storage_offset()) * tensor.itemsize + reach(tensor)
+    end = int(tensor.storage_offset()) * tensor.itemsize + span_bytes(tensor)
     return end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
@@ -91,4 +91,4 @@ def check_dense(tensor: Tensor) -> str | None:
 
 def is_in_order_of(weight: Tensor, grad: Tensor) -> bool:
     """Whether kernels can walk the gradient in step with the weight."""
-    return same_order(grad, weight) and not is_lazy(grad)
+    return same_order(grad, weight) and not is_neg_or_conj(grad)
