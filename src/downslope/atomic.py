@@ -22,10 +22,12 @@ def replacing(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
             old = path.stat()
         if old and not (stat.S_ISREG(old.st_mode) or stat.S_ISDIR(old.st_mode)):
             raise OSError(f"{path} is a device or a pipe; give the path of a file")
-    first = 0o600 if old else 0o666 if mode is None else mode
+    initial_mode = 0o600 if old else 0o666 if mode is None else mode
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
-        with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, first)) as file:
+        with open(
+            temporary, "x+b", opener=lambda name, flags: os.open(name, flags, initial_mode)
+        ) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -22,7 +22,7 @@ from downslope.state.tensors import as_real, check_dense, overlaps_itself
 
 
 def check_flat(config: GroupConfig) -> str | None:
-    """Why a group cannot work on pieces of its tensors."""
+    """Why a group cannot work on flat shards, as FSDP1 and DeepSpeed cut them."""
     if not config.algorithm.elementwise:
         return f"{config.algorithm.name} is not elementwise: it needs each tensor whole"
     if config.options.percentile_clipping < 100:
@@ -31,7 +31,7 @@ def check_flat(config: GroupConfig) -> str | None:
         return f"{transform} needs a sum over each tensor's whole update"
     slots = config.algorithm.slots(config.options, (1,)).values()
     if any(getattr(slot, "every", 1) > 1 for slot in slots):
-        return "sampled slots need each tensor whole"
+        return "state for every n-th weight, as with slice_p above 1, needs each tensor whole"
     return None
 
 
@@ -51,9 +51,13 @@ def checked_layout(config: GroupConfig, param: Tensor, name: str) -> Layout:
         any(placement.is_partial() for placement in sharding.placements)
         or sharding.local_shape(param.shape) != local(param).shape
     ):
-        raise StepError(f"{name} is placed as {sharding.placements}; use Shard and Replicate")
+        raise StepError(
+            f"{name} is a DTensor whose placements {sharding.placements} are partial, or do not "
+            "give its local shape; redistribute it to Shard and Replicate placements"
+        )
     if is_flat(param) and (problem := check_flat(config)):
-        raise StepError(f"{name} is a flat shard, but {problem}. Use FSDP2 or zero")
+        flat = f"{name} is a flat shard of FSDP1 or DeepSpeed"
+        raise StepError(f"{flat}, but {problem}. Use FSDP2 or downslope.zero")
     shape, algorithm = tuple(param.shape), config.algorithm
     for key, slot in algorithm.slots(config.options, shape).items():
         if isinstance(slot, Factor) and not (
@@ -92,7 +96,7 @@ def conform(
             algorithm, layout, param, entry, position=position, index=index, stepping=stepping
         )
     except StateError as error:
-        remedy = "Mend it, or call reset_state()"
+        remedy = "Correct optimizer.state, or call reset_state()"
         raise StepError(f"the state of {name} is unusable: {error}. {remedy}") from None
     return layout, placed
 
@@ -105,8 +109,8 @@ def state_needs(config: GroupConfig, shape: Shape) -> object:
     return storage, options.percentile_clipping < 100, measures_update(options), slots
 
 
-class _Reads:
-    """Stands for options, and notes which of them are read."""
+class _RecordingOptions:
+    """A proxy for options that records which of them are read."""
 
     __slots__ = ("_names", "_options")
 
@@ -123,14 +127,14 @@ def deciding_options(config: GroupConfig, shape: Shape) -> list[str]:
     """The options that `state_needs` reads. Comparing those is quicker than calling it."""
     algorithm, names = config.algorithm, {"percentile_clipping", *WIDTHS, *PLACES}
     names.update(transform_names(type(config.options)))
-    reads, slots = _Reads(config.options, names), algorithm.slots(config.options, shape)
-    with suppress(TypeError):  # It may need the real thing.
+    reads, slots = _RecordingOptions(config.options, names), algorithm.slots(config.options, shape)
+    with suppress(TypeError):  # The algorithm may not accept a proxy.
         if not algorithm.check_shape(reads, shape) and algorithm.slots(reads, shape) == slots:
             return sorted(names)
     return list(vars(config.options))
 
 
-def _is_whole(saved: Any, part: Tensor) -> bool:
+def _is_full_tensor(saved: Any, part: Tensor) -> bool:
     return type(saved) is Tensor and saved.dtype == part.dtype and not check_dense(saved)
 
 
@@ -179,8 +183,8 @@ class Entries:
             raise StateError(f"{min(missing)!r} is missing")
         for key, slot, _ in layout.format.slots:
             values = placed.parts.get(key) if slot.holds == "positive" else None
-            if is_dtensor(param) and values is not None and _is_whole(entry.get(key), values):
-                values = entry[key]  # So that all ranks come to one verdict.
+            if is_dtensor(param) and values is not None and _is_full_tensor(entry.get(key), values):
+                values = entry[key]  # So that all ranks raise, or none.
             if values is not None and not values.is_meta and _has_negatives(as_real(values)):
                 raise StateError(f"{key!r} has negative values")
         kept = {key: x for key, x in placed.state.items() if key not in new or key not in pending}

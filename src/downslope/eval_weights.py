@@ -9,7 +9,7 @@ import torch
 
 from downslope.algorithms.base import Pass
 from downslope.backends.fingerprints import Inspector
-from downslope.config.groups import Group, State, label, members
+from downslope.config.groups import Group, Place, State, label, members
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.ema_weights import has_average, local_average
 from downslope.engine.base import Engine
@@ -37,6 +37,30 @@ def _reshard(engine: Engine) -> None:
         module.reshard()
 
 
+def _warn_of_missing_weights(name: str) -> None:
+    warnings.warn(
+        f"the training weights of {name} were not in the checkpoint, so they are "
+        "worked out from the evaluation weights, which is not exact. Save after train(). "
+        "torch's broadcast_from_rank0 gives them to rank 0 alone, so that replicas differ; "
+        "if you used it, give the full state dict to every rank instead.",
+        stacklevel=3,
+    )
+
+
+def _jobs(engine: Engine, subset: Subset, places: dict[int, Place], training: bool) -> list[Job]:
+    """The compiled passes that work out these parameters' other weights by their `modes` rule."""
+    groups, configs = subset.groups, subset.configs
+    guards, jobs = Guards(Inspector(), engine.host_weights), []
+    guards.set_places(places)
+    for whole in guards.batches(subset, engine.wait_for_pages):
+        (batch,), modes = whole.staged(engine.backends), configs[whole.bucket.groups[0]].modes
+        assert modes is not None
+        for cohort in cohorts_of(batch, configs, groups, [Pass(modes[training])]):
+            kernels = Compiler(engine.backends).kernels(cohort, (), eval_weights=not training)
+            jobs.append(Job(cohort, kernels, {}))
+    return jobs
+
+
 def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bool) -> None:
     """Put every group into the mode. Those that are in it, or have only one, are left alone.
 
@@ -54,6 +78,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         if group.get("train_mode", True) != training
         and (training or configs[at].modes or configs[at].stateful)
     ]
+    # Weights come from their saved copy, from the `ema` average, or from a `modes` rule.
     restored, averaged, computed, places = [], [], [], {}
     for at, position, param in members(groups):
         if at not in changing or not (entry := state.get(param)):
@@ -67,29 +92,13 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         elif config.stateful and not training:  # Even at step 0, so that all have the same keys.
             averaged.append((param, at, *conform(config, groups, place, entry)))
     if training and computed:
-        name = label(groups, *places[id(computed[0])])
-        warnings.warn(
-            f"the training weights of {name} were not in the checkpoint, so they are "
-            "worked out from the evaluation weights, which is not exact. Save after train(). "
-            "torch's broadcast_from_rank0 gives them to rank 0 alone, so that replicas differ; "
-            "if you used it, give the full state dict to every rank instead.",
-            stacklevel=2,
-        )
+        _warn_of_missing_weights(label(groups, *places[id(computed[0])]))
     copies = []
     if (on_host := engine.host_weights) is not None:
         on_host.follow(groups, computed)
         copies = [(local(it), on_host[id(it)].copy_(local(it))) for it in computed]
-    guards, jobs = Guards(Inspector(), on_host), []
     subset = Subset(computed, None, groups, configs, state)
-    guards.set_places(places)
-    for whole in guards.batches(subset, engine.wait_for_pages):
-        (batch,), modes = whole.staged(engine.backends), configs[whole.bucket.groups[0]].modes
-        assert modes is not None
-        for it in cohorts_of(batch, configs, groups, [Pass(modes[training])]):
-            jobs.append(
-                Job(it, Compiler(engine.backends).kernels(it, (), eval_weights=not training), {})
-            )
-    rounds = Rounds()
+    jobs, rounds = _jobs(engine, subset, places, training), Rounds()
     rounds.allocate(jobs)
     for placed in () if training else [*subset.fresh.values(), *(it[3] for it in averaged)]:
         placed.set_weights_aside()

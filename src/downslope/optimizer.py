@@ -50,7 +50,7 @@ from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.validation import plain
-from downslope.wrappers import USE_ZERO, building_zero, groups_kept, warn_of_stages
+from downslope.wrappers import USE_ZERO, enclosing_zero, warn_of_stages, zero_groups_checked
 
 Loss = TypeVar("Loss")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -88,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stated: list[Stated] = []
         self._fused = False
         self._gradients = GradientMode(self, self._engine)
-        with groups_kept(zero := building_zero(), self):
+        with zero_groups_checked(zero := enclosing_zero(), self):
             super().__init__(as_groups(params), self.recipe.optimizer.values())
             self._router.check_every_rule_was_used()
         if zero is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.base import Slot
-from downslope.config.groups import Group, GroupConfig, State, label, members
+from downslope.config.groups import Group, GroupConfig, Place, State, label, members
 from downslope.distributed.sharding import Sharding, local, sharded_like, whole
 from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
@@ -19,7 +19,7 @@ from downslope.state.layout import Layout, host_keys
 from downslope.state.tensors import as_real, moved
 
 
-def _find(groups: Sequence[Group], param: Tensor) -> tuple[int, int]:
+def _find(groups: Sequence[Group], param: Tensor) -> Place:
     for at, position, member in members(groups):
         if member is param:
             return at, position
@@ -37,10 +37,8 @@ def read_slot(
     engine: Engine, groups: Sequence[Group], state: State, param: Tensor, key: str
 ) -> Tensor:
     """A copy of a slot as floats. Before the first step, it has the values that it starts from."""
-    at, position = _find(groups, param)
-    layout, placed = conform(
-        engine.configs(groups)[at], groups, (at, position), state.get(param, {})
-    )
+    place = _find(groups, param)
+    layout, placed = conform(engine.configs(groups)[place[0]], groups, place, state.get(param, {}))
     slot = _slot(layout, key)
     values = slot_values(placed.parts, key, slot, layout)
     assert values is not None
@@ -65,7 +63,7 @@ def write_slot(
         raise ConfigError.at("values", f"got {type(values).__name__}; expected a tensor")
     if not entry["step"] and holds == "weights":
         raise ConfigError.at(
-            "slot", f"{key!r} is taken from the weights at the first step; set it later"
+            "slot", f"the first step copies the weights into {key!r}; write it after that step"
         )
     if not entry["step"] and not config.algorithm.uses_step_count:
         entry["step"] = 1  # Or else the first step would start the slot afresh.

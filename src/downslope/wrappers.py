@@ -18,8 +18,8 @@ from downslope.gradients.surroundings import instances_of
 USE_ZERO = "use downslope.zero(model, recipe) in place of torch's ZeroRedundancyOptimizer"
 
 
-def building_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is making its rank's optimizer now, if it has others."""
+def enclosing_zero() -> Any:
+    """The ZeroRedundancyOptimizer of several ranks that is now building its local optimizer."""
     if (module := sys.modules.get("torch.distributed.optim")) is None:
         return None
     frame: Any = sys._getframe()
@@ -33,8 +33,8 @@ def building_zero() -> Any:
 
 
 @contextmanager
-def groups_kept(zero: Any, optimizer: Any) -> Iterator[None]:
-    """A block that makes the groups. Under torch's ZeRO, all ranks refuse what any one must."""
+def zero_groups_checked(zero: Any, optimizer: Any) -> Iterator[None]:
+    """A block that makes the groups. Under torch's ZeRO, all ranks raise if any one does."""
     if zero is None:
         yield
         return
@@ -43,10 +43,11 @@ def groups_kept(zero: Any, optimizer: Any) -> Iterator[None]:
         yield
     except ConfigError as error:
         ranks.any(True)
-        error.add_note(f"Each rank is given a share, with the keywords in its groups; {USE_ZERO}")
+        cause = "torch's ZeRO gives each rank some parameters, with its keywords in the groups"
+        error.add_note(f"{cause}; {USE_ZERO}")
         raise
     if ranks.any(len(optimizer.param_groups) != len(zero.param_groups)):
-        problem = "cannot be sorted into groups by each rank, which sees only its share"
+        problem = "the recipe splits them into more groups, but each rank sees only some of them"
         raise ConfigError.at("params", f"{problem}; {USE_ZERO}")
 
 

@@ -132,7 +132,7 @@ def test_a_gradient_that_is_not_finite_does_not_stop_the_svd_in_mid_step():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"proj_type": "right"}, "projects its channels away"), ({"proj_type": "full"}, "proj_type")],
+    [({"proj_type": "right"}, "shrinks its longer side"), ({"proj_type": "full"}, "proj_type")],
 )
 def test_what_apollo_torch_fails_on_is_refused(options, message):
     with pytest.raises(ds.ConfigError, match=message):

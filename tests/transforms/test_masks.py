@@ -167,7 +167,7 @@ def test_flat_shards_are_refused_also_after_an_edit(name, monkeypatch):
     train(optimizer, params, 2)
     optimizer.param_groups[0][name] = ALL[name]
     before = clones(params)
-    with pytest.raises(ds.StepError, match=f"flat shard, but {name} needs"):
+    with pytest.raises(ds.StepError, match=f"flat shard.*, but {name} needs"):
         optimizer.step()
     assert_equal(params, before)
 

@@ -59,7 +59,9 @@ class AdafactorOptions(Options):
         if not self.relative_step and self.lr is None:
             raise ConfigError.at("lr", "is needed when relative_step is false")
         if self.warmup_init and not self.relative_step:
-            raise ConfigError.at("warmup_init", "needs relative_step; set that, or leave this out")
+            raise ConfigError.at(
+                "warmup_init", "needs relative_step=True; set that, or leave it out"
+            )
         return self
 
 
@@ -86,7 +88,7 @@ def measure_gradient(state: State, hp: Hyperparameters) -> None:
 
 
 def _average(state: State, hp: Hyperparameters, slot: str, sums: str, count: Value) -> Value:
-    mean = getattr(state, hp.sums + sums) * (1 / count) + hp.least
+    mean = getattr(state, hp.sums + sums) * (1 / count) + hp.epsilon
     average = ema(getattr(state, hp.slot + slot), mean, hp.beta)
     setattr(state, hp.slot + slot, average)
     return average
@@ -105,9 +107,12 @@ def update_columns(state: State, hp: Hyperparameters) -> None:
 
 
 def factoring(slot: str, beta: float, eps: float, sums: str = "") -> list[Stage]:
-    """Average the sums of squares `rows` and `columns`, after the prefix `sums`, into a slot's
-    factors. Each sum then becomes a multiplier, and their product is one over the root."""
-    values = {"slot": slot, "sums": sums, "beta": beta, "least": eps}
+    """The passes that update `{slot}_row` and `{slot}_col` from the row and column sums of squares.
+
+    They replace `{sums}rows` and `{sums}columns` by multipliers, whose product is the reciprocal
+    root of the factored second moment.
+    """
+    values = {"slot": slot, "sums": sums, "beta": beta, "epsilon": eps}
     return [RowPass(update_rows, **values), ColumnPass(update_columns, **values)]
 
 

@@ -23,7 +23,7 @@ class AdamWHFOptions(Options):
     """Add `eps` after the bias correction, as bitsandbytes and so `GaLoreAdamW8bit` do."""
 
 
-QUIET = {"no_deprecation_warning": Argument(bool, False, ignored)}
+DEPRECATION_FLAG = {"no_deprecation_warning": Argument(bool, False, ignored)}
 """An argument of the replaced classes, about a warning that we do not give."""
 
 
@@ -59,7 +59,7 @@ class AdamWHF(Algorithm[AdamWHFOptions]):
     options = AdamWHFOptions
     keyword_only = ("correct_eps",)
     positional_flags = ("no_deprecation_warning",)
-    other_names = OtherNames(arguments=QUIET, trainer=lambda keys: keys.adam())
+    other_names = OtherNames(arguments=DEPRECATION_FLAG, trainer=lambda keys: keys.adam())
 
     def decay_mode(self, options: AdamWHFOptions) -> DecayMode:
         return "decoupled_after"

@@ -160,7 +160,8 @@ class APOLLO(Projected[APOLLOOptions]):
         if options.scale_type == "tensor" or sides(options.proj_type, shape) == sides("std", shape):
             return None
         remedy = "use proj_type 'std', or scale_type 'tensor'"
-        return f"proj_type {options.proj_type!r} projects its channels away; {remedy}"
+        problem = "shrinks its longer side, whose channels scale_type 'channel' has to scale"
+        return f"proj_type {options.proj_type!r} {problem}; {remedy}"
 
     def slots(self, options: APOLLOOptions, shape: Shape) -> Slots:
         slots = super().slots(options, shape)

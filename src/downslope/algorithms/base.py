@@ -125,14 +125,17 @@ class TorchStage:
 
 
 def run_torch_stage(stage: TorchStage, step: Step, device: torch.device) -> None:
-    """Call the stage's function, at the precision that it asks for."""
+    """Call the stage's function outside autocast, and check what it adds to `values`."""
     expected = {*step.values, *stage.gives}
     with torch.autocast(device.type, enabled=False):
         stage.function(step)
-    if odd := expected ^ step.values.keys():
+    if missing := expected - step.values.keys():
         raise TypeError(
-            f"a TorchStage's `gives` must list just what it adds to `values`; see {odd}"
+            f"a TorchStage left {sorted(missing)} out of `step.values`; set each key that its "
+            "`gives` lists, and remove none"
         )
+    if extra := step.values.keys() - expected:
+        raise TypeError(f"a TorchStage added {sorted(extra)} to `step.values`; list it in `gives`")
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class CAMEOptions(Options):
     weight_decay: DecoupledDecay = 0.0
 
 
-def _advance(state: State, hp: Hyperparameters) -> Value:
+def _update_momentum(state: State, hp: Hyperparameters) -> Value:
     """Update the momentum. Returns the residual: what the new update differs from it by."""
     u = clipped_update(state, hp)
     state.exp_avg = ema(state.exp_avg, u, hp.betas[0])
@@ -40,7 +40,7 @@ def _advance(state: State, hp: Hyperparameters) -> Value:
 
 
 def measure_residual(state: State, hp: Hyperparameters) -> None:
-    square = _advance(state, hp) ** 2
+    square = _update_momentum(state, hp) ** 2
     state.row_sum("residual_rows", square)
     state.column_sum("residual_columns", square)
 
@@ -50,18 +50,18 @@ def update_matrix(state: State, hp: Hyperparameters) -> Value:
 
 
 def update_vector(state: State, hp: Hyperparameters) -> Value:
-    _advance(state, hp)
+    _update_momentum(state, hp)
     return state.exp_avg
 
 
-def update_line(state: State, hp: Hyperparameters) -> Value:
+def update_row_or_column(state: State, hp: Hyperparameters) -> Value:
     """For matrices of one row or one column, whose factors would only repeat the full averages."""
-    square = _advance(state, hp) ** 2
+    square = _update_momentum(state, hp) ** 2
     state.exp_avg_res = ema(state.exp_avg_res, square + hp.eps[1], hp.betas[2])
     return state.exp_avg / sqrt(state.exp_avg_res)
 
 
-def _is_line(shape: Shape) -> bool:
+def _is_row_or_column(shape: Shape) -> bool:
     return is_factored(shape) and 1 in shape[-2:]
 
 
@@ -69,7 +69,7 @@ def _from_came_pytorch(group: dict[str, Any], entries: list[dict[str, Any]]) -> 
     matrices = [entry for entry in entries if "exp_avg_res_row" in entry]
     for entry in matrices:
         shape = entry["exp_avg"].shape
-        for slot in ("exp_avg_sq", "exp_avg_res") if _is_line(shape) else ():
+        for slot in ("exp_avg_sq", "exp_avg_res") if _is_row_or_column(shape) else ():
             rows, columns = entry.pop(f"{slot}_row"), entry.pop(f"{slot}_col")
             entry[slot] = (rows if shape[-1] == 1 else columns).reshape(shape)
     return (group, entries) if matrices else None
@@ -108,7 +108,7 @@ class CAME(Algorithm[CAMEOptions]):
     contract_hints = ContractHints(values={"eps": [(0.1, 1e-16), (1e-30, 0.1)]})
 
     def slots(self, options: CAMEOptions, shape: Shape) -> Slots:
-        if _is_line(shape):
+        if _is_row_or_column(shape):
             averages = {
                 "exp_avg_sq": Slot("positive"),
                 "exp_avg_res": Slot("positive", min_bits=16),
@@ -118,11 +118,11 @@ class CAME(Algorithm[CAMEOptions]):
         return {"exp_avg": Slot(), **second_moment_slots(shape), **residuals}
 
     def stages(self, options: CAMEOptions, step: Step) -> list[Stage]:
-        (_, beta2, beta3), is_line = options.betas, _is_line(step.shape)
-        factored = is_factored(step.shape) and not is_line
+        (_, beta2, beta3), is_thin = options.betas, _is_row_or_column(step.shape)
+        factored = is_factored(step.shape) and not is_thin
         values = {"beta2": beta2, "factored": factored}
         if not factored:
-            update = update_line if is_line else update_vector
+            update = update_row_or_column if is_thin else update_vector
             return [Pass(measure_update, **values), Update(update, **values)]
         return [
             Pass(measure_gradient, **values),

@@ -19,8 +19,8 @@ def slots_of(algorithm: Algorithm[Any], options: Options, shape: Shape) -> Slots
     slots = algorithm.slots(options, shape)
     for name, transform in stateful_transforms(options).items():
         if taken := slots.keys() & (added := transform.slots()):
-            message = f"needs the slot {min(taken)!r}, which {algorithm.name} has; leave it out"
-            raise ConfigError.at(name, message)
+            problem = f"keeps its state as {min(taken)!r}, a key that {algorithm.name} already uses"
+            raise ConfigError.at(name, f"{problem}; turn {name} off, or rename that slot")
         slots = {**slots, **added}
     return slots
 

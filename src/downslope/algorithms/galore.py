@@ -4,7 +4,7 @@ import torch
 
 from downslope.algorithms import projections
 from downslope.algorithms.adam import uncorrected_ratio
-from downslope.algorithms.adamw_hf import QUIET, correction, eps_at
+from downslope.algorithms.adamw_hf import DEPRECATION_FLAG, correction, eps_at
 from downslope.algorithms.base import Pass, ProjectedPass, Stage, Step, TorchStage, Update
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.matrices import copy_gradient, scaled_work
@@ -75,7 +75,7 @@ class GaLore(Projected[GaLoreOptions]):
                 defaults={"eps": 1e-8, "weight_decay": 0.01, "correct_eps": True},
             ),
         ],
-        arguments=QUIET | {"amsgrad": Argument(bool, False, refused("leave it out"))},
+        arguments=DEPRECATION_FLAG | {"amsgrad": Argument(bool, False, refused("leave it out"))},
         trainer=lambda keys: keys.optim_args(*KEYS),
         lacking={
             "galoreadamw(8bit)?layerwise": LAYERWISE.format("galore"),

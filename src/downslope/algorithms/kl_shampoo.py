@@ -85,11 +85,11 @@ def _scaled(x: Tensor, scales: Mapping[int, Tensor]) -> Tensor:
     return x
 
 
-def _measure(factor: _Factor) -> None:
+def _update_eigenvalues(factor: _Factor) -> None:
     torch.sum((factor.gram @ factor.basis).mul_(factor.basis), 1, out=factor.eigenvalues)
 
 
-def _start(factor: _Factor, g: Tensor, dim: int, init_factor: float) -> None:
+def _initialize(factor: _Factor, g: Tensor, dim: int, init_factor: float) -> None:
     if init_factor:
         factor.gram.zero_().diagonal(dim1=1, dim2=2).fill_(init_factor)
         factor.basis.zero_().diagonal(dim1=1, dim2=2).fill_(1)
@@ -97,10 +97,10 @@ def _start(factor: _Factor, g: Tensor, dim: int, init_factor: float) -> None:
     else:
         average_gram(factor.gram, g, dim, 0)
         factor.basis.copy_(eigenvectors(factor.gram))
-        _measure(factor)
+        _update_eigenvalues(factor)
 
 
-def _observe(factors: Mapping[int, _Factor], g: Tensor, beta: float, eps: float) -> None:
+def _update_factors(factors: Mapping[int, _Factor], g: Tensor, beta: float, eps: float) -> None:
     """Move each factor towards the Gram matrix of `g`, whitened along its other dimensions."""
     scales = {
         dim: it.eigenvalues.clamp(min=eps).mul_(g.shape[dim + 1]).rsqrt_()
@@ -122,7 +122,7 @@ def _refresh(factor: _Factor, eps: float) -> None:
     """The shift keeps rounding from choosing the basis where the Gram matrix is singular."""
     rounding = 64 * factor.gram.shape[1] * torch.finfo(factor.gram.dtype).eps
     factor.basis.copy_(refine(factor.gram, factor.basis, max(eps, min(rounding, 0.125)))[0])
-    _measure(factor)
+    _update_eigenvalues(factor)
 
 
 def _balance(factors: Mapping[int, _Factor]) -> None:
@@ -141,13 +141,13 @@ def precondition(step: Step) -> None:
     factors = {dim: _Factor(*(step.read(f"{it}_{dim}") for it in _Factor._fields)) for dim in dims}
     for dim, factor in factors.items():
         if step.is_new(f"basis_{dim}"):
-            _start(factor, g, dim, options.init_factor)
+            _initialize(factor, g, dim, options.init_factor)
     if step.t > 1:
         bases = {dim: it.basis for dim, it in factors.items()}
         roots = {dim: it.eigenvalues.clamp(min=options.eps).rsqrt_() for dim, it in factors.items()}
         m.copy_(rotate(_scaled(rotate(m, bases), roots), bases, back=True))
         beta = options.betas[1] if options.shampoo_beta is None else options.shampoo_beta
-        _observe(factors, g, debiased_beta(beta, step.t), options.eps)
+        _update_factors(factors, g, debiased_beta(beta, step.t), options.eps)
         if step.t % options.precondition_frequency == 0:
             for factor in factors.values():
                 _refresh(factor, options.eps)
@@ -158,7 +158,7 @@ def precondition(step: Step) -> None:
             step.write(f"{name}_{dim}", stacked)
 
 
-def take_gradient(state: State, hp: Hyperparameters) -> None:
+def update_momentum(state: State, hp: Hyperparameters) -> None:
     state.spare = state.g
     if hp.moves:
         state.exp_avg = ema(state.exp_avg, state.g, hp.betas[0])
@@ -257,7 +257,7 @@ class KLShampoo(Algorithm[KLShampooOptions]):
         return slots
 
     def stages(self, options: KLShampooOptions, step: Step) -> list[Stage]:
-        stages: list[Stage] = [Pass(take_gradient, moves=step.t > 1)]
+        stages: list[Stage] = [Pass(update_momentum, moves=step.t > 1)]
         if _view(options, step.shape)[1]:
             stages.append(TorchStage(precondition))
         return [*stages, Update(update)] if step.t > 1 else stages

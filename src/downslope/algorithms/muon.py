@@ -150,7 +150,7 @@ def orthogonalise(step: Step) -> None:
             parts *= factor / first
 
 
-def blend(state: State, hp: Hyperparameters) -> None:
+def update_momentum(state: State, hp: Hyperparameters) -> None:
     state.momentum_buffer = ema(state.momentum_buffer, state.g, hp.momentum)
     state.work = (
         ema(state.momentum_buffer, state.g, hp.momentum) if hp.nesterov else state.momentum_buffer
@@ -217,7 +217,7 @@ class Muon(Algorithm[MuonOptions]):
             return []
         factor = rate_factor(options, *part_shapes(options, step.shape)[0][1:])
         return [
-            Pass(blend),
+            Pass(update_momentum),
             TorchStage(orthogonalise, same_at_every_step=True),
             Update(scaled_work, factor=factor),
         ]

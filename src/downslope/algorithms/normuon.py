@@ -14,10 +14,10 @@ from downslope.algorithms.matrices import scaled_work
 from downslope.algorithms.muon import (
     Muon,
     MuonOptions,
-    blend,
     orthogonal_parts,
     part_shapes,
     rate_factor,
+    update_momentum,
 )
 from downslope.algorithms.options import Beta, DecoupledDecay, Positive, Rate
 from downslope.algorithms.other_names import Argument, OtherNames, flag, refused
@@ -49,7 +49,7 @@ class NorMuonOptions(MuonOptions):
     @classmethod
     def _one_scale(cls, scale: str, info: ValidationInfo) -> str:
         if scale == "match_rms" and info.data.get("adjust_lr_fn"):
-            raise ValueError("that sets the update's size, as adjust_lr_fn does; give only one")
+            raise ValueError("it and adjust_lr_fn both set the update's size; give only one")
         return scale
 
 
@@ -58,7 +58,7 @@ def _by_rows(options: NorMuonOptions, rows: int, columns: int) -> bool:
 
 
 def _neurons(options: NorMuonOptions, shape: Shape) -> list[int]:
-    """How many each run of parts has."""
+    """The number of neurons in each run of `part_shapes`."""
     return [
         count * (rows if _by_rows(options, rows, columns) else columns)
         for count, rows, columns in part_shapes(options, shape)
@@ -117,7 +117,7 @@ class NorMuon(Muon):
     positional_flags = tuple(_POSITIONAL.split())
     other_names = OtherNames(
         arguments={
-            "weight_decouple": Argument(bool, True, refused("add the penalty to the loss")),
+            "weight_decouple": Argument(bool, True, refused("add an L2 penalty to the loss")),
             "ns_coeffs": Argument(str | Sequence[Any], "original", _coefficients),
             "use_adjusted_lr": Argument(bool, False, flag({"adjust_lr_fn": "match_rms_adamw"}, {})),
             "adamw_lr": _of_fallback("lr"),
@@ -149,4 +149,4 @@ class NorMuon(Muon):
         if 0 in step.shape:
             return []
         stage = TorchStage(normalise, same_at_every_step=True)
-        return [Pass(blend), stage, Update(scaled_work, factor=1.0)]
+        return [Pass(update_momentum), stage, Update(scaled_work, factor=1.0)]

@@ -60,6 +60,7 @@ _ESTIMATE_KEYS = "d", "d_prev", "d_numerator", "d_denom", "estimate_step"
 _ESTIMATE_OPTIONS = "d0", "d_coef", "d_limiter", "beta3", "prodigy_steps"
 _ROW, _COLUMN = "exp_avg_sq_row", "exp_avg_sq_col"
 _EXPERIMENTAL = "use_speed", "use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"
+_NEW_STATE = "load only the model's weights, and start with a new optimizer"
 _UNUSED_KEYS = (
     *("running_d_numerator", "running_d_denom", "running_weight_sum", "prev_d_numerator"),
     *("max_d_numerator", "factored_fp32", "stochastic_rounding", "fused_back_pass"),
@@ -110,9 +111,10 @@ class ProdigyScheduleFreeOptions(Options):
             message = "the evaluation weights need a first beta above 0"
             raise ConfigError.at("betas", f"{message}; raise it, or set use_schedulefree to false")
         if self.schedulefree_c and not self.use_schedulefree:
-            raise ConfigError.at("schedulefree_c", "needs use_schedulefree; set that, or 0 here")
+            message = "needs use_schedulefree=True; set that, or set schedulefree_c to 0"
+            raise ConfigError.at("schedulefree_c", message)
         if self.use_bias_correction and 2 / (1 - self.betas[1]) - 1 <= PAPERS_LEAST_LENGTH:
-            message = "keeps the rate at 0 unless the second beta is above 0.6; raise that"
+            message = "keeps the rate at 0 for ever; raise betas[1] above 0.6"
             raise ConfigError.at("use_bias_correction", message)
         return self
 
@@ -274,7 +276,7 @@ def _always_float32(name: str, value: Any) -> dict[str, Any]:
 
 
 def _experimental(name: str) -> Argument:
-    near = ". With use_schedulefree=False, cautious=True is the paper's mask"
+    near = ". For cautious updates, set cautious=True and use_schedulefree=False"
     remedy = "it is experimental, so leave it out" + near * (name == "use_cautious")
     return Argument(bool, False, refused(remedy))
 
@@ -283,18 +285,19 @@ def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> Sa
     if "use_stableadamw" not in group:
         return None
     if group.pop("optimiser_version", (1,))[0] != 2:
-        raise CheckpointError("the checkpoint is not from prodigyplus 2. Start afresh")
+        raise CheckpointError(f"only checkpoints of prodigyplus 2 can be loaded; {_NEW_STATE}")
     if used := [name for name in _EXPERIMENTAL if group.pop(name)]:
-        raise CheckpointError(f"the checkpoint has {used[0]}, which is not supported. Start afresh")
+        problem = f"the checkpoint has {used[0]}=True, which is not supported"
+        raise CheckpointError(f"{problem}; {_NEW_STATE}")
     for key in _UNUSED_KEYS:
         group.pop(key, None)
     group.setdefault("weight_sum", 0.0)
     group["shared_d"] = group["shared_d"] or group["d"]
-    if group["eps"] is None:  # They write False themselves, which a recipe need not repeat.
+    if group["eps"] is None:  # prodigyplus then sets this to False, which a recipe need not.
         del group["use_stableadamw"]
     for entry in filter(None, entries):
         count = -(-entry["z" if "z" in entry else "exp_avg"].numel() // _EVERY)
-        for key in ("s", "p0"):  # They free both once `d` is fixed, and keep one 0 for all zeros.
+        for key in ("s", "p0"):  # prodigyplus frees both once `d` is fixed, or keeps a single 0.
             entry[key] = entry.get(key, torch.zeros(())).expand(count)
         if dims := entry.pop("exp_avg_sq_metadata", None):
             means = dict(zip(dims, (entry[_ROW], entry[_COLUMN]), strict=True))

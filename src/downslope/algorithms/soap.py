@@ -76,7 +76,7 @@ def _bases(step: Step) -> dict[int, Tensor]:
     return {dim: step.read(f"basis_{dim}") for dim in _view(step.options, step.shape)[1]}
 
 
-def observe(step: Step) -> None:
+def update_grams(step: Step) -> None:
     """Add the gradient in `work` to the Gram matrices, and rotate it."""
     options, g = step.options, _scratch(step, "work")
     beta = options.betas[1] if options.shampoo_beta in (None, -1) else options.shampoo_beta
@@ -120,11 +120,11 @@ def update(state: State, hp: Hyperparameters) -> Value:
     return state.work * scale
 
 
-def take_moments(state: State, hp: Hyperparameters) -> None:
+def copy_moments(state: State, hp: Hyperparameters) -> None:
     state.work, state.spare = state.exp_avg, state.exp_avg_sq
 
 
-def put_moments(state: State, hp: Hyperparameters) -> None:
+def store_moments(state: State, hp: Hyperparameters) -> None:
     state.exp_avg, state.exp_avg_sq = state.work, state.spare
 
 
@@ -167,12 +167,12 @@ class SOAP(Algorithm[SOAPOptions]):
 
     def stages(self, options: SOAPOptions, step: Step) -> list[Stage]:
         t, rotated = step.t - 1, bool(_view(options, step.shape)[1])
-        stages: list[Stage] = [Pass(copy_gradient), *[TorchStage(observe)] * rotated]
+        stages: list[Stage] = [Pass(copy_gradient), *[TorchStage(update_grams)] * rotated]
         if t == 0:  # The first call only finds the bases.
             return stages
         corrections = bias_corrections(options.betas if options.correct_bias else (0, 0), t)
         stages += [Pass(adapt), *[TorchStage(rotate_back)] * rotated]
         stages.append(Update(update, count=math.prod(step.shape), **corrections))
         if rotated and t % options.precondition_frequency == 0:
-            stages += [Pass(take_moments), TorchStage(refresh), Pass(put_moments)]
+            stages += [Pass(copy_moments), TorchStage(refresh), Pass(store_moments)]
         return stages

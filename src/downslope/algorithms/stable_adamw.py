@@ -40,7 +40,9 @@ class StableAdamWOptions(Options):
         if not options.decouple_lr or options.max_lr:
             return options
         if not options.lr:
-            raise ConfigError.at("max_lr", "is needed with decouple_lr, as lr is 0")
+            raise ConfigError.at(
+                "max_lr", "is needed with decouple_lr when lr is 0; give the peak rate"
+            )
         return options.model_copy(update={"max_lr": options.lr})
 
 
@@ -79,7 +81,7 @@ def _from_optimi(group: dict[str, Any], entries: list[dict[str, Any]]) -> Saved 
     return options, [it and ours(it) for it in entries]
 
 
-_ANY_TEXT = "is off, as written. Trainer would take any text for true"
+_ANY_TEXT = "is read as false here. transformers' Trainer reads any text as true, even 'False'"
 _KAHAN_SUM = Argument(bool | None, None, flag({"rounding": "kahan"}, {"rounding": "nearest"}))
 
 

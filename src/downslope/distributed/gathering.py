@@ -114,7 +114,7 @@ def check_shard(value: Tensor) -> str | None:
     sharding = Sharding.of(value)
     assert sharding is not None
     if sharding.mesh.get_coordinate() is None:
-        return "belongs to other ranks"
+        return "has a device mesh that does not include this rank"
     if _is_cut_in_boxes(sharding) and sharding.local_shape(value.shape) != local(value).shape:
-        return f"is not cut as {sharding.placements} would cut it"
+        return f"has a local shape that its placements {sharding.placements} do not give"
     return None

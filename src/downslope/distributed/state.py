@@ -29,13 +29,13 @@ def _sharding_of(key: str, layout: Layout, sharding: Sharding) -> Sharding:
     return sharding.by_rows if has_own_shape else sharding
 
 
-def local_layout(algorithm: Algorithm[Any], o: Options, param: Tensor) -> Layout:
+def local_layout(algorithm: Algorithm[Any], options: Options, param: Tensor) -> Layout:
     """The layout of this rank's part. All choices follow from the whole shape."""
     sharding = Sharding.of(param)
     if sharding is None:
-        return layout_of(algorithm, o, param.shape, param.dtype)
+        return layout_of(algorithm, options, param.shape, param.dtype)
     layout = layout_of(
-        algorithm, o, param.shape, param.dtype, cut=[dim for _, dim in sharding.cuts]
+        algorithm, options, param.shape, param.dtype, cut=[dim for _, dim in sharding.cuts]
     )
     tensors = {
         key: spec
@@ -77,7 +77,8 @@ def sampled(tensor: Tensor, every: int, sharding: Sharding, shape: Shape) -> Ten
 
 
 class Placed:
-    """`Conformed` for any parameter. `state` is what the optimizer shows, and `parts` the rank's.
+    """`Conformed`, for a parameter that may be a DTensor. `state` is what the optimizer shows, and
+    `parts` has this rank's local tensors.
 
     The given state may be whole tensors, or DTensors that are cut in any way. When `stepping`, all
     ranks of a sharded parameter must make one, as its first rounding seed takes a collective.
@@ -141,19 +142,16 @@ class Placed:
             every, value = self._whole.sampled.get(key, 1), state.get(key)
             count = math.prod(self._whole.shape)
             if every > 1 and type(value) is Tensor and value.shape == (-(-count // every),):
-                state[key] = value.new_zeros(
-                    self._whole.shape
-                )  # One process keeps the sample only.
+                # A single process has saved the sample alone.
+                state[key] = value.new_zeros(self._whole.shape)
                 state[key].view(-1)[::every] = value
         return state
 
     def _part(self, key: str, value: Any) -> Any:
         if self._sharding is None or key not in self._shapes or not isinstance(value, Tensor):
             return value
-        if (
-            value.shape
-            != (shape := self._shapes[key])[: value.dim() if value.is_complex() else None]
-        ):
+        shape = self._shapes[key]
+        if value.shape != shape[: value.dim() if value.is_complex() else None]:
             raise StateError(f"{key!r} has shape {tuple(value.shape)}, but needs {shape}")
         part = _sharding_of(key, self._whole, self._sharding).part(value)
         # A view would keep the whole alive.

@@ -19,8 +19,8 @@ from downslope.errors import CheckpointError, ConfigError
 from downslope.optimizer import Optimizer, build
 from downslope.state.tensors import moved
 
-_PASSED_ON = {"recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory"}
-_PASSED_ON |= {"to", "backward", "accumulating", "stats", "stats_history", "plot_stats"}
+_DELEGATED = {"recipe", "last_step", "last_rates", "scheduler", "observe", "explain", "memory"}
+_DELEGATED |= {"to", "backward", "accumulating", "stats", "stats_history", "plot_stats"}
 
 
 class Zero(ZeroRedundancyOptimizer):
@@ -33,7 +33,7 @@ class Zero(ZeroRedundancyOptimizer):
     def __init__(self, whole: Optimizer, process_group: Any) -> None:
         params = [param for group in whole.param_groups for param in group["params"]]
         if any(is_dtensor(param) or is_flat(param) for param in params):
-            raise ConfigError.at("params", "are sharded already; use build in place of zero")
+            raise ConfigError.at("params", "are sharded already; use downslope.build, not zero")
         if len(set(params)) < len(params):
             raise ConfigError.at("params", "has a parameter twice; list each once")
         whole.partition(process_group)
@@ -43,7 +43,7 @@ class Zero(ZeroRedundancyOptimizer):
         self.param_groups, self.defaults = whole.param_groups, whole.defaults
         self._gathered: dict[Any, Any] | None = None
         self._gathered_on: int | None = None
-        self._take_a_share()
+        self._partition_state()
 
     @property
     def state(self) -> Any:
@@ -55,7 +55,7 @@ class Zero(ZeroRedundancyOptimizer):
         if "optim" in vars(self):
             self.optim.state = state
 
-    def _take_a_share(self) -> None:
+    def _partition_state(self) -> None:
         own = self._partition_parameters()[self.rank]
         self.optim.partition(self.process_group, [p for group in own for p in group["params"]])
 
@@ -63,19 +63,22 @@ class Zero(ZeroRedundancyOptimizer):
         """Dtypes may differ, as nothing is put into buckets."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PASSED_ON:
+        if name in _DELEGATED:
             return getattr(self.optim, name)
-        raise AttributeError(name)
+        raise AttributeError(f"the optimizer of downslope.zero has no attribute {name!r}")
+
+    def _forget_consolidated(self) -> None:
+        self._gathered = self._gathered_on = None
 
     def _note_change(self) -> None:
-        self._gathered = self._gathered_on = None
+        self._forget_consolidated()
         # torch.distributed.checkpoint steps an optimizer with no entries, which all ranks or none
         # must do. So a rank whose share has no state keeps an empty one.
         vars(self.optim)["state"].setdefault(self._all_params[0], {})
 
     def reset_state(self) -> None:
         """As `Optimizer.reset_state`. All ranks must call it."""
-        self._gathered = self._gathered_on = None
+        self._forget_consolidated()
         self.optim.reset_state()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -84,9 +87,9 @@ class Zero(ZeroRedundancyOptimizer):
             super().add_param_group(param_group)
             return
         self.optim.add_param_group(param_group)
-        self._gathered = self._gathered_on = None
+        self._forget_consolidated()
         self._clear_cache()
-        self._take_a_share()
+        self._partition_state()
 
     def _sync_params(self) -> None:
         self._note_change()
@@ -131,7 +134,7 @@ class Zero(ZeroRedundancyOptimizer):
             return dict(self.gathered_on(None))
         if self._gathered is None:
             raise CheckpointError(
-                f"the state is consolidated on rank {self._gathered_on}; ask there"
+                f"the state is consolidated on rank {self._gathered_on}; call state_dict() there"
             )
         with bound_for_host(self.optim._engine):
             return dict(self.optim.state_dict(), state=self._gathered)
@@ -139,7 +142,7 @@ class Zero(ZeroRedundancyOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """Load a whole checkpoint, of which each rank keeps its share."""
         self.optim.load_state_dict(state_dict, **options)
-        self._gathered = self._gathered_on = None
+        self._forget_consolidated()
         if state_dict["state"]:
             self._note_change()
 
@@ -165,10 +168,8 @@ class Zero(ZeroRedundancyOptimizer):
         configs = self.optim._engine.configs(groups)
         for at, position, param in members(groups):
             if "ema" in configs[at].stateful:
-                name, wide = (
-                    label(groups, at, position),
-                    torch.promote_types(param.dtype, torch.float32),
-                )
+                name = label(groups, at, position)
+                wide = torch.promote_types(param.dtype, torch.float32)
                 average = own.pop(name) if name in own else torch.empty_like(param, dtype=wide)
                 averages[name] = average.contiguous()
                 owner = self._param_to_rank[param]

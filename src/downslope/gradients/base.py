@@ -58,7 +58,7 @@ class GradientMode:
             own = set(map(id, self.params()))
             for other in others:
                 if not own.isdisjoint(other.places):
-                    other.give_way(self)
+                    other.hand_over_to(self)
 
     def detach(self) -> None:
         """Leave the gradients alone, until this optimizer is used again."""
@@ -109,7 +109,7 @@ class HookedMode(GradientMode, ABC):
         self.places: dict[int, Place] = {}
         """Of each parameter that has a hook, by its `id`."""
         self.is_paused = False
-        self._listing: list[bytes] | None = None
+        self._hooked_ids: list[bytes] | None = None
         self._handles: list[RemovableHandle] = []
         self._seen: set[int] = set()
         self._in_ddp: set[int] | None = None
@@ -119,22 +119,25 @@ class HookedMode(GradientMode, ABC):
 
     def attach(self) -> None:
         """Also put a hook on each parameter, frozen ones too, unless all have one."""
-        listing = [identity(group["params"]) for group in self.groups]
-        if listing == self._listing:
+        ids = [identity(group["params"]) for group in self.groups]
+        if ids == self._hooked_ids:
             return
         for at, position, param in members(self.groups):
             if is_flat(param):
-                problem = f"cannot serve {label(self.groups, at, position)}, which is a flat shard"
-                raise ConfigError.at("gradients", f"{self.name} {problem}; use FSDP2, or keep")
-        for note in self._held():
+                raise ConfigError.at(
+                    "gradients",
+                    f"{self.name} does not support {label(self.groups, at, position)}, a flat "
+                    "shard of FSDP1 or DeepSpeed; use FSDP2, or gradients: keep",
+                )
+        for note in self._memory_warnings():
             warnings.warn(note, stacklevel=1)
         super().attach()
         _remove(self._handles)
-        self.places, self._listing, self._successor, self._in_ddp = {}, listing, None, None
+        self.places, self._hooked_ids, self._successor, self._in_ddp = {}, ids, None, None
         hook = partial(_hook, weakref.ref(self))
         for at, position, param in members(self.groups):
             if torch.nn.parameter.is_lazy(param):
-                self._listing = None
+                self._hooked_ids = None
             elif param.is_leaf and (param.is_floating_point() or param.is_complex()):
                 self._handles.append(_register(param, hook))
                 self.places[id(param)] = at, position
@@ -142,10 +145,10 @@ class HookedMode(GradientMode, ABC):
 
     def detach(self) -> None:
         _remove(self._handles)
-        self._listing = None
+        self._hooked_ids = None
         HOOKED.discard(self)
 
-    def give_way(self, successor: GradientMode) -> None:
+    def hand_over_to(self, successor: GradientMode) -> None:
         """Detach, since another optimizer has taken parameters over."""
         self.detach()
         self._successor = weakref.ref(successor)
@@ -167,9 +170,9 @@ class HookedMode(GradientMode, ABC):
         # Not `in_ddp`, which would remember that DDP has yet to wrap the model.
         if ddp_parameters().isdisjoint(self.places):
             about = self._describe()
-        return [f"gradients: {self.name}. {about}", *self._held()]
+        return [f"gradients: {self.name}. {about}", *self._memory_warnings()]
 
-    def _held(self) -> list[str]:
+    def _memory_warnings(self) -> list[str]:
         """A sentence for each algorithm that needs whole gradients at the end of the step."""
         notes = (
             f"gradients: {self.name} saves no memory for {it.algorithm.name}, which needs whole "
@@ -236,7 +239,7 @@ class HookedMode(GradientMode, ABC):
             )
         params = self.params()
         if any(id(it) not in self._seen and it.grad is not None for it in params):
-            self._listing = None  # A parameter has been replaced, or has lost its hook.
+            self._hooked_ids = None  # A parameter has been replaced, or has lost its hook.
         loss_scale = read_amp(amp)
         with torch.no_grad():
             if loss_scale is None:

@@ -1,13 +1,16 @@
 """Gradients are stepped in buckets, so that small tensors share a launch."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from downslope.config.groups import GroupConfig
 from downslope.distributed.sharding import sharded_like
+
+T = TypeVar("T")
 
 
 def bucket_elements(total: int) -> int:
@@ -18,6 +21,18 @@ def bucket_elements(total: int) -> int:
 def in_flight_bytes(total: int) -> int:
     """The gradients that may be on their way to the host, for weights of `total` bytes."""
     return max(total // 32, 2**24)
+
+
+def in_buckets(items: Iterable[T], size: Callable[[T], int], total: int) -> Iterator[list[T]]:
+    """Each bucket once it is full, and then what is left, which may be nothing."""
+    capacity, bucket, elements = bucket_elements(total), list[T](), 0
+    for item in items:
+        bucket.append(item)
+        elements += size(item)
+        if elements >= capacity:
+            yield bucket
+            bucket, elements = [], 0
+    yield bucket
 
 
 def for_offload(
@@ -38,17 +53,12 @@ def for_offload(
         shape = tuple(param.shape)
         key = shape if config.algorithm.scratch_for(config.options, shape) else id(param)
         units.setdefault("aliased" if id(param) in aliased else key, []).append(param)
-    capacity, elements = bucket_elements(sum(param.numel() for param, _ in params)), 0
-    filled: list[list[Tensor]] = [[]]
-    for unit in units.values():
-        if elements >= capacity:
-            filled, elements = [*filled, []], 0
-        filled[-1] += unit
-        elements += sum(param.numel() for param in unit)
-    return filled
+    total = sum(param.numel() for param, _ in params)
+    filled = in_buckets(units.values(), lambda unit: sum(it.numel() for it in unit), total)
+    return [list(chain(*bucket)) for bucket in filled if bucket] or [[]]
 
 
-class _Lane:
+class _MeshBucket:
     def __init__(self, total: int) -> None:
         self.capacity, self.elements = bucket_elements(total), 0
         self.params: list[Tensor] = []
@@ -66,19 +76,21 @@ class GradientBucket:
         self._totals = Counter[Any]()
         for it in params:
             self._totals[getattr(it, "device_mesh", None)] += it.numel() * it.requires_grad
-        self._lanes: dict[Any, _Lane] = {}
+        self._by_mesh: dict[Any, _MeshBucket] = {}
 
     def add(self, param: Tensor, part: Tensor) -> bool:
         """Put this rank's part of a gradient in, and return whether the bucket is now full."""
         mesh = getattr(param, "device_mesh", None)
-        lane = self._lanes.get(mesh) or self._lanes.setdefault(mesh, _Lane(self._totals[mesh]))
-        lane.params.append(param)
-        lane.grads.append(sharded_like(param, part))
-        lane.elements += param.numel()
-        return lane.elements >= lane.capacity
+        own = self._by_mesh.get(mesh) or self._by_mesh.setdefault(
+            mesh, _MeshBucket(self._totals[mesh])
+        )
+        own.params.append(param)
+        own.grads.append(sharded_like(param, part))
+        own.elements += param.numel()
+        return own.elements >= own.capacity
 
     def take(self) -> tuple[list[Tensor], list[Tensor]]:
         """Take out what has filled the bucket, or else all: the parameters and their gradients."""
-        full = [mesh for mesh, it in self._lanes.items() if it.elements >= it.capacity]
-        lanes = [self._lanes.pop(mesh) for mesh in full or list(self._lanes)]
-        return [x for it in lanes for x in it.params], [x for it in lanes for x in it.grads]
+        full = [mesh for mesh, it in self._by_mesh.items() if it.elements >= it.capacity]
+        taken = [self._by_mesh.pop(mesh) for mesh in full or list(self._by_mesh)]
+        return [x for it in taken for x in it.params], [x for it in taken for x in it.grads]

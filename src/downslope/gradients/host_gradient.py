@@ -28,7 +28,7 @@ class Links(dict[torch.device, Link]):
             link.limit = limit
 
 
-def _room_for(grad: Tensor) -> Tensor:
+def _host_buffer_for(grad: Tensor) -> Tensor:
     with ordinary_tensors():
         return host_tensor(torch.empty_like(grad, device="meta"), grad.device)
 
@@ -38,9 +38,9 @@ class HostGradient(Contents):
 
     mode, is_sum = "offload", True
 
-    def __init__(self, first: Tensor, links: Links, room: Tensor) -> None:
-        self._links, self._device, self._host = links, first.device, room
-        self._arrival: Event = links[first.device].send(first, room)
+    def __init__(self, first: Tensor, links: Links, buffer: Tensor) -> None:
+        self._links, self._device, self._host = links, first.device, buffer
+        self._arrival: Event = links[first.device].send(first, buffer)
         """None while the sum is zero."""
 
     def on_host(self) -> Tensor:
@@ -64,7 +64,7 @@ class HostGradient(Contents):
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Contents:
         moved = self.on_host().to(device, dtype, copy=True)
-        return HostGradient(moved, self._links, _room_for(moved))
+        return HostGradient(moved, self._links, _host_buffer_for(moved))
 
     def scale_(self, operation: Callable[..., Any], number: float) -> None:
         operation(self.on_host(), number)
@@ -83,18 +83,18 @@ class HostBuffers:
 
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._rooms: dict[int, tuple[object, Tensor, weakref.ref[HostGradient]]] = {}
+        self._buffers: dict[int, tuple[object, Tensor, weakref.ref[HostGradient]]] = {}
 
     def send(self, param: Tensor, grad: Tensor) -> HostGradient:
         """Start a new sum. An earlier one that somebody still holds keeps its memory."""
         layout = grad.shape, grad.stride(), grad.dtype, grad.device
-        known = self._rooms.get(id(param))
+        known = self._buffers.get(id(param))
         is_free = known is not None and known[0] == layout and known[2]() is None
-        room = known[1] if known and is_free else _room_for(grad)
-        sent = HostGradient(grad, self._links, room)
-        self._rooms[id(param)] = layout, room, weakref.ref(sent)
+        buffer = known[1] if known and is_free else _host_buffer_for(grad)
+        sent = HostGradient(grad, self._links, buffer)
+        self._buffers[id(param)] = layout, buffer, weakref.ref(sent)
         return sent
 
     def keep_only(self, keys: set[int]) -> None:
         """Forget all parameters but those with these `id`s."""
-        self._rooms = {key: room for key, room in self._rooms.items() if key in keys}
+        self._buffers = {key: buffer for key, buffer in self._buffers.items() if key in keys}

@@ -25,13 +25,13 @@ class Link:
         self._is_async = transfers.has_streams(device)
         self._streams = transfers.streams_of(device) if self._is_async else torch.cpu
         self._down, self._up = self._streams.Stream(device), self._streams.Stream(device)
-        self._travelling: deque[tuple[Event, Tensor]] = deque()
+        self._in_flight: deque[tuple[Event, Tensor]] = deque()
         self._bytes, self._pass = 0, -1
 
     def _current(self) -> Any:
         return self._streams.current_stream(self._device)
 
-    def _mark(self, stream: Any) -> Event:
+    def _record(self, stream: Any) -> Event:
         event = self._streams.Event()
         event.record(stream)
         return event
@@ -47,7 +47,7 @@ class Link:
         With `adding_to`, the arrival of what `host` holds, that is added to it on the device. So
         the sum has the bits of autograd's, and the host has no work while backward runs.
         """
-        ready = self._mark(self._current())
+        ready = self._record(self._current())
         if adding_to is not None:
             adding_to.wait(self._up)
             with self._streams.stream(self._up):
@@ -55,12 +55,12 @@ class Link:
                 earlier.copy_(host, non_blocking=self._is_async)
                 ready.wait(self._up)
                 grad.add_(earlier)
-            ready = self._mark(self._up)
+            ready = self._record(self._up)
         ready.wait(self._down)
         self._copy(self._down, [host], [grad])
-        self._travelling.append((arrival := self._mark(self._down), grad))
+        self._in_flight.append((arrival := self._record(self._down), grad))
         self._bytes += grad.nbytes
-        while self._bytes > self.limit and len(self._travelling) > 1:
+        while self._bytes > self.limit and len(self._in_flight) > 1:
             self._free_oldest()
         if (running := current_pass()) not in (self._pass, -1):
             self._pass = running
@@ -69,21 +69,21 @@ class Link:
 
     def _free_oldest(self) -> None:
         """The host waits, which is right whichever stream the gradient was allocated on."""
-        arrival, grad = self._travelling[0]
+        arrival, grad = self._in_flight[0]
         arrival.synchronize()
-        self._travelling.popleft()
+        self._in_flight.popleft()
         self._bytes -= grad.nbytes
 
     def finish_gradients(self) -> None:
         """Wait until all gradients are on the host, and free them on the device."""
-        while self._travelling:
+        while self._in_flight:
             self._free_oldest()
 
     def download(self, weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Event:
         """Copy weights to the host, as the work queued so far leaves them. See `wait_for`."""
-        self._mark(self._current()).wait(self._down)
+        self._record(self._current()).wait(self._down)
         self._copy(self._down, copies, weights)
-        return self._mark(self._down)
+        return self._record(self._down)
 
     def wait_for(self, download: Event) -> None:
         """After this, the host may use the copies, and the device is done with the weights."""
@@ -95,4 +95,4 @@ class Link:
 
     def finish_uploads(self) -> None:
         """Make later work on the current stream wait for the new weights. The host goes on."""
-        self._mark(self._up).wait(self._current())
+        self._record(self._up).wait(self._current())

@@ -33,13 +33,13 @@ class Offload(HookedMode):
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         super().__init__(optimizer, engine)
         self._links = Links()
-        self._rooms = HostBuffers(self._links)
+        self._host_buffers = HostBuffers(self._links)
         self._ddps: WeakSet[Any] = WeakSet()
 
     def attach(self) -> None:
         super().attach()
         trainable = [it for it in self.params() if it.requires_grad and id(it) in self.places]
-        self._rooms.keep_only(set(map(id, trainable)))
+        self._host_buffers.keep_only(set(map(id, trainable)))
         self._links.set_limit(buckets.in_flight_bytes(sum(local(it).nbytes for it in trainable)))
 
     def _describe(self) -> str:
@@ -48,7 +48,7 @@ class Offload(HookedMode):
     def notes(self) -> list[str]:
         return [f"{super().notes()[0]} The state lies on the host, and the CPU steps there."]
 
-    def _held(self) -> list[str]:
+    def _memory_warnings(self) -> list[str]:
         return []
 
     def _is_averaged_now(self, param: Tensor) -> bool:
@@ -65,7 +65,7 @@ class Offload(HookedMode):
         grad = local_gradient(param, param.grad)
         if grad._is_zerotensor():
             return
-        held = grad if self._is_averaged_now(param) else self._rooms.send(param, grad)
+        held = grad if self._is_averaged_now(param) else self._host_buffers.send(param, grad)
         if isinstance(held, Tensor) or id(param) in self.in_ddp():
             put_stand_in(param, grad, InDDP(self.name, held))
         else:
@@ -83,7 +83,7 @@ class Offload(HookedMode):
         config = self.engine.configs_at_hand(self.groups)[at]
         usable = usable_gradient(local(param), grad, config, label(self.groups, at, position))
         assert isinstance(usable, Tensor)
-        return self._rooms.send(param, usable)
+        return self._host_buffers.send(param, usable)
 
     def _by_link(self, params: Sequence[Tensor]) -> dict[Link, tuple[list[Tensor], list[Tensor]]]:
         """This rank's weights on each device, and their copies on the host."""

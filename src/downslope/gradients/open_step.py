@@ -32,9 +32,9 @@ _FAILED = (
     "checkpoint of both model and optimizer, or call reset_state(). A loop that goes on after "
     "such failures needs gradients: compress"
 )
-_IN_PARTS = (
-    "with gradients: release, a gradient came a second time, as that of a weight which reentrant "
-    "checkpoints share does, or after a backward pass that failed; checkpoint with "
+_SECOND_GRADIENT = (
+    "with gradients: release, a parameter got a second gradient in one step. That happens if "
+    "reentrant checkpoints share it, or after a backward pass that failed; checkpoint with "
     "use_reentrant=False, call optimizer.backward(loss) from the first step on, or use "
     "gradients: compress"
 )
@@ -60,12 +60,12 @@ class _Released(Contents):
     remedy = "To read gradients, run backward inside optimizer.accumulating()"
 
     def __init__(self, progress: _Progress) -> None:
-        self._progress, self.came_again, self.was_zeroed = progress, False, False
+        self._progress, self.got_second_gradient, self.was_zeroed = progress, False, False
 
     def add_(self, other: Tensor) -> None:
         if not self._progress.is_measuring:
-            raise StepError(_IN_PARTS if self._progress.is_in_pass else SECOND_PASS)
-        self.came_again = True
+            raise StepError(_SECOND_GRADIENT if self._progress.is_in_pass else SECOND_PASS)
+        self.got_second_gradient = True
 
     def zero_(self) -> None:
         self.was_zeroed = True
@@ -96,14 +96,14 @@ class OpenStep:
         self._is_scaled = loss_scale is not None
         self._step = engine.begin(groups, state, loss_scale or 1.0, skips=self._is_scaled)
         self.needs_all_gradients = self._step.needs_all_gradients
-        self._as_begun = self._settings()
+        self._settings_at_start = self._settings()
         self._bucket, self._progress = GradientBucket(params), _Progress()
         self._released: dict[int, tuple[Tensor, _Released]] = {}
         self._measured: dict[int, float | None] | None = None
-        """The parameters of the measuring pass, with the sizes of their gradients to compare."""
+        """The parameters of the measuring pass, with the norms of their gradients to compare."""
         self._compares = False
-        self._slack = 0.0
-        self._as_updated: list[object] = []
+        self._tolerance = 0.0
+        self._weights_after_update: list[object] = []
 
     def _settings(self) -> list[object]:
         pairs = zip(self._groups, self._engine.configs(self._groups), strict=True)
@@ -139,7 +139,7 @@ class OpenStep:
         """Move the parameter's gradient into the bucket, and step or measure that if it is full."""
         if id(param) in self._released:
             param.grad = None
-            raise StepError(_IN_PARTS)
+            raise StepError(_SECOND_GRADIENT)
         grad = local_gradient(param, param.grad)
         released = _Released(self._progress)
         put_stand_in(param, local(param) if grad.is_sparse else grad, released)
@@ -156,11 +156,13 @@ class OpenStep:
             size = float(torch.linalg.vector_norm(grad))
         if self._progress.is_measuring:
             measured[id(param)] = size
-            self._slack = math.hypot(self._slack, 1e-3 * (size or 0))
+            self._tolerance = math.hypot(self._tolerance, 1e-3 * (size or 0))
             return
         first = measured.get(id(param))
         if id(param) not in measured or (
-            size is not None and first is not None and abs(size - first) > first / 50 + self._slack
+            size is not None
+            and first is not None
+            and abs(size - first) > first / 50 + self._tolerance
         ):
             raise StepError(
                 f"the gradient of {self._label(param)} differs between the two backward "
@@ -183,10 +185,10 @@ class OpenStep:
             if self._is_scaled:
                 self._progress.is_finite = not self._step.skips()
             self._engine.awaits_step = self.has_written
-            self._as_updated = self._weights()
+            self._weights_after_update = self._weight_fingerprints()
         self._progress.is_in_pass = self._progress.is_measuring = False
 
-    def _weights(self) -> list[object]:
+    def _weight_fingerprints(self) -> list[object]:
         """Changes if an updated weight is moved or edited. Only a checksum sees through `.data`."""
         if not (self.has_written and self._released):
             return []
@@ -198,7 +200,9 @@ class OpenStep:
 
     def repeated(self) -> set[int]:
         """The `id` of each parameter whose gradient came in several parts."""
-        return {key for key, (_, released) in self._released.items() if released.came_again}
+        return {
+            key for key, (_, released) in self._released.items() if released.got_second_gradient
+        }
 
     def clear_gradients(self) -> None:
         """Make ready for another pass."""
@@ -239,12 +243,12 @@ class OpenStep:
                 "a gradient was cleared or replaced after gradients: release had used it; call "
                 "step() right after backward, and freeze with requires_grad_(False)"
             )
-        if self._settings() != self._as_begun:
+        if self._settings() != self._settings_at_start:
             raise StepError(
                 "the rate or another option changed between backward and step(), too late for "
                 "gradients: release; set it before backward, or use gradients: compress"
             )
-        if self._weights() != self._as_updated:
+        if self._weight_fingerprints() != self._weights_after_update:
             raise StepError(
                 "a weight was moved or edited between backward and step(), after gradients: "
                 "release had updated it; do that after step(), or use gradients: compress"

@@ -48,14 +48,15 @@ class Release(HookedMode):
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         super().__init__(optimizer, engine)
         self._open: OpenStep | None = None
-        self._holds = False
+        self._keeps_gradients = False
+        """Whether the gradients of this step stay whole until `step`."""
         self._accumulating = 0
-        self._late: set[int] = set()
+        self._deferred: set[int] = set()
         """Parameters whose gradients are taken only at the end of a pass, by their `id`."""
         self._stepped: set[int] = set()
         """The `id` of each parameter that was trainable in a step that backward opened."""
-        self._is_first = True
-        """Whether this step has other trainable parameters. It then takes a closer look."""
+        self._has_new_params = True
+        """Whether this step trains a parameter that no earlier one did. Slow checks then run."""
         self._retains_grads = False
         self._zeroes_unused = False
         self._scalers = Scalers()
@@ -84,16 +85,16 @@ class Release(HookedMode):
         try:
             yield
         finally:
-            self._accumulating, self._holds = self._accumulating - 1, True
+            self._accumulating, self._keeps_gradients = self._accumulating - 1, True
 
-    def _must_hold(self, arrived: Tensor | None = None) -> bool:
-        self._holds = bool(
-            self._holds
+    def _must_keep(self, arrived: Tensor | None = None) -> bool:
+        self._keeps_gradients = bool(
+            self._keeps_gradients
             or self._accumulating
             or self.in_ddp()
             or any(it is not arrived and has_whole_gradient(it) for it in self.params())
         )
-        return self._holds
+        return self._keeps_gradients
 
     def _drop_skipped_step(self) -> None:
         """A step that GradScaler skips ends without a call of `step`."""
@@ -106,10 +107,12 @@ class Release(HookedMode):
 
     def _begin(self, loss_scale: float | None = None) -> OpenStep:
         params = [it for it in self.params() if id(it) not in self.engine.others]
-        self._is_first = not self._trainable() <= self._stepped
-        if self._is_first:  # An update would reach the other parameter while autograd needs it.
+        self._has_new_params = not self._trainable() <= self._stepped
+        if (
+            self._has_new_params
+        ):  # An update would reach the other parameter while autograd needs it.
             addresses = Counter(local(it).data_ptr() for it in params if not is_dtensor(it))
-            self._late |= {id(it) for it in params if addresses[local(it).data_ptr()] > 1}
+            self._deferred |= {id(it) for it in params if addresses[local(it).data_ptr()] > 1}
         return OpenStep(self.engine, self.groups, self.state, params, loss_scale)
 
     def _on_differentiable_gradient(self, param: Tensor) -> None:
@@ -120,17 +123,17 @@ class Release(HookedMode):
         if self._open is not None and not self._open.is_in_pass:
             self._drop_skipped_step()
         if self._open is None:
-            if self._must_hold(param):
-                self._hold(param)
+            if self._must_keep(param):
+                self._keep(param)
                 return
             self._open = self._begin_in_plain_backward(param)
         if not self._open.is_in_pass:
             param.grad = None
             raise StepError(SECOND_PASS)
-        if id(param) not in self._late and id(param) not in self.engine.others:
+        if id(param) not in self._deferred and id(param) not in self.engine.others:
             self._open.take(param)
 
-    def _hold(self, param: Tensor) -> None:
+    def _keep(self, param: Tensor) -> None:
         grad = param.grad
         assert grad is not None
         if id(param) in self.in_ddp() and not self._accumulating and grad.layout is torch.strided:
@@ -154,7 +157,7 @@ class Release(HookedMode):
         except BaseException:
             param.grad = None
             raise
-        step.start_pass(compares=self._is_first)
+        step.start_pass(compares=self._has_new_params)
         after_backward(partial(self._end_plain_backward, step))
         return step
 
@@ -170,16 +173,18 @@ class Release(HookedMode):
         if self._open is not None:
             self._open.require_whole_pass()
             raise StepError(SECOND_PASS)
-        if self._holds and not any(it.grad is not None or is_dtensor(it) for it in self.params()):
-            self._holds = False  # The model's `zero_grad` has cleared them.
-        if self._must_hold():
+        if self._keeps_gradients and not any(
+            it.grad is not None or is_dtensor(it) for it in self.params()
+        ):
+            self._keeps_gradients = False  # The model's `zero_grad` has cleared them.
+        if self._must_keep():
             super().backward(loss)
             return
         loss_scale = self._scalers.scale_of(loss)
         self._open = self._begin(loss_scale)
         try:
-            if self._is_first:
-                self._late |= read_as_constants(self.params(), loss)
+            if self._has_new_params:
+                self._deferred |= read_as_constants(self.params(), loss)
             if self._open.needs_all_gradients or self._may_repeat_gradients(loss):
                 with self.others_paused():
                     self._run_twice(loss, loss_scale)
@@ -204,13 +209,13 @@ class Release(HookedMode):
 
     def _may_repeat_gradients(self, loss: Tensor) -> bool:
         """Whether to find out, before the first update, which gradients come in several parts."""
-        return self._is_first and (
+        return self._has_new_params and (
             any(map(is_dtensor, self.params())) or has_reentrant_checkpoints(loss)
         )
 
     def _run(self, loss: Tensor, *, measuring: bool = False) -> None:
         assert self._open is not None
-        self._open.start_pass(measuring=measuring, compares=self._is_first)
+        self._open.start_pass(measuring=measuring, compares=self._has_new_params)
         with random_state_kept(self.params()) if measuring else Uninterrupted():
             loss.backward(retain_graph=measuring)
             self._open.end_pass()
@@ -220,11 +225,11 @@ class Release(HookedMode):
         allow_second_backward()
         self._run(loss, measuring=True)
         if self._open.is_empty:  # FSDP2 keeps the gradients of a pass that it does not reduce.
-            self._open, self._holds = None, True
+            self._open, self._keeps_gradients = None, True
             return
         with self._others_protected(loss):
             while repeated := self._open.repeated():
-                self._late |= repeated
+                self._deferred |= repeated
                 self._open.clear_gradients()
                 self._open = self._begin(loss_scale)
                 self._run(loss, measuring=True)
@@ -234,9 +239,9 @@ class Release(HookedMode):
     @contextmanager
     def _others_protected(self, loss: Tensor) -> Iterator[None]:
         """Tensors that are not ours keep the gradients of the first pass, rather than their sum."""
-        if self._optimizers is None or self._is_first:
+        if self._optimizers is None or self._has_new_params:
             self._optimizers = weakref.WeakSet(instances_of(torch.optim.Optimizer))
-        tensors = retaining_tensors() if self._is_first or self._retains_grads else []
+        tensors = retaining_tensors() if self._has_new_params or self._retains_grads else []
         self._retains_grads |= bool(tensors)
         tensors += leaves(loss)
         for optimizer in self._optimizers:
@@ -256,7 +261,7 @@ class Release(HookedMode):
         if self._open is not None:
             self._open.require_unwritten()
             self._close()
-        self._holds, self._zeroes_unused = False, not set_to_none
+        self._keeps_gradients, self._zeroes_unused = False, not set_to_none
         super().before_zero_grad(set_to_none)
 
     def restart(self) -> None:
@@ -266,7 +271,7 @@ class Release(HookedMode):
     def _close(self) -> None:
         for param in self.params():
             param.grad = None
-        self._open, self._holds, self.engine.awaits_step = None, False, False
+        self._open, self._keeps_gradients, self.engine.awaits_step = None, False, False
 
     def _skip(self) -> None:
         super()._skip()
@@ -279,7 +284,7 @@ class Release(HookedMode):
         if self._open is not None:
             self._open.check_before_end()
             step, self._open = self._open, None
-            if self._is_first:
+            if self._has_new_params:
                 self._stepped |= self._trainable()
             try:
                 step.end(unused)

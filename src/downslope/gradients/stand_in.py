@@ -126,7 +126,7 @@ def _unscale(grads: Sequence[Any], found_inf: Tensor, inv_scale: Tensor) -> None
             contents.unscale(found_inf, inv_scale)
 
 
-def _opened(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     return value.contents if isinstance(value, StandIn) else value
 
 
@@ -179,17 +179,15 @@ class StandIn(Tensor):
             like = torch.empty_strided(
                 first.shape, first.stride(), dtype=first.dtype, device="meta"
             )
-            like, device = (
-                func(like, **kwargs | {"device": None}),
-                kwargs.get("device", first.device),
-            )
+            like = func(like, **kwargs | {"device": None})
+            device = kwargs.get("device", first.device)
             if like.is_complex() == first.is_complex():
                 return StandIn(like, first.contents.to(device, like.dtype), device)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
-            return _unscale([*map(_opened, first)], *args[1:])
+            return _unscale([*map(_unwrapped, first)], *args[1:])
         if func in (aten.zero_.default, aten._foreach_zero_.default):
             for grad in first if isinstance(first, list) else [first]:
-                _opened(grad).zero_()
+                _unwrapped(grad).zero_()
             return None if isinstance(first, list) else first
         if func in (aten.mul_.Tensor, aten.div_.Tensor) and isinstance(args[1], int | float):
             first.contents.scale_(func, args[1])

@@ -30,7 +30,7 @@ class _Moment(NamedTuple):
     """The parameters that are being updated."""
 
 
-def _whole(weights: Sequence[Weight]) -> int:
+def _gradient_bytes(weights: Sequence[Weight]) -> int:
     return sum(weight.gradient_bytes for weight in weights)
 
 
@@ -40,34 +40,27 @@ def _arriving(weight: Weight) -> int:
 
 
 def _buckets(weights: Sequence[Weight], trainable: Sequence[Weight]) -> Iterator[list[Weight]]:
-    capacity = buckets.bucket_elements(sum(weight.param.numel() for weight in trainable))
-    bucket, elements = [], 0
-    for weight in weights:
-        bucket.append(weight)
-        elements += weight.param.numel()
-        if elements >= capacity:
-            yield bucket
-            bucket, elements = [], 0
-    yield bucket
+    total = sum(weight.param.numel() for weight in trainable)
+    return buckets.in_buckets(weights, lambda weight: weight.param.numel(), total)
 
 
-def _in_order(weights: Sequence[Weight]) -> list[Weight]:
+def _in_backward_order(weights: Sequence[Weight]) -> list[Weight]:
     """As their gradients are completed: in reverse, and tied ones last."""
     return [it for tied in (False, True) for it in reversed(weights) if it.is_tied == tied]
 
 
-def _first_parts(weights: Sequence[Weight]) -> int:
+def _tied_bytes(weights: Sequence[Weight]) -> int:
     """The first part of a tied weight's gradient waits through the whole pass."""
-    return _whole([weight for weight in weights if weight.is_tied])
+    return _gradient_bytes([weight for weight in weights if weight.is_tied])
 
 
-def _gathering(
+def _backward_peak(
     weights: Sequence[Weight], stored: Callable[[Weight], int], accumulating: bool
 ) -> _Moment:
     """The most in a backward pass that stores each gradient in so many bytes."""
-    most, held = 0, _first_parts(weights) + accumulating * sum(map(stored, weights))
-    for weight in _in_order(weights):
-        held -= _first_parts([weight])
+    most, held = 0, _tied_bytes(weights) + accumulating * sum(map(stored, weights))
+    for weight in _in_backward_order(weights):
+        held -= _tied_bytes([weight])
         most = max(most, held + _arriving(weight))
         if not accumulating:
             held += stored(weight)
@@ -77,23 +70,23 @@ def _gathering(
 
 
 def _keep(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
-    yield _gathering(weights, lambda weight: weight.gradient_bytes, accumulating)
-    yield _Moment(_whole(weights), weights)
+    yield _backward_peak(weights, lambda weight: weight.gradient_bytes, accumulating)
+    yield _Moment(_gradient_bytes(weights), weights)
 
 
 def _release(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
     if accumulating:
         yield from _keep(weights, accumulating)
         return
-    waiting = _first_parts(weights)
-    for bucket in _buckets(_in_order(weights), weights):
+    waiting = _tied_bytes(weights)
+    for bucket in _buckets(_in_backward_order(weights), weights):
         held = 0
         for weight in bucket:
-            waiting -= _first_parts([weight])
+            waiting -= _tied_bytes([weight])
             yield _Moment(waiting + held + _arriving(weight))
             held += weight.gradient_bytes
         yield _Moment(waiting + held, bucket)
-        waiting += _whole([x for x in bucket if x.config.holds_gradients])
+        waiting += _gradient_bytes([x for x in bucket if x.config.holds_gradients])
 
 
 def _compressed(weight: Weight) -> int:
@@ -107,7 +100,7 @@ def _decoded(weight: Weight) -> int:
 
 
 def _compress(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
-    yield _gathering(weights, _compressed, accumulating)
+    yield _backward_peak(weights, _compressed, accumulating)
     held = sum(map(_compressed, weights))
     yield _Moment(held, [it for it in weights if not is_compressed(it.param, it.config)])
     for bucket in _buckets([it for it in weights if is_compressed(it.param, it.config)], weights):
@@ -117,15 +110,15 @@ def _compress(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment
 def _offload(weights: Sequence[Weight], accumulating: bool) -> Iterator[_Moment]:
     """Without the host's copies, which are always there."""
     limit = buckets.in_flight_bytes(sum(nbytes(weight.param) for weight in weights))
-    most, waiting, travelling = 0, _first_parts(weights), deque[int]()
-    for weight in _in_order(weights):
-        waiting -= _first_parts([weight])
+    most, waiting, in_flight = 0, _tied_bytes(weights), deque[int]()
+    for weight in _in_backward_order(weights):
+        waiting -= _tied_bytes([weight])
         # A later micro-batch's gradient is copied, and the sum so far comes to be added to that.
         arriving = max(_arriving(weight), 3 * weight.gradient_bytes * accumulating)
-        most = max(most, waiting + sum(travelling) + arriving)
-        travelling.append(weight.gradient_bytes)
-        while sum(travelling) > limit and len(travelling) > 1:
-            travelling.popleft()
+        most = max(most, waiting + sum(in_flight) + arriving)
+        in_flight.append(weight.gradient_bytes)
+        while sum(in_flight) > limit and len(in_flight) > 1:
+            in_flight.popleft()
     yield _Moment(most)
     by_id = {id(weight.param): weight for weight in weights}
     for bucket in buckets.for_offload([(weight.param, weight.config) for weight in weights]):
@@ -143,11 +136,11 @@ def _moments(mode: str, weights: Sequence[Weight], accumulating: bool) -> list[_
         return moments
     if mode != "keep" or all(are_views[id(weight.param)] for weight in in_ddp):
         # In the pass that DDP averages, its buckets become the gradients.
-        gathering = moments[0] if accumulating else _gathering(weights, lambda _: 0, False)
+        backward = moments[0] if accumulating else _backward_peak(weights, lambda _: 0, False)
         copies = (_decoded(it) + (not accumulating) * _compressed(it) for it in in_ddp)
         on_the_way = max(copies) if mode == "compress" else 0
-        moments = [_Moment(gathering.gradients + on_the_way), _Moment(0, weights)]
-    return [_Moment(it.gradients + _whole(in_ddp), it.stepped) for it in moments]
+        moments = [_Moment(backward.gradients + on_the_way), _Moment(0, weights)]
+    return [_Moment(it.gradients + _gradient_bytes(in_ddp), it.stepped) for it in moments]
 
 
 def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bool) -> Peak:
@@ -175,14 +168,14 @@ def predict_peak(mode: GradientMode, weights: Sequence[Weight], accumulating: bo
         total=own + sum(weight.state_bytes for weight in weights) - paged + max(map(sum, held)),
         notes=tuple(scratch.notes),
     )
-    return _with_host_copies(peak, weights, scratch.apart) if mode.engine.on_host else peak
+    return _with_host_copies(peak, weights, scratch.device_buffers) if mode.engine.on_host else peak
 
 
 def _with_host_copies(peak: Peak, weights: Sequence[Weight], sending: int) -> Peak:
     """The host has a copy of each weight and gradient. Beside a device, it also has the state."""
     stepped = [weight for weight in weights if weight.layout]
-    copies, gradients = sum(nbytes(weight.param) for weight in stepped), _whole(stepped)
-    if not any(weight.is_apart for weight in weights):
+    copies, gradients = sum(nbytes(weight.param) for weight in stepped), _gradient_bytes(stepped)
+    if not any(weight.is_offloaded for weight in weights):
         return peak._replace(
             gradients=peak.gradients + gradients,
             scratch=peak.scratch + copies,

@@ -84,26 +84,26 @@ def _stacks(weights: Sequence[Weight]) -> Iterator[_Stack]:
         key = id(weight.config), param.shape, param.dtype, weight.device, Sharding.of(param)
         alike.setdefault(key, []).append(weight)
     for first, *rest in alike.values():
-        config, layout, sharding = first.config, first.layout, _cut(first)
+        config, layout, sharding = first.config, first.layout, _sharding(first)
         if layout and (works_on_matrices(config.algorithm) or (sharding and layout.sampled)):
             yield _Stack(
                 config, layout, first.device, sharding, 1 + len(rest), _samples(first), first.home
             )
 
 
-def _cut(weight: Weight) -> Sharding | None:
+def _sharding(weight: Weight) -> Sharding | None:
     sharding = Sharding.of(weight.param)
     return sharding if sharding and sharding.cuts else None
 
 
 class Scratch:
-    """Predicts for one optimizer."""
+    """Predicts the temporaries of one optimizer's steps."""
 
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self._rehearsed: dict[Any, int] = {}
         self._planner = Planner()
-        self.apart = 0
+        self.device_buffers = 0
         """The most that collectives have taken on a device where nothing is stepped."""
         self.notes: dict[str, None] = {}
         """What could not be predicted, in order."""
@@ -119,7 +119,7 @@ class Scratch:
         held += max((it.in_one_batch * it.buffers(it.layout) for it in whole), default=0)
         held += sum(it.length * it.factors for it in whole) + sum(map(_copies, stepped))
         for stack in whole:
-            copies = stack.in_one_batch > 1 or _streams(stack.layout, stack.device)
+            copies = stack.in_one_batch > 1 or _pages_to_device(stack.layout, stack.device)
             passing = max(passing, self._temporaries(stack, stack.in_one_batch, copies))
         return held + max(passing, self._pages(stepped))
 
@@ -129,18 +129,13 @@ class Scratch:
 
         launches = Counter[Any]()
         for stack in _stacks(weights):
-            if (
-                stack.factors
-                and 0 not in stack.layout.shape
-                and self._backends.name(stack.device) == "cpu"
-            ):
-                launches[stack.layout.format] += stack.length * accumulator_bytes(
-                    stack.layout.shape
-                )
+            shape = stack.layout.shape
+            if stack.factors and 0 not in shape and self._backends.name(stack.device) == "cpu":
+                launches[stack.layout.format] += stack.length * accumulator_bytes(shape)
         return max(launches.values(), default=0)
 
     def _demands(self, stack: _Stack) -> Iterator[Demand]:
-        """Those of the jobs that it is cut into."""
+        """What each of the jobs that a sharded stack is cut into asks of its wave."""
         sharding, layout, torch_stages = stack.sharding, stack.layout, 0
         assert sharding
         ranks, lengths = len(shard_group(sharding).members), [1] * stack.length
@@ -174,14 +169,13 @@ class Scratch:
             shards = [math.prod(stack.layout.shape) for stack, _ in members if stack.sample_bytes]
             passing = max(passing, samples + _INDEX_BYTES * max(shards, default=0))
             for at in wave.owners:
-                whole = (stack := jobs[at][0])._replace(
-                    layout=stack.layout.of_whole or stack.layout
-                )
+                stack = jobs[at][0]
+                whole = stack._replace(layout=stack.layout.of_whole or stack.layout)
                 passing = max(passing, self._temporaries(whole, wave.owned(at), False))
         regions = region_sizes(it for wave in waves for it in wave.places())
         stepping = {stack.device for stack in stacks}
         apart = sum(size for (_, device, _), size in regions.items() if device not in stepping)
-        self.apart = max(self.apart, apart)
+        self.device_buffers = max(self.device_buffers, apart)
         return regions.total() - apart, passing
 
     def _temporaries(self, stack: _Stack, count: int, copies: bool) -> int:
@@ -219,7 +213,7 @@ class Scratch:
             if self._backends.name(device) == "torch":
                 values = _PAGE_VALUES + len(layout.format.slots)
                 most = max(most, values * _page_bytes(layout, alike[device, weight.numel], device))
-            elif _streams(layout, device):
+            elif _pages_to_device(layout, device):
                 from downslope.backends.triton.offload import ELEMENTS_IN_TRANSIT
 
                 in_transit = ELEMENTS_IN_TRANSIT * weight.paged_bytes // max(1, weight.numel)
@@ -227,7 +221,7 @@ class Scratch:
         return most
 
 
-def _streams(layout: Layout, device: torch.device) -> bool:
+def _pages_to_device(layout: Layout, device: torch.device) -> bool:
     return layout.page_folder is not None and device.type != "cpu"
 
 
@@ -246,15 +240,15 @@ def _copies(weight: Weight) -> int:
     assert weight.layout
     own, both = local(weight.param), nbytes(weight.param) + weight.gradient_bytes
     is_staged = not (own.is_contiguous() if weight.layout.ordered else is_dense(own))
-    return both * is_staged + (0 if _cut(weight) else _samples(weight))
+    return both * is_staged + (0 if _sharding(weight) else _samples(weight))
 
 
 def _samples(weight: Weight) -> int:
-    """Those of a shard keep its size."""
+    """The sampled copies of a weight and its gradient. A shard's samples have its full size."""
     assert weight.layout
     master = sum(nbytes(weight.state[key]) for key in weight.layout.format.weight.keys("p")[1:])
     size, strides = nbytes(weight.param) + weight.gradient_bytes + master, weight.layout.sampled
-    return sum(size if _cut(weight) else size // every for every in set(strides.values()))
+    return sum(size if _sharding(weight) else size // every for every in set(strides.values()))
 
 
 def of_allocation(weights: Sequence[Weight]) -> int:

@@ -40,7 +40,7 @@ class Weight(NamedTuple):
     """Where it lies."""
 
     @property
-    def is_apart(self) -> bool:
+    def is_offloaded(self) -> bool:
         """Whether it is stepped on another device, as under `gradients: offload`."""
         return self.home != self.device
 

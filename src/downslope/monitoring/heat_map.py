@@ -112,7 +112,8 @@ def draw(
     if norm not in get_args(NormName):
         raise ConfigError.at("norm", f"got {norm!r}. {choices(norm, get_args(NormName))}")
     if not any(history):
-        raise ConfigError.at("monitor", "has seen no gradient yet; train on, or lower its `every`")
+        remedy = "take more steps, or lower monitor.every"
+        raise ConfigError.at("monitor", f"has seen no gradient yet; {remedy}")
     try:
         from matplotlib import colormaps, colors, figure, ticker
     except ImportError as error:

@@ -132,7 +132,7 @@ class Conformed:
                 if fresh != seed:
                     self.state[ROUNDING_SEED] = fresh
                     self._scalar(ROUNDING_SEED, fresh)
-        self._free_ratios()
+        self._decode_stale_ratios()
         for key, slot, codec in sorted(layout.format.slots, key=lambda it: bool(it[2].relative_to)):
             self._slot(key, slot, codec, started=steps > 0)
         for key, spec in layout.tensors.items():
@@ -142,16 +142,16 @@ class Conformed:
             elif key not in self._done:
                 self._adopt(key, spec)
         if TRAIN_WEIGHTS in self.state:
-            self._adopt(TRAIN_WEIGHTS, self._aside)
+            self._adopt(TRAIN_WEIGHTS, self._train_weights)
 
     @property
-    def _aside(self) -> Spec:
+    def _train_weights(self) -> Spec:
         is_paged = self._layout.page_folder is not None
         return Spec(tuple(self._param.shape), self._param.dtype, paged=is_paged)
 
     def set_weights_aside(self) -> None:
         """Add a copy of the weights to the state."""
-        self.state[TRAIN_WEIGHTS] = self._allocate(self._aside).copy_(self._param.detach())
+        self.state[TRAIN_WEIGHTS] = self._allocate(self._train_weights).copy_(self._param.detach())
 
     def _scalar(self, key: str, initial: float) -> float:
         if key not in self.state:
@@ -170,18 +170,18 @@ class Conformed:
                 self.state[key] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
         return number
 
-    def _is_in_form(self, key: str, codec: Codec) -> bool:
+    def _is_stored_as(self, key: str, codec: Codec) -> bool:
         names = codec.keys(key)
         is_whole = stored_keys(key).intersection(self.state) == set(names)
         return is_whole and _is_like(self.state[names[0]], self._layout.tensors[names[0]])
 
-    def _free_ratios(self) -> None:
+    def _decode_stale_ratios(self) -> None:
         """Turn a ratio into floats, if the codes that it is relative to are about to change."""
         codecs = {key: codec for key, _, codec in self._layout.format.slots}
         for key, slot, _ in self._layout.format.slots:
             stored = slot.second_moment and stored_quantizer(self.state, key, slot)
             other = stored.relative_to if stored else None
-            if other and not (other in codecs and self._is_in_form(other, codecs[other])):
+            if other and not (other in codecs and self._is_stored_as(other, codecs[other])):
                 self.state[key] = slot_values(self.state, key, slot, self._layout)
 
     def _slot(self, key: str, slot: Slot, codec: Codec, *, started: bool) -> None:
@@ -196,7 +196,7 @@ class Conformed:
         if slot.holds == "weights" and not (started and present):
             values = as_real(self._param.detach())
             values = values.reshape(-1)[:: slot.every] if slot.every > 1 else values
-        elif self._is_in_form(key, codec):
+        elif self._is_stored_as(key, codec):
             return
         else:
             values = slot_values(state, key, slot, self._layout) if present else None
@@ -224,7 +224,7 @@ class Conformed:
         like = spec.shape == self._param.shape and not spec.host
         return like and not self._layout.ordered and is_dense(self._param)
 
-    def _is_home(self, tensor: Tensor, spec: Spec) -> bool:
+    def _is_in_place(self, tensor: Tensor, spec: Spec) -> bool:
         if spec.host:
             return tensor.is_cpu
         if spec.paged and (folder := self._layout.page_folder):
@@ -236,7 +236,7 @@ class Conformed:
         return (
             self._taking == "keep"
             and tensor.dtype == spec.dtype
-            and self._is_home(tensor, spec)
+            and self._is_in_place(tensor, spec)
             and (same_order(tensor, self._param) if follows else tensor.is_contiguous())
             and not is_neg_or_conj(tensor)
             and not tensor.is_inference()

@@ -137,30 +137,34 @@ def _slot_shape(shape: Shape, slot: Slot) -> Shape:
     return slot.shape or (shape if slot.every == 1 else (-(-math.prod(shape) // slot.every),))
 
 
-def host_keys(algorithm: Algorithm[Any], o: Options) -> set[str]:
+def host_keys(algorithm: Algorithm[Any], options: Options) -> set[str]:
     """The keys that stay on the host, whatever the parameter."""
-    return {"step", ROUNDING_SEED, HISTORY, *scalars_of(algorithm, o)}
+    return {"step", ROUNDING_SEED, HISTORY, *scalars_of(algorithm, options)}
 
 
 def layout_of(
-    algorithm: Algorithm[Any], o: Options, shape: Shape, dtype: torch.dtype, cut: Sequence[int] = ()
+    algorithm: Algorithm[Any],
+    options: Options,
+    shape: Shape,
+    dtype: torch.dtype,
+    cut: Sequence[int] = (),
 ) -> Layout:
     """The layout for a parameter of this shape and dtype, which shards `cut` in some dimensions."""
     shape = tuple(shape)
     layout = _layout(
-        tuple(slots_of(algorithm, o, shape).items()),
-        tuple(scalars_of(algorithm, o).items()),
-        Precision(o.state_bits, o.min_quantized_size, o.rounding),
+        tuple(slots_of(algorithm, options, shape).items()),
+        tuple(scalars_of(algorithm, options).items()),
+        Precision(options.state_bits, options.min_quantized_size, options.rounding),
         shape,
         dtype,
         tuple(cut),
-        has_history=o.percentile_clipping < 100,
+        has_history=options.percentile_clipping < 100,
         on_matrices=works_on_matrices(algorithm),
-        scratch=tuple(algorithm.scratch_for(o, shape)),
-        paged=o.paged,
+        scratch=tuple(algorithm.scratch_for(options, shape)),
+        paged=options.paged,
     )
-    is_paged = o.paged or any(slot.paged for _, slot, _ in layout.format.slots)
-    return layout._replace(page_folder=page_folder(o.page_dir)) if is_paged else layout
+    is_paged = options.paged or any(slot.paged for _, slot, _ in layout.format.slots)
+    return layout._replace(page_folder=page_folder(options.page_dir)) if is_paged else layout
 
 
 @lru_cache(1024)
@@ -209,9 +213,17 @@ def _layout(
     ordered = kind.stochastic or on_matrices or bool(sampled or scratch)
     projected = {slot.shape for slot in slots.values() if slot.shape}
     if len(projected) > 1:
-        raise TypeError(f"a parameter's slots have the shapes {sorted(projected)}; give them one")
-    own = min(projected, default=None)
-    pers: dict[str, str] = {key: it.per for key, it in declared if isinstance(it, Factor)}
+        problem = f"a parameter's slots declare the shapes {sorted(projected)}"
+        raise TypeError(f"{problem}; give every Slot that has a `shape` the same one")
     return Layout(
-        kind, real_shape, tensors, ordered, None, tuple(arrays), sampled, dict(scalars), pers, own
+        format=kind,
+        shape=real_shape,
+        tensors=tensors,
+        ordered=ordered,
+        page_folder=None,
+        arrays=tuple(arrays),
+        sampled=sampled,
+        scalars=dict(scalars),
+        factors={key: it.per for key, it in declared if isinstance(it, Factor)},
+        projected=min(projected, default=None),
     )

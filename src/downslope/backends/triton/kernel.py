@@ -126,10 +126,8 @@ class TritonKernel:
         }
 
     def _tables(self, extent: Extent, columns: Mapping[str, Column]) -> _Tables:
-        remote, stream = (
-            self._remote(self._program, columns),
-            transfers.current_stream(self._device),
-        )
+        remote = self._remote(self._program, columns)
+        stream = transfers.current_stream(self._device)
         key = stream, {name: column.addresses.tobytes() for name, column in remote.items()}
         if extent.memo.get(self, [None])[0] != key:
             extent.memo[self] = key, _Tables(self._program, extent, remote, self._device)

@@ -109,10 +109,7 @@ class Printer(ABC):
         if dtype == "u4":
             return f"{way}base{self.numbers[name]} + first_pair + pair", "pair_inside"
         mask = "None" if level is Level.BLOCK else "inside"
-        return (
-            f"{way}base{self.numbers[name]} + {self.indices[level]}",
-            mask,
-        )
+        return f"{way}base{self.numbers[name]} + {self.indices[level]}", mask
 
     def values(self, *, varying: bool, way: str = "") -> Iterator[str]:
         """The nodes that vary along a tensor, or those that do not."""

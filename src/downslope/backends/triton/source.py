@@ -98,13 +98,13 @@ class _ChunkPrinter(Printer):
         else:
             yield f"size = tl.minimum(columns - place * {CHUNK}, {CHUNK})"
         yield "size = size.to(tl.int32)"
-        spoilers = [
+        misaligned = [
             f"(address{self.numbers[name]} & 15)"
             for name, buffer in program.buffers.items()
             if buffer.level is Level.ELEMENT
         ]
-        spoilers.append("(columns & 7)" if program.blocked else "(size & 7)")
-        yield f"if ({' | '.join(spoilers)}) == 0:"
+        misaligned.append("(columns & 7)" if program.blocked else "(size & 7)")
+        yield f"if ({' | '.join(misaligned)}) == 0:"
         yield from indented(self._loop(wide=True))
         yield "else:"
         yield from indented(self._loop(wide=False))
