@@ -84,6 +84,15 @@ def test_the_reference_page_is_current():
     assert (ROOT / "docs/algorithms.md").read_text() == reference.page() + "\n", "run `make docs`"
 
 
+@pytest.mark.parametrize("name", ["memory", "speed"])
+def test_a_picture_shows_the_figures_of_its_table(name):
+    from benchmarks import picture
+
+    labels = [it.get_text() for it in getattr(picture, name)().axes[0].texts]
+    texts = re.findall(r">([\d.x]+)</text>", (ROOT / f"docs/{name}.svg").read_text())
+    assert texts[-len(labels) :] == labels, "run `make docs`"
+
+
 @pytest.mark.parametrize("name", ds.optimizer_types())
 def test_a_reference_entry_is_whole(name):
     labels = re.findall(r"^- (\w+):", reference.entry(name), re.MULTILINE)
