@@ -2,12 +2,35 @@ site_name: downslope
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.sections, navigation.footer]
 nav:
-  - index.md
-  - Guides: [usage.md, switching.md, cookbook.md, choosing.md, transforms.md, trainers.md, memory.md, low-rank.md, gradients.md, monitoring.md, checkpoints.md, distributed.md, gpu.md]
-  - Reference: [recipes.md, schedules.md, algorithms.md, dialects.md, api.md, performance.md]
-  - Inside: [extending.md, architecture.md, contributing.md]
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How-to guides:
+      - Use an optimizer: usage.md
+      - Switch from another library: switching.md
+      - Use a trainer: trainers.md
+      - Load another tool's config: dialects.md
+      - Choose an optimizer: choosing.md
+      - Schedule the learning rate: schedules.md
+      - Cookbook: cookbook.md
+      - Reduce memory: memory.md
+      - Free or offload gradients: gradients.md
+      - Use GaLore and APOLLO: low-rank.md
+      - Add EMA and other transforms: transforms.md
+      - Monitor training: monitoring.md
+      - Save and resume: checkpoints.md
+      - Run on a GPU: gpu.md
+      - Train on several GPUs: distributed.md
+      - Add an algorithm: extending.md
+  - Reference:
+      - Recipes and the command line: recipes.md
+      - Algorithms and options: algorithms.md
+      - Python API: api.md
+      - Performance: performance.md
+  - Internals:
+      - Architecture: architecture.md
+      - Contributing: contributing.md
 strict: true
 validation: {anchors: warn, omitted_files: warn}
 markdown_extensions: [pymdownx.superfences]

@@ -121,7 +121,10 @@ def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for text in code_blocks(page, "yaml")[:1]:
         Path("recipe.yaml").write_text(text)
-    for at, code in enumerate(code_blocks(page)):
+    blocks = code_blocks(page)
+    if page == "docs/tutorial.md":  # Each of its blocks continues the one before.
+        blocks = ["\n".join(blocks)]
+    for at, code in enumerate(blocks):
         if "from trl" in code and not importlib.util.find_spec("trl"):
             continue  # It cannot be installed beside our oldest dependencies.
         Path(f"block{at}.py").write_text(code)
