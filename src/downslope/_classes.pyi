@@ -236,15 +236,15 @@ class SharedWithoutCapturableForeachMaximizeDifferentiable(TypedDict, total=Fals
     fused: bool | None
 
 class ADOPT(Named):
-    """Divides each gradient by the second moment of the earlier ones, and then averages.
+    """Normalizes each gradient by the second moment of earlier gradients, then applies momentum.
     It replaces `timm.optim.Adopt`.
 
-    - Use: In place of Adam, where that needs its second beta tuned.
-    - Memory: Two slots. The second moment takes 16 bits at least.
-    - Tuning: As for Adam. Set `decoupled` for AdamW's kind of decay.
-    - Pitfalls: The first step only measures. The second moment starts from that one gradient and
-      forgets it slowly, so early steps rely on the clipping. The authors' code, which axolotl
-      runs as `adopt_adamw`, has `clip_exp=0.25`.
+    - Use: Instead of Adam, when Adam only converges with a tuned beta2.
+    - Memory: Two values per weight. The second moment is stored in at least 16 bits.
+    - Tuning: The same as for Adam. Set `decoupled` for AdamW-style weight decay.
+    - Pitfalls: The first step only initializes the second moment, and updates no weights. That
+      single gradient is forgotten slowly, so early steps depend on `clip_exp`. The authors' code,
+      which axolotl runs as `adopt_adamw`, uses `clip_exp=0.25`.
     - Paper: Taniguchi and others, arXiv 2411.02853.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -270,15 +270,16 @@ class ADOPT(Named):
     ) -> None: ...
 
 class APOLLO(Named):
-    """Scales each channel of the gradient as Adam would scale a random projection of it.
+    """Scales each channel of the gradient by Adam's scaling of a random low-rank projection.
 
-    - Use: To train all weights where Adam's state does not fit. It needs no SVD, and its updates
-      have full rank. It shares the parameters with its `fallback` as `galore` does.
-    - Memory: As `galore`. APOLLO-Mini, which is `rank=1, scale_type="tensor", scale=128`, keeps
-      three vectors for each matrix.
-    - Tuning: A lower `rank` needs a higher `scale`. Use a warmup.
-    - Pitfalls: A random projection keeps its `rank` even on a smaller matrix, such as LoRA's, and
-      then takes more memory than Adam.
+    - Use: Full-parameter training when Adam's state does not fit. It needs no SVD, and its updates
+      have full rank. As with `galore`, a `fallback` optimizer updates everything except the hidden
+      matrices.
+    - Memory: The same as `galore`. APOLLO-Mini (`rank=1, scale_type="tensor", scale=128`) stores
+      three vectors per matrix.
+    - Tuning: Raise `scale` when you lower `rank`. Use a warmup.
+    - Pitfalls: A random projection keeps its full `rank` even on a smaller matrix, such as a LoRA
+      adapter. It then takes more memory than Adam.
     - Paper: Zhu and others, arXiv 2412.05270.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -340,15 +341,15 @@ class APOLLOAdamW(Named):
     ) -> None: ...
 
 class AdEMAMix(Named):
-    """AdamW, plus a slow momentum that remembers thousands of steps.
+    """AdamW with a second, slow momentum that averages over thousands of steps.
     It replaces `bitsandbytes.optim.AdEMAMix`.
 
     - Use: Pretraining for tens of thousands of steps.
-    - Memory: Three slots. The slow momentum takes 16 bits at least.
-    - Tuning: Keep AdamW's rate, and set `t_alpha` and `t_beta3` to the length of the run. For a
-      run of a few thousand steps, lower the third beta to 0.999.
-    - Pitfalls: Without those warmups, early steps can diverge. The slow momentum keeps pulling
-      towards old data after the data changes.
+    - Memory: Three values per weight. The slow momentum is stored in at least 16 bits.
+    - Tuning: Keep AdamW's learning rate, and set `t_alpha` and `t_beta3` to the length of the run.
+      For a run of a few thousand steps, lower beta3 to 0.999.
+    - Pitfalls: Without `t_alpha` and `t_beta3`, training can diverge early. If the data changes,
+      the slow momentum keeps pulling toward the old data.
     - Paper: Pagliardini and others, arXiv 2409.03137.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -419,12 +420,12 @@ class AdEMAMix8bit(Named):
     ) -> None: ...
 
 class Adadelta(Named):
-    """Scales each gradient by the ratio of recent steps to recent gradients.
+    """Scales each gradient by the ratio of recent updates to recent gradients.
     It replaces `torch.optim.Adadelta`.
 
     - Use: To reproduce older work.
-    - Memory: Two slots.
-    - Tuning: Leave `lr` at 1, and raise `eps` for longer first steps.
+    - Memory: Two values per weight.
+    - Tuning: Leave `lr` at 1. Raise `eps` for larger first steps.
     - Pitfalls: It starts slowly.
     - Paper: Zeiler, arXiv 1212.5701.
 
@@ -447,14 +448,14 @@ class Adadelta(Named):
     ) -> None: ...
 
 class Adafactor(Named):
-    """Adam without momentum, with each matrix's second moment kept as row and column means.
+    """Adam without momentum, with each matrix's second moment stored as row and column means.
     It replaces `transformers.Adafactor`.
 
-    - Use: T5 and its kin, and models whose optimizer state would not fit.
-    - Memory: Rows plus columns for a matrix, one slot for a vector, and one more slot with
-      `beta1`.
+    - Use: T5-style models, and models whose Adam state would not fit in memory.
+    - Memory: One value per row and per column of a matrix, and one per weight of a vector. `beta1`
+      adds one value per weight.
     - Tuning: To fine-tune, set `lr=1e-3, relative_step=False, scale_parameter=False`.
-    - Pitfalls: `lr` is None under `relative_step`, so no scheduler can drive it. This is
+    - Pitfalls: With `relative_step`, `lr` is None, so you cannot use a scheduler. This is
       transformers' algorithm, not `torch.optim.Adafactor`.
     - Paper: Shazeer and Stern, arXiv 1804.04235.
 
@@ -481,14 +482,14 @@ class Adafactor(Named):
     ) -> None: ...
 
 class Adagrad(Named):
-    """Divides each gradient by the root of the sum of all its squares so far.
+    """Divides each gradient by the square root of the sum of its past squares.
     It replaces `torch.optim.Adagrad`.
 
-    - Use: Sparse features and large embedding tables. Without decay, a sparse gradient costs only
-      its rows.
-    - Memory: One slot.
-    - Tuning: Try rates from 0.01 to 0.5.
-    - Pitfalls: Steps only ever shrink, so long runs stall.
+    - Use: Sparse features and large embedding tables. Without weight decay, a sparse gradient
+      updates only its own rows.
+    - Memory: One value per weight.
+    - Tuning: Try learning rates from 0.01 to 0.5.
+    - Pitfalls: The step size only ever shrinks, so long runs stall.
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -556,11 +557,11 @@ class Adam(Named):
     """Divides a running mean of the gradient by its running root mean square.
     It replaces `torch.optim.Adam`.
 
-    - Use: To reproduce work that used it. Otherwise use `adamw`.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-4 to 3e-3.
-    - Pitfalls: The L2 penalty is divided like the gradient, so it hardly acts on weights with
-      large gradients.
+    - Use: To reproduce work that used Adam. Otherwise use `adamw`.
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-4 to 3e-3.
+    - Pitfalls: `weight_decay` is an L2 penalty, which is normalized along with the gradient. It has
+      little effect on weights with large gradients.
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -652,15 +653,15 @@ class Adam8bit(Named):
     ) -> None: ...
 
 class AdamW(Named):
-    """Adam, with weight decay applied to the weights themselves.
+    """Adam with decoupled weight decay.
     It replaces `torch.optim.AdamW`.
 
     - Use: The default choice.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-4 to 3e-3, or ten times less to fine-tune. A second beta of 0.95
-      steadies large models.
-    - Pitfalls: The default decay of 0.01 also shrinks norms and biases, unless a group exempts
-      them.
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-4 to 3e-3, or a tenth of that to fine-tune. A beta2 of 0.95
+      makes large models more stable.
+    - Pitfalls: The default weight decay of 0.01 also applies to norms and biases, unless you put
+      them in a group without decay.
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -747,13 +748,13 @@ class AdamW8bit(Named):
     ) -> None: ...
 
 class AdamWHF(Named):
-    """AdamW that adds `eps` before the bias correction, and decays after the update.
+    """AdamW that adds `eps` before the bias correction, and applies weight decay after the update.
 
-    - Use: To reproduce work that used transformers' former AdamW. It is also the fallback of
-      `galore` and `apollo`, as in their authors' code. Otherwise use `adamw`.
-    - Memory: Two slots.
-    - Tuning: As `adamw`.
-    - Pitfalls: In the first steps, `eps` counts up to 30 times as much as in `adamw`.
+    - Use: To reproduce work that used transformers' former `AdamW` class. It is also the fallback
+      optimizer of `galore` and `apollo`, as in their authors' code. Otherwise use `adamw`.
+    - Memory: Two values per weight.
+    - Tuning: The same as for `adamw`.
+    - Pitfalls: In the first steps, `eps` has up to 30 times the effect that it has in `adamw`.
     - Paper: Kingma and Ba, arXiv 1412.6980, the end of section 2.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -798,13 +799,13 @@ class AdamWScheduleFree(Named):
     ) -> None: ...
 
 class Adamax(Named):
-    """Adam, dividing by a decaying maximum of the gradient's size.
+    """Adam, dividing by a decaying maximum of the gradient's magnitude.
     It replaces `torch.optim.Adamax`.
 
     - Use: Gradients with rare large spikes.
-    - Memory: Two slots.
-    - Tuning: Use about twice Adam's rate.
-    - Pitfalls: One spike slows a weight for about 1 / (1 - beta2) steps.
+    - Memory: Two values per weight.
+    - Tuning: Use about twice Adam's learning rate.
+    - Pitfalls: One spike slows a weight down for about 1 / (1 - beta2) steps.
     - Paper: Kingma and Ba, arXiv 1412.6980.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -846,16 +847,16 @@ class Adopt(Named):
     ) -> None: ...
 
 class CAME(Named):
-    """Averages Adafactor's updates, and divides by how much they scatter around that average.
+    """Adafactor with momentum, scaled down where the updates vary a lot around that momentum.
     It replaces `came_pytorch.CAME`.
 
-    - Use: Diffusion and language models, at half of AdamW's state.
-    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector,
-      and three for a 1 x 1 convolution.
-    - Tuning: Use 0.5 to 0.9 of AdamW's rate, with a warmup.
-    - Pitfalls: No average has its bias corrected, so a matrix's first steps are many times `lr`.
-      A convolution is factored over its kernel's two dimensions, which for 3 x 3 takes more
-      state than AdamW.
+    - Use: Diffusion and language models, with half of AdamW's state.
+    - Memory: For a matrix, one value per weight, plus two per row and per column. Two values per
+      weight for a vector, and three for a 1 x 1 convolution.
+    - Tuning: Use 0.5 to 0.9 times AdamW's learning rate, with a warmup.
+    - Pitfalls: There is no bias correction, so a matrix's first updates are many times `lr`. A
+      convolution is factored over its two kernel dimensions, so a 3 x 3 one takes more state than
+      with AdamW.
     - Paper: Luo and others, arXiv 2307.02047.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -877,17 +878,19 @@ class CAME(Named):
     ) -> None: ...
 
 class GaLore(Named):
-    """Runs Adam on the gradient's projection onto its leading singular vectors.
+    """Runs Adam on the gradient's projection onto its top singular vectors.
 
-    - Use: To train all weights where Adam's state does not fit. Given the model, it takes the
-      hidden matrices, and hands the rest to `fallback`: an optimizer block, or null for none. The
-      default, `adamw_hf`, inherits the options that it has too.
-    - Memory: For an m by n matrix with m <= n, two slots of `rank` by n, and a basis of m by
-      `rank`. `state_bits` narrows the slots.
-    - Tuning: Start from a `rank` of a quarter of the model's width. The paper pretrains at a
-      rate of 0.01.
-    - Pitfalls: A refresh takes an SVD of every matrix, which is slow. The moments are kept across
-      it, so the signs that the SVD picks matter, and runs on different hardware drift apart.
+    - Use: Full-parameter training when Adam's state does not fit. If you pass the model, GaLore
+      updates the hidden matrices, and the `fallback` optimizer updates the rest. The default
+      fallback, `adamw_hf`, inherits the options that the two share. Set `fallback` to null to use
+      none.
+    - Memory: For an m by n matrix with m <= n, two moments of `rank` by n, and a projection of m by
+      `rank`. `state_bits` applies to the moments.
+    - Tuning: Start with a `rank` of a quarter of the model's width. The paper pretrains with a
+      learning rate of 0.01.
+    - Pitfalls: Recomputing the projection takes an SVD of every matrix, which is slow. The moments
+      carry over to the new projection, so results depend on the signs that the SVD picks, and
+      differ between kinds of hardware.
     - Paper: Zhao and others, arXiv 2403.03507.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -972,21 +975,21 @@ class GaLoreAdamW8bit(Named):
     ) -> None: ...
 
 class KLShampoo(Named):
-    """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
+    """Shampoo that fits its two preconditioners to the gradient's covariance by KL divergence.
     It replaces `heavyball.KLShampoo`.
 
-    - Use: Hidden matrices, when fewer steps pay for a slower optimizer. Given the model, it hands
-      all other parameters to `fallback`, as Muon does.
-    - Memory: One slot, and two n by n matrices for each dimension of length n up to
+    - Use: Hidden matrices, when needing fewer steps is worth a slower optimizer. If you pass the
+      model, the `fallback` optimizer updates all other parameters, as with Muon.
+    - Memory: One value per weight, plus two n by n matrices for each dimension of length n up to
       `max_precond_dim`.
-    - Tuning: Start from AdamW's rate and decay, which an `adamw` fallback inherits. Raise
-      `precondition_frequency` to save time. With small gradients the steps start short, until the
-      factors have forgotten `init_factor`; lower that for a short run.
-    - Pitfalls: The first call only sets the factors up, and moves no matrix. A matrix with a side
-      of length n above `max_precond_dim` is whitened on the other side alone, which makes its
-      steps sqrt(n) times shorter: raise the limit, or that matrix's rate. Unlike HeavyBall's, it
-      adds no noise to the gradient, uses the second beta where `shampoo_beta` is unset, and fits
-      the factors to each other also for tensors that keep three or more dimensions.
+    - Tuning: Start with AdamW's learning rate and weight decay, which an `adamw` fallback inherits.
+      Raise `precondition_frequency` to save time. With small gradients, updates stay small until
+      the preconditioners have forgotten `init_factor`, so lower it for a short run.
+    - Pitfalls: The first step only initializes the preconditioners, and updates no matrix. A
+      dimension of length n above `max_precond_dim` is not preconditioned, which makes that matrix's
+      updates sqrt(n) times smaller: raise the limit, or that matrix's learning rate. Unlike
+      HeavyBall's version, this one adds no noise to the gradient, uses beta2 if `shampoo_beta` is
+      unset, and fits the preconditioners jointly even for tensors with three or more dimensions.
     - Paper: Lin and others, arXiv 2509.03378.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1036,13 +1039,13 @@ class KLShampoo(Named):
     ) -> None: ...
 
 class LAMB(Named):
-    """Takes Adam's direction, and makes each tensor's step `lr` times the tensor's norm.
+    """Adam, with each tensor's update rescaled to `lr` times the norm of its weights.
 
     - Use: Very large batches.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-3 to 2e-2, with a warmup.
-    - Pitfalls: Tensors that start small move slowly. The ratio is 1 where a norm is 0, so an
-      all-zero tensor moves, which it never does in bitsandbytes; and `max_unorm` measures the
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-3 to 2e-2, with a warmup.
+    - Pitfalls: Tensors that start small change slowly. Unlike in bitsandbytes, an all-zero tensor
+      does change, because the trust ratio is 1 when a norm is 0; and `max_unorm` measures the
       update after bias correction.
     - Paper: You and others, arXiv 1904.00962.
 
@@ -1069,14 +1072,13 @@ class LAMB(Named):
     ) -> None: ...
 
 class LARS(Named):
-    """SGD with momentum, on gradients scaled to a share of each tensor's norm.
+    """SGD with momentum, with each gradient rescaled in proportion to the norm of its weights.
 
-    - Use: Convolutional networks at very large batches.
-    - Memory: One slot, or none without momentum.
-    - Tuning: Try rates from 0.5 to 20, with a warmup.
-    - Pitfalls: Norms and biases usually do better under `sgd`. `max_unorm` replaces the trust
-      ratio, so `trust_coeff` and `eps` then play no part; it caps the direction that momentum
-      gives.
+    - Use: Convolutional networks with very large batches.
+    - Memory: One value per weight, or none without momentum.
+    - Tuning: Try learning rates from 0.5 to 20, with a warmup.
+    - Pitfalls: Norms and biases usually train better with `sgd`. `max_unorm` replaces the trust
+      ratio with a cap on the update after momentum, so `trust_coeff` and `eps` then have no effect.
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1128,11 +1130,12 @@ class LBFGS(Named):
     """torch's quasi-Newton method, which calls a closure several times per step.
     It replaces `torch.optim.LBFGS`.
 
-    - Use: Small problems with the full batch and a smooth loss.
-    - Memory: Two copies of the weights for each entry of the history.
+    - Use: Small full-batch problems with a smooth loss.
+    - Memory: Two values per weight for each entry of the history.
     - Tuning: Set `line_search_fn="strong_wolfe"`.
-    - Pitfalls: It takes one group, and refuses mixing, clipping, decay and storage options. A
-      closure that raises leaves the step half done.
+    - Pitfalls: It supports only one parameter group, and no other algorithm beside it, clipping,
+      weight decay or storage options. If the closure raises an exception, the step is left half
+      done.
     - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1153,15 +1156,14 @@ class LBFGS(Named):
     ) -> None: ...
 
 class Lion(Named):
-    """Moves every weight by the same distance, along the sign of a blended momentum.
+    """Moves every weight by the same amount, in the direction of its momentum's sign.
     It replaces `lion_pytorch.Lion`.
 
-    - Use: Large batches, at half of AdamW's state.
-    - Memory: One slot.
-    - Tuning: Use 3 to 10 times less `lr` than AdamW, and 3 to 10 times more decay.
-    - Pitfalls: Rarely used weights, such as embedding rows, keep moving for as long as their
-      momentum has a sign. The Rust crate trustformers-optim runs `betas=(0.99, 0.9),
-      weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
+    - Use: Large batches, with half of AdamW's state.
+    - Memory: One value per weight.
+    - Tuning: Divide AdamW's learning rate by 3 to 10, and multiply its weight decay by the same.
+    - Pitfalls: Rarely used weights, such as embedding rows, keep moving as long as their momentum
+      is not zero.
     - Paper: Chen and others, arXiv 2302.06675.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1221,18 +1223,20 @@ class Lion8bit(Named):
     ) -> None: ...
 
 class Muon(Named):
-    """Makes each matrix's momentum nearly orthogonal, so that all its directions move alike.
+    """Orthogonalizes each matrix's momentum, so that the update is equally large in all directions.
     It replaces `torch.optim.Muon`.
 
-    - Use: The hidden matrices of transformers and convolutional networks. Given the model, it
-      hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
-      none.
-    - Memory: One slot.
-    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. In
-      that mode an `adamw` fallback inherits the rate and decay; otherwise it has its own. It
-      always inherits `maximize`, percentile clipping, the transforms and storage.
-    - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
-      Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
+    - Use: The hidden matrices of transformers and convolutional networks. If you pass the model,
+      the `fallback` optimizer updates all other parameters. It is `adamw` by default; set it to
+      null to use none.
+    - Memory: One value per weight.
+    - Tuning: Try a learning rate of 0.02. Or keep AdamW's, and set
+      `adjust_lr_fn="match_rms_adamw"`; only then does an `adamw` fallback inherit the learning rate
+      and weight decay. The fallback always inherits `maximize`, percentile clipping, the transforms
+      and the storage options.
+    - Pitfalls: If you pass parameters instead of the model, Muon cannot tell embeddings and heads
+      from hidden matrices. "Rows" and "columns" refer to the stored tensor, which is transposed in
+      transformers' Conv1D.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
       2024. For Polar Express, Amsel and others, arXiv 2505.16932.
 
@@ -1264,14 +1268,14 @@ class Muon(Named):
     ) -> None: ...
 
 class NAdam(Named):
-    """Adam with Nesterov momentum, which rises over the run.
+    """Adam with Nesterov momentum that increases during training.
     It replaces `torch.optim.NAdam`.
 
-    - Use: In place of Adam, when a small gain is worth a try.
-    - Memory: Two slots.
-    - Tuning: As for Adam. Set `decoupled_weight_decay` for AdamW's kind of decay.
-    - Pitfalls: The momentum starts at half of the first beta, and takes thousands of steps to near
-      it.
+    - Use: Instead of Adam, for a possible small gain.
+    - Memory: Two values per weight.
+    - Tuning: The same as for Adam. Set `decoupled_weight_decay` for AdamW-style weight decay.
+    - Pitfalls: The momentum starts at half of beta1, and takes thousands of steps to approach
+      beta1.
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1294,16 +1298,16 @@ class NAdam(Named):
     ) -> None: ...
 
 class NorMuon(Named):
-    """Muon, with each neuron's update divided by its running size, so that all move alike.
+    """Muon, with each neuron's update normalized by its running root mean square.
     It replaces `pytorch_optimizer.NorMuon`.
 
-    - Use: As Muon, whose options and `fallback` it takes. It differs most on tall matrices, whose
-      rows Muon leaves uneven.
-    - Memory: One slot, and one value for each neuron.
-    - Tuning: Keep Muon's rate. With `update_scale="match_rms"` use AdamW's, which an `adamw`
-      fallback then inherits with the decay.
-    - Pitfalls: Those of Muon. The default rate and decay are not Muon's, and Muon's `eps` is
-      `ns_eps` here.
+    - Use: Wherever you would use Muon, whose options and `fallback` it takes. It differs most on
+      tall matrices, where Muon's updates are uneven across rows.
+    - Memory: One value per weight, plus one per neuron.
+    - Tuning: Keep Muon's learning rate. With `update_scale="match_rms"`, use AdamW's; an `adamw`
+      fallback then inherits the learning rate and weight decay.
+    - Pitfalls: The same as Muon's. The default learning rate and weight decay differ from Muon's,
+      and Muon's `eps` is called `ns_eps` here.
     - Paper: Li and others, arXiv 2510.05491.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1598,17 +1602,16 @@ class PagedLion8bit(Named):
     ) -> None: ...
 
 class Prodigy(Named):
-    """Adam that estimates its own rate `d` from how far the weights have come. Each group shows
-    `d`, and the `effective_lr` of its last step.
+    """Adam that estimates its own learning rate, `d`, from how far the weights have moved.
     It replaces `prodigyopt.Prodigy`.
 
-    - Use: When there is no time for a sweep, as in many LoRA runs.
-    - Memory: Four slots. `slice_p` shrinks two of them, and a first beta of 0 drops one.
-    - Tuning: Leave `lr` at 1 and decay it; change `d_coef` if the estimate is off. The rates of
-      groups are multipliers on one estimate.
-    - Pitfalls: `d` never falls. Set `safeguard_warmup` with a warmup. A group at a rate of 0
-      rests. The Rust crate torsh-optim has another rule under this name, whose `growth_rate` is an
-      exponent.
+    - Use: When you have no time to tune the learning rate, as in many LoRA runs.
+    - Memory: Four values per weight. `slice_p` shrinks two of them, and a beta1 of 0 removes one.
+    - Tuning: Start `lr` at 1, and decay it with a schedule. If the estimate is too high or too low,
+      change `d_coef`. Groups share one estimate, which each multiplies by its `lr`. Each parameter
+      group shows `d`, and the `effective_lr` of its last step.
+    - Pitfalls: `d` never decreases. If you use a warmup, set `safeguard_warmup`. A group with an
+      `lr` of 0 is not updated.
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1641,20 +1644,21 @@ class Prodigy(Named):
     ) -> None: ...
 
 class ProdigyPlusScheduleFree(Named):
-    """Prodigy that needs no schedule, with a factored second moment. Each group shows its `d`.
+    """Prodigy that needs no schedule, with a factored second moment.
     It replaces `prodigyplus.ProdigyPlusScheduleFree`.
 
-    - Use: LoRA runs with no rate to tune and no length to fix.
-    - Memory: One slot, rows plus columns, and two elevenths of a slot, which `prodigy_steps` does
-      not free. A copy of the weights between `eval()` and `train()`. Beside bfloat16 weights,
-      `state_bits=16` gives the widths of the authors' code.
-    - Tuning: Leave `lr` at 1, with no schedule and no gradient clipping. Change `d_coef` if the
-      estimate is off.
-    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
-      `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
-      by its rows alone, and float32 weights are compared with a bfloat16 copy of their start. That
-      noise can hold `d` at `d0` for long; then raise `d0`. Their experimental flags, such as
-      `use_speed`, are refused.
+    - Use: LoRA runs in which you want neither to tune the learning rate nor to fix the length.
+    - Memory: One value per weight, plus one per row and per column, plus 2/11 of a value per weight
+      for the estimate, which `prodigy_steps` does not free. Between `eval()` and `train()`, also a
+      copy of the weights. With bfloat16 weights, `state_bits=16` matches the precision of the
+      authors' code.
+    - Tuning: Leave `lr` at 1, and use no schedule or gradient clipping. Each parameter group shows
+      its estimated learning rate, `d`. If that is too high or too low, change `d_coef`.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`. `d`
+      never decreases. As in the authors' code, a matrix with more rows than columns is normalized
+      by its rows only, and float32 weights are compared with a bfloat16 copy of their initial
+      values. That rounding can keep `d` at `d0` for a long time; if so, raise `d0`. The authors'
+      experimental flags, such as `use_speed`, are not supported.
     - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1697,13 +1701,14 @@ class ProdigyPlusScheduleFree(Named):
     ) -> None: ...
 
 class RAdam(Named):
-    """Adam with a built-in warmup, which follows how well the variance is known.
+    """Adam with a built-in warmup, based on how reliable its variance estimate is.
     It replaces `torch.optim.RAdam`.
 
-    - Use: Adam without a warmup to tune.
-    - Memory: Two slots.
-    - Tuning: As for Adam. The warmup lasts about 2 / (1 - beta2) steps.
-    - Pitfalls: The first five steps are plain momentum, so huge gradients need clipping.
+    - Use: Instead of Adam, when you do not want to tune a warmup.
+    - Memory: Two values per weight.
+    - Tuning: The same as for Adam. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: The first five steps use momentum without normalization, so clip very large
+      gradients.
     - Paper: Liu and others, arXiv 1908.03265.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1725,13 +1730,13 @@ class RAdam(Named):
     ) -> None: ...
 
 class RAdamScheduleFree(Named):
-    """Schedule-free AdamW that needs no warmup either.
+    """Schedule-free AdamW with RAdam's built-in warmup.
     It replaces `schedulefree.RAdamScheduleFree`.
 
-    - Use: When neither the length of the run nor that of a warmup is known.
-    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 1 to 10 times AdamW's rate. The warmup lasts about 2 / (1 - beta2) steps.
-    - Pitfalls: As for `schedule_free_adamw`. The first four steps move nothing.
+    - Use: When you want to choose neither the length of the run nor a warmup.
+    - Memory: Two values per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 1 to 10 times AdamW's learning rate. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: The same as for `schedule_free_adamw`. The first four steps update no weights.
     - Paper: Defazio and others, arXiv 2405.15682; Liu and others, arXiv 1908.03265.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1760,10 +1765,11 @@ class RMSprop(Named):
     It replaces `torch.optim.RMSprop`.
 
     - Use: Reinforcement learning and recurrent networks.
-    - Memory: One slot, and one more each for `momentum` and `centered`.
-    - Tuning: Try rates from 1e-4 to 1e-2.
-    - Pitfalls: Without bias correction the first steps are ten times the rate. With `centered`,
-      the variance is kept above the state's rounding error, where torch's can turn NaN.
+    - Memory: One value per weight, plus one each for `momentum` and `centered`.
+    - Tuning: Try learning rates from 1e-4 to 1e-2.
+    - Pitfalls: There is no bias correction, so the first updates are ten times `lr`. With
+      `centered`, the variance is kept above the state's rounding error, which avoids NaNs that
+      torch's version can produce.
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1832,14 +1838,14 @@ class RMSprop8bit(Named):
     ) -> None: ...
 
 class SGD(Named):
-    """Steps against the gradient, or against a running sum of gradients.
+    """Stochastic gradient descent, with optional momentum.
     It replaces `torch.optim.SGD`.
 
-    - Use: Convolutional networks with a tuned schedule, and wherever memory is tightest.
-    - Memory: None, or one slot with momentum.
-    - Tuning: Try rates from 0.01 to 1 with a momentum of 0.9.
-    - Pitfalls: Transformers train badly with it. Sparse gradients cost only their rows without
-      momentum and decay; otherwise they are made dense.
+    - Use: Convolutional networks with a tuned schedule, or when memory is very tight.
+    - Memory: None, or one value per weight with momentum.
+    - Tuning: Try learning rates from 0.01 to 1, with a momentum of 0.9.
+    - Pitfalls: Transformers train badly with it. With momentum or weight decay, sparse gradients
+      are converted to dense ones; without, they update only their own rows.
     - Paper: Sutskever and others, On the importance of initialization and momentum in deep
       learning, 2013.
 
@@ -1902,13 +1908,13 @@ class SGD8bit(Named):
     ) -> None: ...
 
 class SGDScheduleFree(Named):
-    """SGD that averages its path instead of decaying its rate.
+    """SGD that averages its iterates instead of decaying the learning rate.
     It replaces `schedulefree.SGDScheduleFree`.
 
-    - Use: In place of SGD with momentum, when the length of the run is not known.
-    - Memory: One slot, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 10 to 50 times the rate of SGD with momentum, with `warmup_steps`.
-    - Pitfalls: As for `schedule_free_adamw`.
+    - Use: Instead of SGD with momentum, when you do not know the length of the run.
+    - Memory: One value per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 10 to 50 times the learning rate of SGD with momentum, and set `warmup_steps`.
+    - Pitfalls: The same as for `schedule_free_adamw`.
     - Paper: Defazio and others, arXiv 2405.15682.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1932,17 +1938,17 @@ class SGDScheduleFree(Named):
     ) -> None: ...
 
 class SOAP(Named):
-    """Runs Adam in the eigenbases of the gradient's Gram matrices.
+    """Runs Adam in the eigenbasis of Shampoo's preconditioner.
 
-    - Use: When steps are costly, as with large batches, and fewer of them pay for a slower
-      optimizer.
-    - Memory: Two slots, and two n by n matrices for each dimension of length n up to
+    - Use: When each step is expensive, as with large batches, so that needing fewer steps is worth
+      a slower optimizer.
+    - Memory: Two values per weight, plus two n by n matrices for each dimension of length n up to
       `max_precond_dim`.
-    - Tuning: Start from the defaults. Raise `precondition_frequency` to save time, and lower
+    - Tuning: Start with the defaults. Raise `precondition_frequency` to save time, and lower
       `max_precond_dim` to save memory.
-    - Pitfalls: The first call only finds the bases and moves nothing, so `step` is one ahead of
-      the authors' count. Where a Gram matrix is singular, rounding picks part of the basis, so
-      runs on different hardware drift apart.
+    - Pitfalls: The first step only computes the eigenbases, and updates no weights, so `step` is
+      one higher than in the authors' code. If a preconditioner is singular, part of its eigenbasis
+      depends on rounding, so results differ between kinds of hardware.
     - Paper: Vyas and others, arXiv 2409.11321.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -1971,16 +1977,16 @@ class SOAP(Named):
     ) -> None: ...
 
 class ScheduleFreeAdamW(Named):
-    """AdamW that averages its path instead of decaying its rate.
+    """AdamW that averages its iterates instead of decaying the learning rate.
     It replaces `schedulefree.AdamWScheduleFree`.
 
-    - Use: When the length of the run is not known.
-    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 1 to 10 times AdamW's rate, with `warmup_steps`. Try a first beta of 0.95 or more
-      for long runs.
-    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
-      Batch norm statistics need a few forward passes at those weights. Unlike the authors' code,
-      it starts in training mode.
+    - Use: When you do not know the length of the run.
+    - Memory: Two values per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 1 to 10 times AdamW's learning rate, and set `warmup_steps`. For long runs, try a
+      beta1 of 0.95 or more.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`. Run
+      a few forward passes with those weights first, to refresh any batch norm statistics. Unlike
+      the authors' code, it starts in training mode.
     - Paper: Defazio and others, arXiv 2405.15682.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,
@@ -2005,14 +2011,15 @@ class ScheduleFreeAdamW(Named):
     ) -> None: ...
 
 class StableAdamW(Named):
-    """AdamW that lowers a tensor's rate while its gradients outgrow their second moment.
+    """AdamW with update clipping: it lowers a tensor's learning rate when its gradients jump.
     It replaces `optimi.StableAdamW`.
 
-    - Use: Runs with loss spikes, in place of gradient clipping.
-    - Memory: Two slots.
-    - Tuning: As for AdamW.
-    - Pitfalls: It reads each gradient twice. Its moments are stored with their bias corrected, so
-      they are not AdamW's. With `decouple_lr`, a decay of about 1e-5 is usual.
+    - Use: Runs with loss spikes, instead of gradient clipping.
+    - Memory: Two values per weight.
+    - Tuning: The same as for AdamW.
+    - Pitfalls: It reads each gradient twice. Its moments are stored with bias correction applied,
+      so they are not interchangeable with AdamW's. With `decouple_lr`, a typical weight decay is
+      1e-5.
     - Paper: Wortsman and others, arXiv 2304.13013.
 
     It also takes these keywords: schedule, option_schedules, total_steps, steps_per_epoch, epochs,

@@ -123,7 +123,7 @@ def test_an_outside_algorithms_docstrings(has_source, tmp_path, monkeypatch):
     monkeypatch.setitem(ALGORITHMS, "outside", outside())
     options = ds.json_schema()["$defs"]["optimizer.outside"]["properties"]
     assert options["lr"].get("description") == ("Its own rate." if has_source else None)
-    assert options["maximize"]["description"].startswith("Climb")
+    assert options["maximize"]["description"].startswith("Maximize")
 
 
 @pytest.mark.parametrize(

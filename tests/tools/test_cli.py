@@ -58,7 +58,7 @@ def test_describe_presets_keys_and_names_that_imply_options(run):
     assert ds.Recipe.load(recipe) == ds.Recipe.load("preset:finetune")
     assert "Did you mean 'preset:pretrain'" in run("describe preset:pretrian", 1)
     assert "state_bits = 8, under this name" in run("describe adamw_8bit")
-    assert "(a key of a rule)\n\nMultiplies the rate" in run("describe lr_scale")
+    assert "(a key of a rule)\n\nMultiplies the learning rate" in run("describe lr_scale")
     assert "(a key of a schedule)" in run("describe min_lr")
     assert "global_norm\n    Scale all gradients" in run("describe clip")
     for key in filter(str.isidentifier, ds.json_schema()["properties"]):

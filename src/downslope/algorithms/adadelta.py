@@ -16,7 +16,7 @@ from downslope.transforms.decay import DecayMode
 class AdadeltaOptions(Options):
     lr: Rate = 1.0
     rho: Annotated[float, Field(ge=0, le=1)] = 0.9
-    """Decay of both running averages."""
+    """Decay rate of both running averages."""
     eps: NonNegative = 1e-6
     """Added under both square roots. It sets the size of the first steps."""
     weight_decay: CoupledDecay = 0.0
@@ -31,11 +31,11 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class Adadelta(Algorithm[AdadeltaOptions]):
-    """Scales each gradient by the ratio of recent steps to recent gradients.
+    """Scales each gradient by the ratio of recent updates to recent gradients.
 
     - Use: To reproduce older work.
-    - Memory: Two slots.
-    - Tuning: Leave `lr` at 1, and raise `eps` for longer first steps.
+    - Memory: Two values per weight.
+    - Tuning: Leave `lr` at 1. Raise `eps` for larger first steps.
     - Pitfalls: It starts slowly.
     - Paper: Zeiler, arXiv 1212.5701.
     """

@@ -34,22 +34,23 @@ from downslope.ir.tracing import Hyperparameters, Scaled, State
 
 class AdafactorOptions(Options):
     lr: NonNegative | None = None
-    """The learning rate. It is needed without `relative_step`, and refused with it."""
+    """The learning rate. Required if `relative_step` is false, and not allowed if it is true."""
     eps: tuple[NonNegative, NonNegative] = (1e-30, 1e-3)
-    """Added to the squared gradients; and the least scale under `scale_parameter`."""
+    """The first is added to the squared gradients. The second is the minimum scale for
+    `scale_parameter`."""
     clip_threshold: Positive = 1.0
-    """The largest root mean square of an update, before the rate."""
+    """Clip the update's root mean square to this, before applying the learning rate."""
     decay_rate: Annotated[float, Field(le=0)] = -0.8
-    """At step t, the new squares weigh t to this power in their average."""
+    """At step t, the new squared gradients get a weight of t ** decay_rate in their average."""
     beta1: Beta | None = None
-    """Momentum on the update, at the cost of a full-size slot."""
+    """Momentum on the update. It adds one value of state per weight."""
     weight_decay: DecoupledDecay = 0.0
     scale_parameter: bool = True
-    """Multiply the rate by the root mean square of the weights."""
+    """Multiply the learning rate by the root mean square of the weights."""
     relative_step: bool = True
-    """Use min(0.01, 1 / sqrt(t)) as the rate."""
+    """Use min(0.01, 1 / sqrt(t)) as the learning rate at step t."""
     warmup_init: bool = False
-    """Use 1e-6 * t in place of that 0.01."""
+    """With `relative_step`, warm up: use min(1e-6 * t, 1 / sqrt(t))."""
 
     @model_validator(mode="after")
     def _one_source_of_rates(self) -> Self:
@@ -154,13 +155,13 @@ def second_moment_slots(shape: Shape) -> Slots:
 
 @register_optimizer
 class Adafactor(Algorithm[AdafactorOptions]):
-    """Adam without momentum, with each matrix's second moment kept as row and column means.
+    """Adam without momentum, with each matrix's second moment stored as row and column means.
 
-    - Use: T5 and its kin, and models whose optimizer state would not fit.
-    - Memory: Rows plus columns for a matrix, one slot for a vector, and one more slot with
-      `beta1`.
+    - Use: T5-style models, and models whose Adam state would not fit in memory.
+    - Memory: One value per row and per column of a matrix, and one per weight of a vector. `beta1`
+      adds one value per weight.
     - Tuning: To fine-tune, set `lr=1e-3, relative_step=False, scale_parameter=False`.
-    - Pitfalls: `lr` is None under `relative_step`, so no scheduler can drive it. This is
+    - Pitfalls: With `relative_step`, `lr` is None, so you cannot use a scheduler. This is
       transformers' algorithm, not `torch.optim.Adafactor`.
     - Paper: Shazeer and Stern, arXiv 1804.04235.
     """

@@ -24,7 +24,7 @@ class AdagradOptions(Options):
     """Step t runs at lr / (1 + (t - 1) * lr_decay)."""
     weight_decay: CoupledDecay = 0.0
     initial_accumulator_value: Annotated[float, Field(ge=0, le=1e38)] = 0.0
-    """Where the sum of squares starts."""
+    """The initial value of the sum of squares."""
     eps: Eps = 1e-10
 
 
@@ -36,13 +36,13 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class Adagrad(Algorithm[AdagradOptions]):
-    """Divides each gradient by the root of the sum of all its squares so far.
+    """Divides each gradient by the square root of the sum of its past squares.
 
-    - Use: Sparse features and large embedding tables. Without decay, a sparse gradient costs only
-      its rows.
-    - Memory: One slot.
-    - Tuning: Try rates from 0.01 to 0.5.
-    - Pitfalls: Steps only ever shrink, so long runs stall.
+    - Use: Sparse features and large embedding tables. Without weight decay, a sparse gradient
+      updates only its own rows.
+    - Memory: One value per weight.
+    - Tuning: Try learning rates from 0.01 to 0.5.
+    - Pitfalls: The step size only ever shrinks, so long runs stall.
     - Paper: Duchi, Hazan and Singer, Adaptive subgradient methods, 2011.
     """
 

@@ -15,10 +15,10 @@ from downslope.ir.tracing import Hyperparameters, State
 from downslope.transforms.decay import DecayMode
 
 EitherDecay = Annotated[
-    float, Field(ge=0, description="An L2 penalty, or decoupled decay with the option for that.")
+    float, Field(ge=0, description="An L2 penalty, unless you turn on decoupled weight decay.")
 ]
 Decoupled = Annotated[
-    bool, Field(description="Shrink the weights directly instead of adding to the gradient.")
+    bool, Field(description="Use decoupled weight decay, as in AdamW, instead of an L2 penalty.")
 ]
 Amsgrad = Annotated[bool, Field(description="Divide by the largest second moment so far.")]
 
@@ -113,11 +113,11 @@ def _classes(stem: str, last_if_paged: str, **defaults: Any) -> list[Alias]:
 class Adam(Algorithm[AdamOptions]):
     """Divides a running mean of the gradient by its running root mean square.
 
-    - Use: To reproduce work that used it. Otherwise use `adamw`.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-4 to 3e-3.
-    - Pitfalls: The L2 penalty is divided like the gradient, so it hardly acts on weights with
-      large gradients.
+    - Use: To reproduce work that used Adam. Otherwise use `adamw`.
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-4 to 3e-3.
+    - Pitfalls: `weight_decay` is an L2 penalty, which is normalized along with the gradient. It has
+      little effect on weights with large gradients.
     - Paper: Kingma and Ba, arXiv 1412.6980.
     """
 
@@ -140,14 +140,14 @@ class Adam(Algorithm[AdamOptions]):
 
 @register_optimizer
 class AdamW(Adam):
-    """Adam, with weight decay applied to the weights themselves.
+    """Adam with decoupled weight decay.
 
     - Use: The default choice.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-4 to 3e-3, or ten times less to fine-tune. A second beta of 0.95
-      steadies large models.
-    - Pitfalls: The default decay of 0.01 also shrinks norms and biases, unless a group exempts
-      them.
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-4 to 3e-3, or a tenth of that to fine-tune. A beta2 of 0.95
+      makes large models more stable.
+    - Pitfalls: The default weight decay of 0.01 also applies to norms and biases, unless you put
+      them in a group without decay.
     - Paper: Loshchilov and Hutter, arXiv 1711.05101.
     """
 

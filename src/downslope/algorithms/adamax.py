@@ -26,12 +26,12 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class Adamax(Algorithm[AdamaxOptions]):
-    """Adam, dividing by a decaying maximum of the gradient's size.
+    """Adam, dividing by a decaying maximum of the gradient's magnitude.
 
     - Use: Gradients with rare large spikes.
-    - Memory: Two slots.
-    - Tuning: Use about twice Adam's rate.
-    - Pitfalls: One spike slows a weight for about 1 / (1 - beta2) steps.
+    - Memory: Two values per weight.
+    - Tuning: Use about twice Adam's learning rate.
+    - Pitfalls: One spike slows a weight down for about 1 / (1 - beta2) steps.
     - Paper: Kingma and Ba, arXiv 1412.6980.
     """
 

@@ -20,7 +20,7 @@ class AdamWHFOptions(Options):
     correct_bias: bool = True
     """Apply Adam's bias correction."""
     correct_eps: bool = False
-    """Add `eps` after the bias correction, as bitsandbytes and so `GaLoreAdamW8bit` do."""
+    """Add `eps` after the bias correction, as bitsandbytes and `GaLoreAdamW8bit` do."""
 
 
 DEPRECATION_FLAG = {"no_deprecation_warning": Argument(bool, False, ignored)}
@@ -45,13 +45,13 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class AdamWHF(Algorithm[AdamWHFOptions]):
-    """AdamW that adds `eps` before the bias correction, and decays after the update.
+    """AdamW that adds `eps` before the bias correction, and applies weight decay after the update.
 
-    - Use: To reproduce work that used transformers' former AdamW. It is also the fallback of
-      `galore` and `apollo`, as in their authors' code. Otherwise use `adamw`.
-    - Memory: Two slots.
-    - Tuning: As `adamw`.
-    - Pitfalls: In the first steps, `eps` counts up to 30 times as much as in `adamw`.
+    - Use: To reproduce work that used transformers' former `AdamW` class. It is also the fallback
+      optimizer of `galore` and `apollo`, as in their authors' code. Otherwise use `adamw`.
+    - Memory: Two values per weight.
+    - Tuning: The same as for `adamw`.
+    - Pitfalls: In the first steps, `eps` has up to 30 times the effect that it has in `adamw`.
     - Paper: Kingma and Ba, arXiv 1412.6980, the end of section 2.
     """
 

@@ -27,13 +27,13 @@ _OPTIONS = "lr betas alpha t_alpha t_beta3 eps weight_decay"
 class AdEMAMixOptions(Options):
     lr: Rate = 1e-3
     betas: tuple[Beta, Beta, Beta] = (0.9, 0.999, 0.9999)
-    """Decay of the fast momentum, of the second moment and of the slow momentum."""
+    """Decay rates of the fast momentum, the second moment and the slow momentum."""
     alpha: NonNegative = 5.0
-    """The weight of the slow momentum."""
+    """The multiplier of the slow momentum in the update."""
     t_alpha: Count | None = None
-    """Raise `alpha` linearly from zero over this many steps."""
+    """Warm up `alpha` linearly from zero over this many steps."""
     t_beta3: Count | None = None
-    """Raise the slow momentum's half-life linearly from the fast one's over this many steps."""
+    """Warm up beta3 from beta1 over this many steps, so that its half-life grows linearly."""
     eps: Eps = 1e-8
     weight_decay: DecoupledDecay = 1e-2
 
@@ -84,14 +84,14 @@ def _from_bitsandbytes(group: dict[str, Any], entries: list[dict[str, Any]]) -> 
 
 @register_optimizer
 class AdEMAMix(Algorithm[AdEMAMixOptions]):
-    """AdamW, plus a slow momentum that remembers thousands of steps.
+    """AdamW with a second, slow momentum that averages over thousands of steps.
 
     - Use: Pretraining for tens of thousands of steps.
-    - Memory: Three slots. The slow momentum takes 16 bits at least.
-    - Tuning: Keep AdamW's rate, and set `t_alpha` and `t_beta3` to the length of the run. For a
-      run of a few thousand steps, lower the third beta to 0.999.
-    - Pitfalls: Without those warmups, early steps can diverge. The slow momentum keeps pulling
-      towards old data after the data changes.
+    - Memory: Three values per weight. The slow momentum is stored in at least 16 bits.
+    - Tuning: Keep AdamW's learning rate, and set `t_alpha` and `t_beta3` to the length of the run.
+      For a run of a few thousand steps, lower beta3 to 0.999.
+    - Pitfalls: Without `t_alpha` and `t_beta3`, training can diverge early. If the data changes,
+      the slow momentum keeps pulling toward the old data.
     - Paper: Pagliardini and others, arXiv 2409.03137.
     """
 

@@ -28,9 +28,9 @@ class ADOPTOptions(Options):
     lr: Rate = 1e-3
     betas: Betas = (0.9, 0.9999)
     eps: Positive = 1e-6
-    """The least denominator."""
+    """The minimum denominator."""
     clip_exp: Annotated[float, Field(ge=0, le=2)] | None = 0.333
-    """Keep each normalized gradient below the number of updates to this power."""
+    """Clip each normalized gradient to t ** clip_exp, where t counts the updates."""
     weight_decay: EitherDecay = 0.0
     decoupled: Decoupled = False
 
@@ -67,14 +67,14 @@ _TIMM = "lr", "betas", "eps", "clip_exp", "weight_decay", "decoupled", "correcte
 
 @register_optimizer
 class ADOPT(Algorithm[ADOPTOptions]):
-    """Divides each gradient by the second moment of the earlier ones, and then averages.
+    """Normalizes each gradient by the second moment of earlier gradients, then applies momentum.
 
-    - Use: In place of Adam, where that needs its second beta tuned.
-    - Memory: Two slots. The second moment takes 16 bits at least.
-    - Tuning: As for Adam. Set `decoupled` for AdamW's kind of decay.
-    - Pitfalls: The first step only measures. The second moment starts from that one gradient and
-      forgets it slowly, so early steps rely on the clipping. The authors' code, which axolotl
-      runs as `adopt_adamw`, has `clip_exp=0.25`.
+    - Use: Instead of Adam, when Adam only converges with a tuned beta2.
+    - Memory: Two values per weight. The second moment is stored in at least 16 bits.
+    - Tuning: The same as for Adam. Set `decoupled` for AdamW-style weight decay.
+    - Pitfalls: The first step only initializes the second moment, and updates no weights. That
+      single gradient is forgotten slowly, so early steps depend on `clip_exp`. The authors' code,
+      which axolotl runs as `adopt_adamw`, uses `clip_exp=0.25`.
     - Paper: Taniguchi and others, arXiv 2411.02853.
     """
 

@@ -48,17 +48,19 @@ _NORM = "scaled_grad"
 
 class APOLLOOptions(ProjectionOptions):
     scale: NonNegative = 1.0
-    """The update of the projected matrices is multiplied by its square root."""
+    """The update of each projected matrix is multiplied by the square root of this."""
     proj_type: Literal["std", "reverse_std", "left", "right"] = "std"
-    """What shrinks to `rank`: the shorter side, the longer one, the rows or the columns."""
+    """Which dimension is reduced to `rank`: the shorter (`std`), the longer (`reverse_std`), the
+    rows (`left`) or the columns (`right`)."""
     proj: Literal["random", "svd"] = "random"
     """Project at random, or onto the gradient's leading singular vectors."""
     scale_type: Literal["channel", "tensor"] = "channel"
-    """One factor for each row or column of the longer side, or one for the matrix."""
+    """Compute one scaling factor per channel of the longer dimension, or one per matrix."""
     scale_front: bool = False
-    """Apply `scale` before the limit on the norm's growth, not after it."""
+    """Apply `scale` before the norm-growth limiter instead of after it."""
     disable_nl: bool = False
-    """Drop that limit, which lets the update's norm grow by 1% a step."""
+    """Turn off the norm-growth limiter, which lets the update's norm grow by at most 1% per
+    step."""
 
 
 def _next_seed(seed: int) -> int:
@@ -111,15 +113,16 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class APOLLO(Projected[APOLLOOptions]):
-    """Scales each channel of the gradient as Adam would scale a random projection of it.
+    """Scales each channel of the gradient by Adam's scaling of a random low-rank projection.
 
-    - Use: To train all weights where Adam's state does not fit. It needs no SVD, and its updates
-      have full rank. It shares the parameters with its `fallback` as `galore` does.
-    - Memory: As `galore`. APOLLO-Mini, which is `rank=1, scale_type="tensor", scale=128`, keeps
-      three vectors for each matrix.
-    - Tuning: A lower `rank` needs a higher `scale`. Use a warmup.
-    - Pitfalls: A random projection keeps its `rank` even on a smaller matrix, such as LoRA's, and
-      then takes more memory than Adam.
+    - Use: Full-parameter training when Adam's state does not fit. It needs no SVD, and its updates
+      have full rank. As with `galore`, a `fallback` optimizer updates everything except the hidden
+      matrices.
+    - Memory: The same as `galore`. APOLLO-Mini (`rank=1, scale_type="tensor", scale=128`) stores
+      three vectors per matrix.
+    - Tuning: Raise `scale` when you lower `rank`. Use a warmup.
+    - Pitfalls: A random projection keeps its full `rank` even on a smaller matrix, such as a LoRA
+      adapter. It then takes more memory than Adam.
     - Paper: Zhu and others, arXiv 2412.05270.
     """
 

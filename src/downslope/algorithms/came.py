@@ -24,11 +24,11 @@ from downslope.ir.tracing import Hyperparameters, State
 class CAMEOptions(Options):
     lr: Rate = 2e-4
     eps: tuple[NonNegative, NonNegative] = (1e-30, 1e-16)
-    """Added to the squared gradients, and to the squared residuals."""
+    """The first is added to the squared gradients, and the second to the squared residuals."""
     clip_threshold: Positive = 1.0
-    """The largest root mean square of an update, before the momentum."""
+    """Clip the update's root mean square to this, before applying momentum."""
     betas: tuple[Beta, Beta, Beta] = (0.9, 0.999, 0.9999)
-    """Decay of the momentum, of the squared gradients and of the squared residuals."""
+    """Decay rates of the momentum, the squared gradients and the squared residuals."""
     weight_decay: DecoupledDecay = 0.0
 
 
@@ -85,15 +85,15 @@ def _from_trainer(keys: TrainerKeys) -> dict[str, Any]:
 
 @register_optimizer
 class CAME(Algorithm[CAMEOptions]):
-    """Averages Adafactor's updates, and divides by how much they scatter around that average.
+    """Adafactor with momentum, scaled down where the updates vary a lot around that momentum.
 
-    - Use: Diffusion and language models, at half of AdamW's state.
-    - Memory: One slot, and twice the rows plus columns, for a matrix. Two slots for a vector,
-      and three for a 1 x 1 convolution.
-    - Tuning: Use 0.5 to 0.9 of AdamW's rate, with a warmup.
-    - Pitfalls: No average has its bias corrected, so a matrix's first steps are many times `lr`.
-      A convolution is factored over its kernel's two dimensions, which for 3 x 3 takes more
-      state than AdamW.
+    - Use: Diffusion and language models, with half of AdamW's state.
+    - Memory: For a matrix, one value per weight, plus two per row and per column. Two values per
+      weight for a vector, and three for a 1 x 1 convolution.
+    - Tuning: Use 0.5 to 0.9 times AdamW's learning rate, with a warmup.
+    - Pitfalls: There is no bias correction, so a matrix's first updates are many times `lr`. A
+      convolution is factored over its two kernel dimensions, so a 3 x 3 one takes more state than
+      with AdamW.
     - Paper: Luo and others, arXiv 2307.02047.
     """
 

@@ -44,17 +44,19 @@ def project_back(step: Step) -> None:
 
 @register_optimizer
 class GaLore(Projected[GaLoreOptions]):
-    """Runs Adam on the gradient's projection onto its leading singular vectors.
+    """Runs Adam on the gradient's projection onto its top singular vectors.
 
-    - Use: To train all weights where Adam's state does not fit. Given the model, it takes the
-      hidden matrices, and hands the rest to `fallback`: an optimizer block, or null for none. The
-      default, `adamw_hf`, inherits the options that it has too.
-    - Memory: For an m by n matrix with m <= n, two slots of `rank` by n, and a basis of m by
-      `rank`. `state_bits` narrows the slots.
-    - Tuning: Start from a `rank` of a quarter of the model's width. The paper pretrains at a
-      rate of 0.01.
-    - Pitfalls: A refresh takes an SVD of every matrix, which is slow. The moments are kept across
-      it, so the signs that the SVD picks matter, and runs on different hardware drift apart.
+    - Use: Full-parameter training when Adam's state does not fit. If you pass the model, GaLore
+      updates the hidden matrices, and the `fallback` optimizer updates the rest. The default
+      fallback, `adamw_hf`, inherits the options that the two share. Set `fallback` to null to use
+      none.
+    - Memory: For an m by n matrix with m <= n, two moments of `rank` by n, and a projection of m by
+      `rank`. `state_bits` applies to the moments.
+    - Tuning: Start with a `rank` of a quarter of the model's width. The paper pretrains with a
+      learning rate of 0.01.
+    - Pitfalls: Recomputing the projection takes an SVD of every matrix, which is slow. The moments
+      carry over to the new projection, so results depend on the signs that the SVD picks, and
+      differ between kinds of hardware.
     - Paper: Zhao and others, arXiv 2403.03507.
     """
 

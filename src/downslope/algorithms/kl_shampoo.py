@@ -47,18 +47,19 @@ class KLShampooOptions(Options):
     lr: Rate = 3e-3
     betas: Betas = (0.9, 0.95)
     shampoo_beta: Beta | None = None
-    """Decay of the Gram matrices. Unset, it is the second beta."""
+    """Decay rate of the preconditioners. By default, beta2."""
     eps: Positive = 1e-8
-    """The least eigenvalue that is divided by."""
+    """The minimum eigenvalue to divide by."""
     weight_decay: DecoupledDecay = 0.01
     precondition_frequency: PositiveCount = 2
-    """Steps between refreshes of the bases."""
+    """Recompute the eigenbases every this many steps."""
     max_precond_dim: PositiveCount = 2048
-    """Longer dimensions are not preconditioned."""
+    """Dimensions longer than this are not preconditioned."""
     merge_dims: bool = True
-    """Join the dimensions after the first for as long as they stay within `max_precond_dim`."""
+    """Merge the dimensions after the first, as long as the result fits in `max_precond_dim`."""
     init_factor: NonNegative = 0.1
-    """The Gram matrices start as this times the identity. At 0, as the first gradient's."""
+    """The preconditioners start as this times the identity. If 0, they start from the first
+    gradient."""
 
 
 class _Factor(NamedTuple):
@@ -203,20 +204,20 @@ _AFTER_DECAY = "cautious_weight_decay", "precondition_frequency", "max_precond_d
 
 @register_optimizer
 class KLShampoo(Algorithm[KLShampooOptions]):
-    """Whitens each matrix's momentum from both sides, by a fit to the gradient's covariance.
+    """Shampoo that fits its two preconditioners to the gradient's covariance by KL divergence.
 
-    - Use: Hidden matrices, when fewer steps pay for a slower optimizer. Given the model, it hands
-      all other parameters to `fallback`, as Muon does.
-    - Memory: One slot, and two n by n matrices for each dimension of length n up to
+    - Use: Hidden matrices, when needing fewer steps is worth a slower optimizer. If you pass the
+      model, the `fallback` optimizer updates all other parameters, as with Muon.
+    - Memory: One value per weight, plus two n by n matrices for each dimension of length n up to
       `max_precond_dim`.
-    - Tuning: Start from AdamW's rate and decay, which an `adamw` fallback inherits. Raise
-      `precondition_frequency` to save time. With small gradients the steps start short, until the
-      factors have forgotten `init_factor`; lower that for a short run.
-    - Pitfalls: The first call only sets the factors up, and moves no matrix. A matrix with a side
-      of length n above `max_precond_dim` is whitened on the other side alone, which makes its
-      steps sqrt(n) times shorter: raise the limit, or that matrix's rate. Unlike HeavyBall's, it
-      adds no noise to the gradient, uses the second beta where `shampoo_beta` is unset, and fits
-      the factors to each other also for tensors that keep three or more dimensions.
+    - Tuning: Start with AdamW's learning rate and weight decay, which an `adamw` fallback inherits.
+      Raise `precondition_frequency` to save time. With small gradients, updates stay small until
+      the preconditioners have forgotten `init_factor`, so lower it for a short run.
+    - Pitfalls: The first step only initializes the preconditioners, and updates no matrix. A
+      dimension of length n above `max_precond_dim` is not preconditioned, which makes that matrix's
+      updates sqrt(n) times smaller: raise the limit, or that matrix's learning rate. Unlike
+      HeavyBall's version, this one adds no noise to the gradient, uses beta2 if `shampoo_beta` is
+      unset, and fits the preconditioners jointly even for tensors with three or more dimensions.
     - Paper: Lin and others, arXiv 2509.03378.
     """
 

@@ -23,12 +23,13 @@ class LAMBOptions(Options):
     betas: Betas = (0.9, 0.999)
     eps: Eps = 1e-6
     weight_decay: NonNegative = 0.0
-    """This share of each weight joins the update, or the gradient without `adam_w_mode`."""
+    """This multiple of the weight is added to the update, or to the gradient if `adam_w_mode` is
+    false."""
     bias_correction: bool = True
     """Apply Adam's bias correction."""
     amsgrad: Amsgrad = False
     adam_w_mode: bool = True
-    """Keep the decay out of the moments."""
+    """Add weight decay to the update, as AdamW does, instead of to the gradient."""
     max_unorm: MaxUnorm = None
 
 
@@ -46,13 +47,13 @@ def update(state: State, hp: Hyperparameters) -> Scaled:
 
 @register_optimizer
 class LAMB(Algorithm[LAMBOptions]):
-    """Takes Adam's direction, and makes each tensor's step `lr` times the tensor's norm.
+    """Adam, with each tensor's update rescaled to `lr` times the norm of its weights.
 
     - Use: Very large batches.
-    - Memory: Two slots, or three with `amsgrad`.
-    - Tuning: Try rates from 1e-3 to 2e-2, with a warmup.
-    - Pitfalls: Tensors that start small move slowly. The ratio is 1 where a norm is 0, so an
-      all-zero tensor moves, which it never does in bitsandbytes; and `max_unorm` measures the
+    - Memory: Two values per weight, or three with `amsgrad`.
+    - Tuning: Try learning rates from 1e-3 to 2e-2, with a warmup.
+    - Pitfalls: Tensors that start small change slowly. Unlike in bitsandbytes, an all-zero tensor
+      does change, because the trust ratio is 1 when a norm is 0; and `max_unorm` measures the
       update after bias correction.
     - Paper: You and others, arXiv 1904.00962.
     """

@@ -15,9 +15,9 @@ from downslope.transforms.decay import DecayMode
 class LARSOptions(SGDOptions):
     lr: Rate = 1.0
     momentum: NonNegative = 0.9
-    """The share of the buffer that each step keeps. At 0 there is no buffer."""
+    """The momentum factor. If 0, no momentum buffer is stored."""
     trust_coeff: Positive = 1e-3
-    """The length of a scaled gradient, as a share of the weight's norm."""
+    """Each gradient is rescaled to this fraction of the weight's norm."""
     eps: Eps = 1e-8
     max_unorm: MaxUnorm = None
 
@@ -36,14 +36,13 @@ def update(state: State, hp: Hyperparameters) -> Value | Scaled:
 
 @register_optimizer
 class LARS(Algorithm[LARSOptions]):
-    """SGD with momentum, on gradients scaled to a share of each tensor's norm.
+    """SGD with momentum, with each gradient rescaled in proportion to the norm of its weights.
 
-    - Use: Convolutional networks at very large batches.
-    - Memory: One slot, or none without momentum.
-    - Tuning: Try rates from 0.5 to 20, with a warmup.
-    - Pitfalls: Norms and biases usually do better under `sgd`. `max_unorm` replaces the trust
-      ratio, so `trust_coeff` and `eps` then play no part; it caps the direction that momentum
-      gives.
+    - Use: Convolutional networks with very large batches.
+    - Memory: One value per weight, or none without momentum.
+    - Tuning: Try learning rates from 0.5 to 20, with a warmup.
+    - Pitfalls: Norms and biases usually train better with `sgd`. `max_unorm` replaces the trust
+      ratio with a cap on the update after momentum, so `trust_coeff` and `eps` then have no effect.
     - Paper: You, Gitman and Ginsburg, arXiv 1708.03888.
     """
 

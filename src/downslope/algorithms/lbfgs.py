@@ -14,15 +14,15 @@ from downslope.errors import ConfigError
 class LBFGSOptions(Options):
     lr: Rate = 1.0
     max_iter: PositiveCount = 20
-    """The most iterations in one step."""
+    """The maximum number of iterations per step."""
     max_eval: PositiveCount | None = None
-    """The most calls of the closure in one step. By default, 1.25 times `max_iter`."""
+    """The maximum number of closure calls per step. By default, 1.25 times `max_iter`."""
     tolerance_grad: NonNegative = 1e-7
     """Stop when no gradient value is larger than this."""
     tolerance_change: NonNegative = 1e-9
     """Stop when the loss or the weights change by less than this."""
     history_size: PositiveCount = 100
-    """The number of past updates that stand in for the curvature."""
+    """The number of past updates used to approximate the curvature."""
     line_search_fn: Literal["strong_wolfe"] | None = None
     """The line search. Without one, every iteration steps by `lr`."""
 
@@ -48,11 +48,12 @@ class LBFGSOptions(Options):
 class LBFGS(Algorithm[LBFGSOptions]):
     """torch's quasi-Newton method, which calls a closure several times per step.
 
-    - Use: Small problems with the full batch and a smooth loss.
-    - Memory: Two copies of the weights for each entry of the history.
+    - Use: Small full-batch problems with a smooth loss.
+    - Memory: Two values per weight for each entry of the history.
     - Tuning: Set `line_search_fn="strong_wolfe"`.
-    - Pitfalls: It takes one group, and refuses mixing, clipping, decay and storage options. A
-      closure that raises leaves the step half done.
+    - Pitfalls: It supports only one parameter group, and no other algorithm beside it, clipping,
+      weight decay or storage options. If the closure raises an exception, the step is left half
+      done.
     - Paper: Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
     """
 

@@ -12,7 +12,8 @@ from downslope.ir.tracing import Hyperparameters, State
 class LionOptions(Options):
     lr: Rate = 1e-4
     betas: tuple[Beta, Beta] = (0.9, 0.99)
-    """The momentum's share in the step, and its decay."""
+    """The first mixes momentum and gradient for the update. The second is the momentum's decay
+    rate."""
     weight_decay: DecoupledDecay = 0.0
 
 
@@ -24,14 +25,13 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class Lion(Algorithm[LionOptions]):
-    """Moves every weight by the same distance, along the sign of a blended momentum.
+    """Moves every weight by the same amount, in the direction of its momentum's sign.
 
-    - Use: Large batches, at half of AdamW's state.
-    - Memory: One slot.
-    - Tuning: Use 3 to 10 times less `lr` than AdamW, and 3 to 10 times more decay.
-    - Pitfalls: Rarely used weights, such as embedding rows, keep moving for as long as their
-      momentum has a sign. The Rust crate trustformers-optim runs `betas=(0.99, 0.9),
-      weight_decay=0.01, clip={"tensor_norm": 1.0}` under this name.
+    - Use: Large batches, with half of AdamW's state.
+    - Memory: One value per weight.
+    - Tuning: Divide AdamW's learning rate by 3 to 10, and multiply its weight decay by the same.
+    - Pitfalls: Rarely used weights, such as embedding rows, keep moving as long as their momentum
+      is not zero.
     - Paper: Chen and others, arXiv 2302.06675.
     """
 

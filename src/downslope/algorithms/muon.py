@@ -52,34 +52,35 @@ class MuonOptions(Options):
     lr: Rate = 1e-3
     weight_decay: DecoupledDecay = 0.1
     momentum: Beta = 0.95
-    """Decay of the momentum."""
+    """Decay rate of the momentum."""
     nesterov: bool = True
-    """Orthogonalise a blend of the momentum and the gradient."""
+    """Use Nesterov momentum."""
     ns_coefficients: Triple | tuple[Triple, ...] | Literal["polar_express"] = (
         3.4445,
         -4.7750,
         2.0315,
     )
-    """The polynomial of the Newton-Schulz steps: one for all, a list with one for each, or those
-    of Polar Express, which are computed for `ns_steps`."""
+    """Coefficients of the Newton-Schulz iteration: one triple, a list with a triple per iteration,
+    or `polar_express`, which computes them for `ns_steps`."""
     eps: Positive = 1e-7
-    """The least norm that a matrix is divided by."""
+    """The minimum norm to divide a matrix by."""
     ns_steps: Annotated[int, Field(ge=0, lt=100, validate_default=True)] = 5
-    """The number of Newton-Schulz steps."""
+    """The number of Newton-Schulz iterations."""
     adjust_lr_fn: Literal["original", "match_rms_adamw", "sqrt_max"] | None = None
-    """The rate's factor for an r by c matrix: sqrt(max(1, r / c)), the default; then
-    0.2 * sqrt(max(r, c)); then sqrt(max(r, c))."""
+    """How the learning rate is scaled for an r by c matrix. `original`, the default: sqrt(max(1, r
+    / c)). `match_rms_adamw`: 0.2 * sqrt(max(r, c)). `sqrt_max`: sqrt(max(r, c))."""
     stacked: bool = False
-    """Take the last two dimensions as the matrix, as for a stack of experts. Otherwise the
-    first dimension stands against all the rest, as for a convolution."""
+    """Treat the last two dimensions as the matrix, as for stacked experts. If false, all dimensions
+    after the first are flattened, as for a convolution."""
     split: PositiveCount | _Sizes = 1
-    """Cut each matrix into this many equal ones, as 3 for a fused QKV, or into these sizes, as
-    [4096, 1024, 1024] under grouped-query attention. Each part has its own factor for the rate."""
+    """Orthogonalize each matrix in parts. Give their number, such as 3 for a fused QKV matrix, or
+    their sizes, such as [4096, 1024, 1024] for grouped-query attention. `adjust_lr_fn` applies to
+    each part."""
     split_along: Literal["rows", "columns"] = "rows"
-    """Which way to cut. transformers' Conv1D needs `columns`."""
+    """The dimension that `split` divides. Use `columns` for transformers' Conv1D."""
     precision: Literal["auto", "full", "bfloat16"] = "auto"
-    """Of the matrix products. `auto` is bfloat16 where the hardware has it, but never for
-    float64 weights."""
+    """The precision of the matrix products. `auto` uses bfloat16 if the hardware supports it,
+    except for float64 weights."""
 
     @field_validator("ns_steps")
     @classmethod
@@ -159,17 +160,19 @@ def update_momentum(state: State, hp: Hyperparameters) -> None:
 
 @register_optimizer
 class Muon(Algorithm[MuonOptions]):
-    """Makes each matrix's momentum nearly orthogonal, so that all its directions move alike.
+    """Orthogonalizes each matrix's momentum, so that the update is equally large in all directions.
 
-    - Use: The hidden matrices of transformers and convolutional networks. Given the model, it
-      hands all other parameters to `fallback`: an optimizer block, `adamw` by default, or null for
-      none.
-    - Memory: One slot.
-    - Tuning: Try a rate of 0.02, or AdamW's rate with `adjust_lr_fn="match_rms_adamw"`. In
-      that mode an `adamw` fallback inherits the rate and decay; otherwise it has its own. It
-      always inherits `maximize`, percentile clipping, the transforms and storage.
-    - Pitfalls: Given bare parameters, it cannot tell embeddings and heads from hidden matrices.
-      Rows and columns are those of the stored tensor, which transformers' Conv1D transposes.
+    - Use: The hidden matrices of transformers and convolutional networks. If you pass the model,
+      the `fallback` optimizer updates all other parameters. It is `adamw` by default; set it to
+      null to use none.
+    - Memory: One value per weight.
+    - Tuning: Try a learning rate of 0.02. Or keep AdamW's, and set
+      `adjust_lr_fn="match_rms_adamw"`; only then does an `adamw` fallback inherit the learning rate
+      and weight decay. The fallback always inherits `maximize`, percentile clipping, the transforms
+      and the storage options.
+    - Pitfalls: If you pass parameters instead of the model, Muon cannot tell embeddings and heads
+      from hidden matrices. "Rows" and "columns" refer to the stored tensor, which is transposed in
+      transformers' Conv1D.
     - Paper: Keller Jordan and others, Muon: an optimizer for hidden layers in neural networks,
       2024. For Polar Express, Amsel and others, arXiv 2505.16932.
     """

@@ -23,7 +23,7 @@ class NAdamOptions(Options):
     eps: Eps = 1e-8
     weight_decay: EitherDecay = 0.0
     momentum_decay: NonNegative = 4e-3
-    """How fast the momentum rises from half of the first beta to all of it."""
+    """How fast the momentum rises from half of beta1 to beta1."""
     decoupled_weight_decay: Decoupled = False
 
 
@@ -34,13 +34,13 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class NAdam(Algorithm[NAdamOptions]):
-    """Adam with Nesterov momentum, which rises over the run.
+    """Adam with Nesterov momentum that increases during training.
 
-    - Use: In place of Adam, when a small gain is worth a try.
-    - Memory: Two slots.
-    - Tuning: As for Adam. Set `decoupled_weight_decay` for AdamW's kind of decay.
-    - Pitfalls: The momentum starts at half of the first beta, and takes thousands of steps to near
-      it.
+    - Use: Instead of Adam, for a possible small gain.
+    - Memory: Two values per weight.
+    - Tuning: The same as for Adam. Set `decoupled_weight_decay` for AdamW-style weight decay.
+    - Pitfalls: The momentum starts at half of beta1, and takes thousands of steps to approach
+      beta1.
     - Paper: Dozat, Incorporating Nesterov momentum into Adam, 2016.
     """
 

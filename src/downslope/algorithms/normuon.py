@@ -34,16 +34,18 @@ class NorMuonOptions(MuonOptions):
     lr: Rate = 0.02
     weight_decay: DecoupledDecay = 0.0
     eps: Positive = 1e-10
-    """Added to each neuron's size, and to the update's norm, before dividing by them."""
+    """Added to each neuron's root mean square, and to the update's norm, before dividing by
+    them."""
     beta2: Beta = 0.95
-    """Decay of each neuron's mean square."""
+    """Decay rate of each neuron's mean square."""
     ns_eps: Positive = 1e-7
-    """The least norm that a matrix is divided by: Muon's `eps`."""
+    """The minimum norm to divide a matrix by. In Muon, this is `eps`."""
     update_scale: Literal["preserve_norm", "match_rms"] = "preserve_norm"
-    """Scale the update back to the norm of Muon's, or to a root mean square of 0.2."""
+    """`preserve_norm` rescales the update to the norm of Muon's update, and `match_rms` to a root
+    mean square of 0.2."""
     neurons: Literal["rows", "columns", "long_side"] = "rows"
-    """What has a mean square of its own. `long_side` is the rows of a tall or square matrix and
-    the columns of a wide one, as in nanochat. transformers' Conv1D has its neurons in `columns`."""
+    """Which dimension holds the neurons. `long_side` means the rows of a tall or square matrix and
+    the columns of a wide one, as in nanochat. Use `columns` for transformers' Conv1D."""
 
     @field_validator("update_scale")
     @classmethod
@@ -98,15 +100,15 @@ def _of_fallback(option: str, kind: Any = float) -> Argument:
 
 @register_optimizer
 class NorMuon(Muon):
-    """Muon, with each neuron's update divided by its running size, so that all move alike.
+    """Muon, with each neuron's update normalized by its running root mean square.
 
-    - Use: As Muon, whose options and `fallback` it takes. It differs most on tall matrices, whose
-      rows Muon leaves uneven.
-    - Memory: One slot, and one value for each neuron.
-    - Tuning: Keep Muon's rate. With `update_scale="match_rms"` use AdamW's, which an `adamw`
-      fallback then inherits with the decay.
-    - Pitfalls: Those of Muon. The default rate and decay are not Muon's, and Muon's `eps` is
-      `ns_eps` here.
+    - Use: Wherever you would use Muon, whose options and `fallback` it takes. It differs most on
+      tall matrices, where Muon's updates are uneven across rows.
+    - Memory: One value per weight, plus one per neuron.
+    - Tuning: Keep Muon's learning rate. With `update_scale="match_rms"`, use AdamW's; an `adamw`
+      fallback then inherits the learning rate and weight decay.
+    - Pitfalls: The same as Muon's. The default learning rate and weight decay differ from Muon's,
+      and Muon's `eps` is called `ns_eps` here.
     - Paper: Li and others, arXiv 2510.05491.
     """
 

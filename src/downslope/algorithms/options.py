@@ -19,15 +19,20 @@ PositiveCount = Annotated[int, Field(ge=1)]
 
 Rate = Annotated[float, Field(ge=0, description="The learning rate.")]
 CoupledDecay = Annotated[
-    float, Field(ge=0, description="L2 penalty: this share of each weight joins its gradient.")
+    float,
+    Field(ge=0, description="L2 penalty: this multiple of the weight is added to the gradient."),
 ]
 DecoupledDecay = Annotated[
-    float, Field(ge=0, description="Each step shrinks the weights by this share of the rate.")
+    float,
+    Field(
+        ge=0,
+        description="Decoupled weight decay: each step shrinks the weights by lr * weight_decay.",
+    ),
 ]
 Betas = Annotated[
-    tuple[Beta, Beta], Field(description="Decay of the first and of the second moment.")
+    tuple[Beta, Beta], Field(description="Decay rates of the first and second moments.")
 ]
-Eps = Annotated[float, Field(ge=0, description="Added to the denominator, to keep it above zero.")]
+Eps = Annotated[float, Field(ge=0, description="Added to the denominator for numerical stability.")]
 
 
 def _unless_off(value: object) -> object:
@@ -40,32 +45,37 @@ class Options(Block):
     """What every algorithm takes. A subclass adds `lr` and the algorithm's own options."""
 
     maximize: bool = False
-    """Climb the objective instead of descending it."""
+    """Maximize the objective instead of minimizing it."""
     percentile_clipping: Annotated[int, Field(ge=0, le=100)] = 100
-    """Clip each gradient's norm to this percentile of its last 100. At 100 it is off."""
+    """Clip each gradient's norm to this percentile of its last 100 norms. 100 turns it off."""
     cautious: bool = False
-    """Update only the weights whose update has the gradient's sign, and scale those up."""
+    """Cautious updates: zero the elements of the update that disagree with the gradient's sign, and
+    scale up the rest."""
     cautious_decay: bool = False
-    """Decay only the weights that the update does not move away from zero."""
+    """Cautious weight decay: skip the decay for weights that the update moves away from zero."""
     update_clip: Annotated[Positive | Literal[False] | None, BeforeValidator(_unless_off)] = None
-    """The largest root mean square of a tensor's update, before the rate."""
+    """Clip the root mean square of each tensor's update to this, before applying the learning
+    rate."""
     schedule_free: Annotated[
         ScheduleFreeWrapper | bool | None, BeforeValidator(ScheduleFreeWrapper.read)
     ] = None
-    """Average the algorithm's path in place of decaying its rate: true, or a mapping of options."""
+    """Average the iterates instead of decaying the learning rate. Give true, or a mapping of
+    options."""
     ema: Annotated[EMA | bool | Decay | None, BeforeValidator(EMA.read)] = None
-    """Keep a moving average of the weights: true, its decay, or a mapping of options."""
+    """Keep an exponential moving average of the weights. Give true, a decay rate, or a mapping of
+    options."""
     state_bits: Literal[4, 8, 16, 32] = 32
-    """The width of each slot. 32 means float64 for float64 weights."""
+    """Bits per value of optimizer state. With float64 weights, 32 means float64."""
     min_quantized_size: Count = 4096
-    """Parameters with fewer values keep full-width state."""
+    """Parameters with fewer elements than this keep full-precision state."""
     rounding: Literal["stochastic", "kahan", "master", "nearest"] | None = None
-    """How half-precision weights take an update. By default, `stochastic` for bfloat16 and
-    `master` for float16."""
+    """How updates are applied to 16-bit weights. By default, `stochastic` for bfloat16 and `master`
+    for float16."""
     paged: bool = False
-    """Keep the state in mapped files, or in pinned host memory for GPU parameters."""
+    """Keep the state in pinned host memory for GPU parameters, and in memory-mapped files for CPU
+    parameters."""
     page_dir: str | None = None
-    """The folder for those files. By default, `pages` in the cache folder."""
+    """The folder for the files of `paged`. By default, `pages` in the cache folder."""
 
     @field_validator("page_dir", mode="before")
     @classmethod

@@ -38,30 +38,32 @@ _ESTIMATE_OPTIONS = "d0", "d_coef", "growth_rate", "beta3"
 
 class ProdigyOptions(Options):
     lr: NonNegative = 1.0
-    """A multiplier on the estimated rate. Leave it at 1, or let a schedule lower it."""
+    """Multiplies the estimated learning rate. Leave it at 1, or let a schedule lower it."""
     betas: Betas = (0.9, 0.999)
     beta3: Beta | None = None
-    """Decay of the estimate's sums. By default, the square root of the second beta."""
+    """Decay rate of the running sums that estimate `d`. By default, the square root of beta2."""
     eps: Positive = 1e-8
-    """Times `d`, it is added to the denominator."""
+    """`eps * d` is added to the denominator."""
     weight_decay: NonNegative = 0.0
-    """Decoupled decay at the estimated rate, or an L2 penalty without `decouple`."""
+    """Decoupled weight decay at the estimated learning rate, or an L2 penalty if `decouple` is
+    false."""
     decouple: bool = True
-    """Shrink the weights directly instead of adding to the gradient."""
+    """Use decoupled weight decay, as in AdamW, instead of an L2 penalty."""
     use_bias_correction: bool = False
-    """Apply Adam's bias correction to the rate."""
+    """Apply Adam's bias correction to the learning rate."""
     safeguard_warmup: bool = False
-    """Keep the rate out of the estimate's denominator, so that a warmup cannot inflate `d`."""
+    """Leave `lr` out of the estimate's denominator, so that a warmup cannot inflate `d`."""
     d0: Positive = 1e-6
-    """The first estimate. Also spelled `initial_d`."""
+    """The initial value of `d`. Also spelled `initial_d`."""
     d_coef: Positive = 1.0
     """Scales the estimate. This is the option to tune, from 0.5 to 2."""
     growth_rate: Annotated[float, Field(gt=0, allow_inf_nan=True)] = math.inf
-    """The most that `d` may grow by in one step, as a factor."""
+    """The largest factor by which `d` can grow in one step."""
     slice_p: Annotated[int, Field(ge=1, le=10**9)] = 1
-    """Estimate from every so-many-th weight only, which shrinks two of the four slots."""
+    """Estimate `d` from only one in this many weights, which shrinks two of the four state
+    tensors."""
     warmup_steps: Count = 0
-    """Raise `lr` linearly over this many steps."""
+    """Warm up `lr` linearly over this many steps."""
     shared_estimate: bool = True
     """Share one `d` with the other Prodigy groups. If false, the group has its own."""
 
@@ -125,16 +127,15 @@ def estimate(steps: Sequence[Step]) -> None:
 
 @register_optimizer
 class Prodigy(Algorithm[ProdigyOptions]):
-    """Adam that estimates its own rate `d` from how far the weights have come. Each group shows
-    `d`, and the `effective_lr` of its last step.
+    """Adam that estimates its own learning rate, `d`, from how far the weights have moved.
 
-    - Use: When there is no time for a sweep, as in many LoRA runs.
-    - Memory: Four slots. `slice_p` shrinks two of them, and a first beta of 0 drops one.
-    - Tuning: Leave `lr` at 1 and decay it; change `d_coef` if the estimate is off. The rates of
-      groups are multipliers on one estimate.
-    - Pitfalls: `d` never falls. Set `safeguard_warmup` with a warmup. A group at a rate of 0
-      rests. The Rust crate torsh-optim has another rule under this name, whose `growth_rate` is an
-      exponent.
+    - Use: When you have no time to tune the learning rate, as in many LoRA runs.
+    - Memory: Four values per weight. `slice_p` shrinks two of them, and a beta1 of 0 removes one.
+    - Tuning: Start `lr` at 1, and decay it with a schedule. If the estimate is too high or too low,
+      change `d_coef`. Groups share one estimate, which each multiplies by its `lr`. Each parameter
+      group shows `d`, and the `effective_lr` of its last step.
+    - Pitfalls: `d` never decreases. If you use a warmup, set `safeguard_warmup`. A group with an
+      `lr` of 0 is not updated.
     - Paper: Mishchenko and Defazio, arXiv 2306.06101.
     """
 

@@ -70,40 +70,42 @@ _UNUSED_KEYS = (
 
 class ProdigyScheduleFreeOptions(Options):
     lr: NonNegative = 1.0
-    """A multiplier on the estimated rate. Leave it at 1."""
+    """Multiplies the estimated learning rate. Leave it at 1."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
-    """The average's share in the training weights, or without `use_schedulefree` the decay of the
-    first moment; and the decay of the second moment."""
+    """beta1 is how far the training weights are interpolated toward the average, or the first
+    moment's decay rate if `use_schedulefree` is false. beta2 is the second moment's decay rate."""
     beta3: Beta | None = None
-    """Decay of the estimate's sums. By default, the square root of the second beta."""
+    """Decay rate of the running sums that estimate `d`. By default, the square root of beta2."""
     weight_decay: DecoupledDecay = 0.0
     weight_decay_by_lr: bool = True
-    """If false, each step shrinks the weights by `weight_decay` itself, whatever the rate."""
+    """If false, weight decay is not multiplied by the learning rate."""
     d0: Positive = 1e-6
-    """The first estimate."""
+    """The initial value of `d`."""
     d_coef: Positive = 1.0
     """Scales the estimate. This is the option to tune, from 0.5 to 2."""
     d_limiter: bool = True
-    """Let `d` grow by at most 19% in a step, times `d_coef`."""
+    """Limit the growth of `d` per step to a factor of 1.19 times `d_coef`."""
     prodigy_steps: Count = 0
-    """From this step on, `d` stays as it is. At 0, it is always estimated."""
+    """Freeze `d` from this step on. If 0, it is never frozen."""
     schedulefree_c: NonNegative = 0.0
-    """Above 0, a step weighs this times (1 - beta1) as much in the average, which shortens it."""
+    """If above 0, each step's weight in the average is multiplied by this times (1 - beta1). Larger
+    values favor recent steps."""
     eps: Positive | None = 1e-8
-    """Times `d`, it is added to the denominator. None takes Adam-atan2's bounded update, in place
-    of both this and `use_stableadamw`."""
+    """`eps * d` is added to the denominator. None selects Adam-atan2's bounded update, which
+    replaces both `eps` and `use_stableadamw`."""
     split_groups: bool = True
-    """Give the group a `d` of its own. The groups where this is false share one."""
+    """Estimate a separate `d` for this group. Groups that set this to false share one."""
     split_groups_mean: bool = False
-    """Step by the harmonic mean of `d` over the split groups that set this."""
+    """Use the harmonic mean of `d` over all groups that set both this and `split_groups`."""
     factored: bool = True
-    """Keep the second moment as means along the two longest dimensions, if one is 32 or more."""
+    """Factor the second moment over the two longest dimensions, as Adafactor does, if one has a
+    length of 32 or more."""
     use_bias_correction: bool = False
-    """Correct the second moment, and warm the rate up as RAdam does."""
+    """Apply bias correction to the second moment, and warm up the learning rate as RAdam does."""
     use_stableadamw: bool = True
-    """Divide an update by the root of its root mean square, where that is above 1."""
+    """If an update's root mean square is above 1, divide the update by the square root of that."""
     use_schedulefree: bool = True
-    """If false, keep a first moment in place of the average. The rate then needs a schedule."""
+    """If false, use ordinary momentum instead of averaging. You then need a schedule."""
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
@@ -309,19 +311,20 @@ def _from_checkpoint(group: dict[str, Any], entries: list[dict[str, Any]]) -> Sa
 
 @register_optimizer
 class ProdigyPlusScheduleFree(Algorithm[ProdigyScheduleFreeOptions]):
-    """Prodigy that needs no schedule, with a factored second moment. Each group shows its `d`.
+    """Prodigy that needs no schedule, with a factored second moment.
 
-    - Use: LoRA runs with no rate to tune and no length to fix.
-    - Memory: One slot, rows plus columns, and two elevenths of a slot, which `prodigy_steps` does
-      not free. A copy of the weights between `eval()` and `train()`. Beside bfloat16 weights,
-      `state_bits=16` gives the widths of the authors' code.
-    - Tuning: Leave `lr` at 1, with no schedule and no gradient clipping. Change `d_coef` if the
-      estimate is off.
-    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
-      `d` never falls. As in the authors' code, a matrix with more rows than columns is normalized
-      by its rows alone, and float32 weights are compared with a bfloat16 copy of their start. That
-      noise can hold `d` at `d0` for long; then raise `d0`. Their experimental flags, such as
-      `use_speed`, are refused.
+    - Use: LoRA runs in which you want neither to tune the learning rate nor to fix the length.
+    - Memory: One value per weight, plus one per row and per column, plus 2/11 of a value per weight
+      for the estimate, which `prodigy_steps` does not free. Between `eval()` and `train()`, also a
+      copy of the weights. With bfloat16 weights, `state_bits=16` matches the precision of the
+      authors' code.
+    - Tuning: Leave `lr` at 1, and use no schedule or gradient clipping. Each parameter group shows
+      its estimated learning rate, `d`. If that is too high or too low, change `d_coef`.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`. `d`
+      never decreases. As in the authors' code, a matrix with more rows than columns is normalized
+      by its rows only, and float32 weights are compared with a bfloat16 copy of their initial
+      values. That rounding can keep `d` at `d0` for a long time; if so, raise `d0`. The authors'
+      experimental flags, such as `use_speed`, are not supported.
     - Paper: None. It follows the package prodigy-plus-schedule-free 2.0.
     """
 

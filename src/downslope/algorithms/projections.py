@@ -26,14 +26,15 @@ LAYERWISE = "layerwise types outside a trainer's arguments. Use {} with `gradien
 
 class ProjectionOptions(AdamWHFOptions):
     rank: PositiveCount = 128
-    """The rank of the projection. Unless it is stated for the whole optimizer, a torch-style group
-    without it goes to the fallback."""
+    """The rank of the projection. If you set it only in some torch-style groups, the groups without
+    it use the fallback optimizer."""
     update_proj_gap: PositiveCount = 200
-    """Steps between refreshes of the projection."""
+    """Recompute the projection every this many steps."""
     scale: NonNegative = 0.25
     """Multiplies the update of the projected matrices."""
     proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std"
-    """What shrinks to `rank`: the shorter side, the longer one, the rows, the columns, or both."""
+    """Which dimension is reduced to `rank`: the shorter (`std`), the longer (`reverse_std`), the
+    rows (`left`), the columns (`right`) or both (`full`)."""
 
 
 def sides(proj_type: str, shape: Shape) -> tuple[str, ...]:

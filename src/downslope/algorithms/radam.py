@@ -46,12 +46,13 @@ def rectifier(beta2: float, t: int, least_length: float = 5) -> float:
 
 @register_optimizer
 class RAdam(Algorithm[RAdamOptions]):
-    """Adam with a built-in warmup, which follows how well the variance is known.
+    """Adam with a built-in warmup, based on how reliable its variance estimate is.
 
-    - Use: Adam without a warmup to tune.
-    - Memory: Two slots.
-    - Tuning: As for Adam. The warmup lasts about 2 / (1 - beta2) steps.
-    - Pitfalls: The first five steps are plain momentum, so huge gradients need clipping.
+    - Use: Instead of Adam, when you do not want to tune a warmup.
+    - Memory: Two values per weight.
+    - Tuning: The same as for Adam. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: The first five steps use momentum without normalization, so clip very large
+      gradients.
     - Paper: Liu and others, arXiv 1908.03265.
     """
 

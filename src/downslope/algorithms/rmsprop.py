@@ -17,13 +17,13 @@ from downslope.transforms.decay import DecayMode
 class RMSpropOptions(Options):
     lr: Rate = 1e-2
     alpha: Annotated[float, Field(ge=0, le=1)] = 0.99
-    """Decay of the running averages."""
+    """Decay rate of the running averages."""
     eps: Eps = 1e-8
     weight_decay: CoupledDecay = 0.0
     momentum: NonNegative = 0.0
-    """Momentum on the scaled gradient. At 0 there is no buffer."""
+    """Momentum on the normalized gradient. If 0, no momentum buffer is stored."""
     centered: bool = False
-    """Divide by the standard deviation instead."""
+    """Divide by the gradient's standard deviation instead of its root mean square."""
 
 
 def update(state: State, hp: Hyperparameters) -> Value:
@@ -45,10 +45,11 @@ class RMSprop(Algorithm[RMSpropOptions]):
     """Divides each gradient by its running root mean square.
 
     - Use: Reinforcement learning and recurrent networks.
-    - Memory: One slot, and one more each for `momentum` and `centered`.
-    - Tuning: Try rates from 1e-4 to 1e-2.
-    - Pitfalls: Without bias correction the first steps are ten times the rate. With `centered`,
-      the variance is kept above the state's rounding error, where torch's can turn NaN.
+    - Memory: One value per weight, plus one each for `momentum` and `centered`.
+    - Tuning: Try learning rates from 1e-4 to 1e-2.
+    - Pitfalls: There is no bias correction, so the first updates are ten times `lr`. With
+      `centered`, the variance is kept above the state's rounding error, which avoids NaNs that
+      torch's version can produce.
     - Paper: Tieleman and Hinton, Neural networks for machine learning, lecture 6.5, 2012.
     """
 

@@ -29,11 +29,12 @@ _POSITIONAL = "lr betas eps weight_decay warmup_steps r weight_lr_power foreach"
 class ScheduleFreeOptions(Options):
     lr: Rate = 2.5e-3
     betas: tuple[Momentum, Beta] = (0.9, 0.999)
-    """The average's share in the training weights, and the decay of the second moment."""
+    """beta1 is how far the training weights are interpolated toward the average. beta2 is the
+    second moment's decay rate."""
     eps: Eps = 1e-8
     weight_decay: DecoupledDecay = 0.0
     warmup_steps: Count = 0
-    """Raise the rate linearly over this many steps."""
+    """Warm up the learning rate linearly over this many steps."""
     r: StepPower = 0.0
     weight_lr_power: RatePower = 2.0
 
@@ -78,15 +79,15 @@ class Averaged(Algorithm[O]):
 
 @register_optimizer
 class ScheduleFreeAdamW(Averaged[ScheduleFreeOptions]):
-    """AdamW that averages its path instead of decaying its rate.
+    """AdamW that averages its iterates instead of decaying the learning rate.
 
-    - Use: When the length of the run is not known.
-    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 1 to 10 times AdamW's rate, with `warmup_steps`. Try a first beta of 0.95 or more
-      for long runs.
-    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`.
-      Batch norm statistics need a few forward passes at those weights. Unlike the authors' code,
-      it starts in training mode.
+    - Use: When you do not know the length of the run.
+    - Memory: Two values per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 1 to 10 times AdamW's learning rate, and set `warmup_steps`. For long runs, try a
+      beta1 of 0.95 or more.
+    - Pitfalls: Evaluate and export inside `with optimizer.eval_weights():`, or after `eval()`. Run
+      a few forward passes with those weights first, to refresh any batch norm statistics. Unlike
+      the authors' code, it starts in training mode.
     - Paper: Defazio and others, arXiv 2405.15682.
     """
 

@@ -17,13 +17,15 @@ from downslope.transforms.schedule_free import Momentum, RatePower, StepPower
 class RAdamScheduleFreeOptions(Options):
     lr: Rate = 2.5e-3
     betas: tuple[Momentum, Beta] = (0.9, 0.999)
-    """The average's share in the training weights, and the decay of the second moment."""
+    """beta1 is how far the training weights are interpolated toward the average. beta2 is the
+    second moment's decay rate."""
     eps: Eps = 1e-8
     weight_decay: DecoupledDecay = 0.0
     r: StepPower = 0.0
     weight_lr_power: RatePower = 2.0
     silent_sgd_phase: bool = True
-    """Rest in the first four steps, while the second moment is unsure. If false, they are SGD's."""
+    """Update no weights in the first four steps, while the second moment is unreliable. If false,
+    those steps use SGD."""
 
 
 def update(state: State, hp: Hyperparameters) -> Value:
@@ -32,12 +34,12 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class RAdamScheduleFree(Averaged[RAdamScheduleFreeOptions]):
-    """Schedule-free AdamW that needs no warmup either.
+    """Schedule-free AdamW with RAdam's built-in warmup.
 
-    - Use: When neither the length of the run nor that of a warmup is known.
-    - Memory: Two slots, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 1 to 10 times AdamW's rate. The warmup lasts about 2 / (1 - beta2) steps.
-    - Pitfalls: As for `schedule_free_adamw`. The first four steps move nothing.
+    - Use: When you want to choose neither the length of the run nor a warmup.
+    - Memory: Two values per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 1 to 10 times AdamW's learning rate. The warmup lasts about 2 / (1 - beta2) steps.
+    - Pitfalls: The same as for `schedule_free_adamw`. The first four steps update no weights.
     - Paper: Defazio and others, arXiv 2405.15682; Liu and others, arXiv 1908.03265.
     """
 

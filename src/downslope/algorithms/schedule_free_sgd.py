@@ -14,10 +14,10 @@ from downslope.transforms.schedule_free import Momentum, RatePower, ScheduleFree
 class SGDScheduleFreeOptions(Options):
     lr: Rate = 1.0
     momentum: Momentum = 0.9
-    """The average's share in the training weights."""
+    """How far the training weights are interpolated toward the average."""
     weight_decay: CoupledDecay = 0.0
     warmup_steps: Count = 0
-    """Raise the rate linearly over this many steps."""
+    """Warm up the learning rate linearly over this many steps."""
     r: StepPower = 0.0
     weight_lr_power: RatePower = 2.0
 
@@ -34,12 +34,12 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class SGDScheduleFree(Averaged[SGDScheduleFreeOptions]):
-    """SGD that averages its path instead of decaying its rate.
+    """SGD that averages its iterates instead of decaying the learning rate.
 
-    - Use: In place of SGD with momentum, when the length of the run is not known.
-    - Memory: One slot, and a copy of the weights between `eval()` and `train()`.
-    - Tuning: Use 10 to 50 times the rate of SGD with momentum, with `warmup_steps`.
-    - Pitfalls: As for `schedule_free_adamw`.
+    - Use: Instead of SGD with momentum, when you do not know the length of the run.
+    - Memory: One value per weight. Between `eval()` and `train()`, also a copy of the weights.
+    - Tuning: Use 10 to 50 times the learning rate of SGD with momentum, and set `warmup_steps`.
+    - Pitfalls: The same as for `schedule_free_adamw`.
     - Paper: Defazio and others, arXiv 2405.15682.
     """
 

@@ -18,12 +18,13 @@ from downslope.transforms.decay import DecayMode
 class SGDOptions(Options):
     lr: Rate = 1e-3
     momentum: NonNegative = 0.0
-    """The share of the buffer that each step keeps. At 0 there is no buffer."""
+    """The momentum factor. If 0, no momentum buffer is stored."""
     dampening: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of each gradient that is left out of the buffer, after the first."""
+    """After the first step, gradients are multiplied by 1 - dampening as they enter the
+    momentum."""
     weight_decay: CoupledDecay = 0.0
     nesterov: bool = False
-    """Step along the gradient plus the momentum's look-ahead."""
+    """Use Nesterov momentum."""
 
     @model_validator(mode="after")
     def _nesterov_needs_momentum(self) -> Self:
@@ -61,13 +62,13 @@ def update(state: State, hp: Hyperparameters) -> Value:
 
 @register_optimizer
 class SGD(Algorithm[SGDOptions]):
-    """Steps against the gradient, or against a running sum of gradients.
+    """Stochastic gradient descent, with optional momentum.
 
-    - Use: Convolutional networks with a tuned schedule, and wherever memory is tightest.
-    - Memory: None, or one slot with momentum.
-    - Tuning: Try rates from 0.01 to 1 with a momentum of 0.9.
-    - Pitfalls: Transformers train badly with it. Sparse gradients cost only their rows without
-      momentum and decay; otherwise they are made dense.
+    - Use: Convolutional networks with a tuned schedule, or when memory is very tight.
+    - Memory: None, or one value per weight with momentum.
+    - Tuning: Try learning rates from 0.01 to 1, with a momentum of 0.9.
+    - Pitfalls: Transformers train badly with it. With momentum or weight decay, sparse gradients
+      are converted to dense ones; without, they update only their own rows.
     - Paper: Sutskever and others, On the importance of initialization and momentum in deep
       learning, 2013.
     """

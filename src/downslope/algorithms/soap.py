@@ -43,17 +43,17 @@ class SOAPOptions(Options):
     lr: Rate = 3e-3
     betas: Betas = (0.95, 0.95)
     shampoo_beta: Beta | Literal[-1] | None = None
-    """Decay of the Gram matrices. Unset or -1, it is the second beta."""
+    """Decay rate of the preconditioners. If unset or -1, beta2."""
     eps: Eps = 1e-8
     weight_decay: DecoupledDecay = 0.01
     precondition_frequency: PositiveCount = 10
-    """Steps between refreshes of the bases."""
+    """Recompute the eigenbases every this many steps."""
     max_precond_dim: PositiveCount = 10000
-    """Longer dimensions are not rotated."""
+    """Dimensions longer than this are not preconditioned."""
     merge_dims: bool = False
-    """Join neighbouring dimensions for as long as they stay within `max_precond_dim`."""
+    """Merge adjacent dimensions, as long as the result fits in `max_precond_dim`."""
     precondition_1d: bool = False
-    """Rotate vectors too."""
+    """Also precondition one-dimensional parameters."""
     normalize_grads: bool = False
     """Scale each update to a root mean square of 1."""
     correct_bias: bool = True
@@ -130,17 +130,17 @@ def store_moments(state: State, hp: Hyperparameters) -> None:
 
 @register_optimizer
 class SOAP(Algorithm[SOAPOptions]):
-    """Runs Adam in the eigenbases of the gradient's Gram matrices.
+    """Runs Adam in the eigenbasis of Shampoo's preconditioner.
 
-    - Use: When steps are costly, as with large batches, and fewer of them pay for a slower
-      optimizer.
-    - Memory: Two slots, and two n by n matrices for each dimension of length n up to
+    - Use: When each step is expensive, as with large batches, so that needing fewer steps is worth
+      a slower optimizer.
+    - Memory: Two values per weight, plus two n by n matrices for each dimension of length n up to
       `max_precond_dim`.
-    - Tuning: Start from the defaults. Raise `precondition_frequency` to save time, and lower
+    - Tuning: Start with the defaults. Raise `precondition_frequency` to save time, and lower
       `max_precond_dim` to save memory.
-    - Pitfalls: The first call only finds the bases and moves nothing, so `step` is one ahead of
-      the authors' count. Where a Gram matrix is singular, rounding picks part of the basis, so
-      runs on different hardware drift apart.
+    - Pitfalls: The first step only computes the eigenbases, and updates no weights, so `step` is
+      one higher than in the authors' code. If a preconditioner is singular, part of its eigenbasis
+      depends on rounding, so results differ between kinds of hardware.
     - Paper: Vyas and others, arXiv 2409.11321.
     """
 

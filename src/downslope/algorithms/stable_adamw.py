@@ -29,9 +29,11 @@ class StableAdamWOptions(Options):
     weight_decay: DecoupledDecay = 1e-2
     eps: Eps = 1e-6
     decouple_lr: bool = False
-    """Divide the decay by `max_lr`, so that it follows the schedule but not the size of `lr`."""
+    """Divide the weight decay by `max_lr`, so that it follows the schedule but is independent of
+    the size of `lr`."""
     max_lr: Positive | None = None
-    """The peak rate, for `decouple_lr`. By default, the `lr` that stands beside that option."""
+    """The peak learning rate, for `decouple_lr`. By default, the `lr` of the optimizer or group
+    that sets `decouple_lr`."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -87,13 +89,14 @@ _KAHAN_SUM = Argument(bool | None, None, flag({"rounding": "kahan"}, {"rounding"
 
 @register_optimizer
 class StableAdamW(Algorithm[StableAdamWOptions]):
-    """AdamW that lowers a tensor's rate while its gradients outgrow their second moment.
+    """AdamW with update clipping: it lowers a tensor's learning rate when its gradients jump.
 
-    - Use: Runs with loss spikes, in place of gradient clipping.
-    - Memory: Two slots.
-    - Tuning: As for AdamW.
-    - Pitfalls: It reads each gradient twice. Its moments are stored with their bias corrected, so
-      they are not AdamW's. With `decouple_lr`, a decay of about 1e-5 is usual.
+    - Use: Runs with loss spikes, instead of gradient clipping.
+    - Memory: Two values per weight.
+    - Tuning: The same as for AdamW.
+    - Pitfalls: It reads each gradient twice. Its moments are stored with bias correction applied,
+      so they are not interchangeable with AdamW's. With `decouple_lr`, a typical weight decay is
+      1e-5.
     - Paper: Wortsman and others, arXiv 2304.13013.
     """
 

@@ -12,8 +12,8 @@ from downslope.ir.tracing import Hyperparameters, State
 MaxUnorm = Annotated[
     NonNegative | None,
     Field(
-        description="Use bitsandbytes' form: in place of the trust ratio, cap the update's norm "
-        "at this multiple of the weight's. Unset or 0 is off."
+        description="As in bitsandbytes, cap the update's norm at this multiple of the weight's "
+        "norm, instead of using the trust ratio. Off if unset or 0."
     ),
 ]
 

@@ -22,13 +22,14 @@ class Match(Block):
     """All keys that are given must hold. A list holds if any of its items does."""
 
     role: Role | tuple[Role, ...] | None = None
-    """What the parameter is for."""
+    """The parameter's role in the model."""
     name: str | tuple[str, ...] | None = None
-    """A glob for the whole name, in which `*` also matches dots."""
+    """A glob pattern for the parameter's full name. `*` also matches dots."""
     regex: str | None = None
-    """A regular expression to find anywhere in the name."""
+    """A regular expression to search for in the parameter's name."""
     module: str | tuple[str, ...] | None = None
-    """The class of a module that the parameter is in, at any depth. Subclasses match."""
+    """The class name of a module that contains the parameter, at any depth. Subclasses match
+    too."""
     ndim: Count | tuple[Count, ...] | None = None
     """The number of dimensions."""
 

@@ -42,27 +42,28 @@ class _Rule(RuleSettings):
     match: Annotated[Match, Field(json_schema_extra={"minProperties": 1})]
     """Which parameters it applies to."""
     optimizer: Annotated[object, _defined("override")] = Field(default_factory=dict)
-    """Options that override the main block's, or a block of another type."""
+    """Options that override the main optimizer's, or an optimizer of another `type`."""
     schedule: NestedSchedule | None = None
-    """Takes the place of the recipe's."""
+    """A schedule that replaces the main one for these parameters."""
     option_schedules: _OptionSchedules = None
-    """Schedules for other options, on top of the recipe's. null takes one away."""
+    """Adds to the recipe's `option_schedules`, or overrides them. null turns one off."""
 
 
 class _Recipe(Settings):
     """A downslope recipe."""
 
     optimizer: Annotated[object, _defined("optimizer")]
-    """What updates the parameters that no rule takes."""
+    """The optimizer for all parameters that no rule in `groups` matches."""
     groups: list[_Rule] | None = None
-    """The first match takes a parameter, and rules that `combine` apply on top."""
+    """Rules for parameter groups. A parameter goes to the first rule that matches it, and rules
+    with `combine` apply in addition."""
     schedule: NestedSchedule | None = None
-    """The rate over the run."""
+    """The learning-rate schedule."""
     option_schedules: _OptionSchedules = None
     """A schedule for each of any other numeric options, such as `weight_decay` or `betas[0]`. It
     multiplies the option's value, or goes `from` one value `to` another."""
     clip: Clip | Positive | None = None
-    """A number is short for a `global_norm`."""
+    """Gradient clipping. A number is short for `global_norm`."""
     schema_file: str = Field(default_factory=str, alias="$schema")
 
 

@@ -18,15 +18,16 @@ class Clip(Block):
     """Gradient clipping. The stages act in this order, and `.grad` is left as it is."""
 
     global_norm: Positive | None = None
-    """Scale all gradients down together, to this norm at most."""
+    """Scale all gradients together so that their total norm is at most this, as `clip_grad_norm_`
+    does."""
     norm_type: Annotated[float, Field(ge=1, allow_inf_nan=True)] = 2.0
     """The order of the global norm, which may be `inf`."""
     tensor_norm: Positive | None = None
-    """Scale each gradient down, to this L2 norm at most."""
+    """Scale each gradient so that its L2 norm is at most this."""
     percentile: Annotated[int, Field(ge=0, le=100)] | None = None
-    """Scale each gradient down, to this percentile of its last 100 norms at most."""
+    """Scale each gradient so that its norm is at most this percentile of its last 100 norms."""
     value: Positive | None = None
-    """Limit each element to plus or minus this."""
+    """Clamp each element to plus or minus this."""
 
     @model_validator(mode="after")
     def _order_needs_a_norm(self) -> Self:
@@ -41,37 +42,40 @@ class Monitoring(Block):
     every: Annotated[int, Field(ge=1)] = 1
     """Monitor the steps whose number is a multiple of this. The first step is number 1."""
     history: Annotated[int, Field(ge=1, le=10**6)] = 200
-    """How many monitored steps `stats_history()` and the heat map have."""
+    """How many monitored steps to keep for `stats_history()` and the heat map."""
     spike: Annotated[float, Field(gt=1)] = 10.0
-    """A gradient norm that is this many times its tensor's usual one is a spike."""
+    """Report a spike when a tensor's gradient norm is this many times its usual value."""
     log: Literal["groups", "tensors"] = "groups"
-    """Whether trainers log the figures of each group, or those of each tensor too."""
+    """Whether trainers log the norms of each group only, or also those of each tensor."""
 
 
 class RuleSettings(Block):
     """What a rule may have beside its `match`, `optimizer` and `schedule`."""
 
     name: Annotated[str, Field(min_length=1)] | None = None
-    """What `explain()` and the logs call its group."""
+    """The group's name in `explain()` and in logs."""
     lr_scale: NonNegative = 1.0
-    """Multiplies the rate that its parameters would have had."""
+    """Multiplies the learning rate that these parameters would otherwise have."""
     combine: bool = False
-    """Apply it on top of whichever rule takes a parameter, instead of taking any."""
+    """Apply this rule in addition to whichever other rule matches, instead of competing with it."""
     optional: bool = False
-    """Allow it to match nothing."""
+    """Allow the rule to match no parameters."""
 
 
 class Settings(RunLength):
     """How long the run is, and how its steps are taken."""
 
     nonfinite: NonFinite | None = None
-    """What an infinite or NaN gradient does. By default `skip` if a norm is clipped."""
+    """What to do when a gradient is infinite or NaN. By default, `skip` if a norm is clipped, and
+    otherwise `propagate`."""
     backend: BackendName = "auto"
-    """What runs the kernels."""
+    """The back end that runs the update."""
     gradients: Literal["keep", "release", "compress", "offload"] = "keep"
-    """Keep them until `step`; update during backward; sum them in 8 bits; or step on the host."""
+    """What happens to gradients. `keep` stores them until `step`, `release` updates and frees them
+    during backward, `compress` accumulates them in 8 bits, and `offload` moves them and the step to
+    the CPU."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Each layer's rate is this share of the next one's, and the head has the full rate."""
+    """Each layer's learning rate is this times the next layer's. The head gets the full rate."""
     monitor: Monitoring | Annotated[int, Field(ge=1)] | bool | None = None
     """Record each tensor's norms. A number is short for `every`, and `true` for every step."""
 

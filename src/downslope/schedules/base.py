@@ -30,7 +30,7 @@ class Warmup(HasLength):
     """A multiplier on the first steps."""
 
     type: Literal["constant", "linear", "exponential"] = "linear"
-    """How the multiplier gets from `ratio` to 1."""
+    """How the learning rate's multiplier rises from `ratio` to 1."""
     ratio: Share | None = None
     """The first step's multiplier. By default, 0 for `linear` and 0.1 for the others."""
     overlap: bool = False
@@ -61,11 +61,13 @@ class Schedule(HasLength):
     """The `type` in recipes."""
 
     warmup: Warmup | None = None
-    """A warmup, which counts towards the length. A length alone is a linear one from 0."""
+    """A warmup, which counts toward the schedule's length. Give just a length for a linear warmup
+    from 0."""
     plateau: Plateau | None = None
-    """Reductions when the metric given to `observe` stops improving."""
+    """Reduce the learning rate when the metric passed to `observe` stops improving."""
     interval: Interval = "step"
-    """What one tick is. With `epoch`, the rate changes once an epoch and numbers count epochs."""
+    """The schedule's unit of time. With `epoch`, the learning rate changes once per epoch, and
+    plain numbers count epochs."""
 
     @field_validator("warmup", mode="before")
     @classmethod

@@ -26,11 +26,11 @@ class RunLength(Block):
     """A run's length, as a recipe or a caller states it."""
 
     total_steps: _Count | None = None
-    """Optimizer steps in the run. The argument of `build` wins over it."""
+    """Optimizer steps in the run. The argument of `build` overrides it."""
     steps_per_epoch: _Count | None = None
-    """Optimizer steps in an epoch. The argument of `build` wins over it."""
+    """Optimizer steps in an epoch. The argument of `build` overrides it."""
     epochs: Annotated[float, Field(gt=0, lt=1e15)] | None = None
-    """Epochs in the run, which give its length where `total_steps` does not."""
+    """Epochs in the run. They set its length if `total_steps` is not given."""
     accumulation_steps: _Count = 1
     """Micro-batches that your loop accumulates for each step."""
 
@@ -125,11 +125,11 @@ class HasLength(Block):
     """A block with a length, given in one of three ways."""
 
     steps: Length | None = None
-    """The length in steps, or in ticks of another `interval`. Below 1, a share of the run."""
+    """The length in steps, or in units of `interval`. A number below 1 is a fraction of the run."""
     epochs: Annotated[float, Field(ge=0, lt=1e15)] | None = None
     """The length in epochs."""
     share: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The length as a share of the run."""
+    """The length as a fraction of the run."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -47,7 +47,8 @@ class Ludwig(Schedule):
     checkpoints_per_epoch: Count = 0
     """The interval as evaluations per epoch. Without either key it is one epoch."""
     train_steps: PositiveCount | None = None
-    """The exact length of a run that ends within a step. It is unused in a run of another."""
+    """The run's length in micro-batches, if it ends partway through an accumulated step. It is
+    ignored in a run of a different length."""
     decay_rate: Share = 0.96
     """`exponential`: the factor at the start, and again in each `decay_steps`."""
     decay_steps: PositiveCount = 10000

@@ -10,7 +10,7 @@ from downslope.schedules.registry import NestedSchedule, register_schedule
 
 @register_schedule
 class ModelScope(Schedule):
-    """Runs a schedule on ModelScope's clock. Some ModelScope files convert to this."""
+    """Advances a schedule when ModelScope would. Some ModelScope files convert to this."""
 
     name = "modelscope"
     schedule: NestedSchedule

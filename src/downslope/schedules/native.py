@@ -12,7 +12,9 @@ from downslope.schedules.base import Curve, Point, Schedule, Share
 from downslope.schedules.lengths import Length, Span
 from downslope.schedules.registry import register_schedule
 
-Gamma = Annotated[float, Field(ge=0, le=1, description="The factor on the rate.")]
+Gamma = Annotated[
+    float, Field(ge=0, le=1, description="The factor by which the learning rate is multiplied.")
+]
 _LIKELY_A_RATE = 1e-3
 """An `end` below this is more likely a rate than a share of one."""
 
@@ -50,7 +52,8 @@ class Falling(Schedule):
     """A schedule that can be given a floor."""
 
     min_lr: NonNegative = 0.0
-    """The rate that it falls to, times any `lr_scale` and `layer_decay`. A lower rate stays."""
+    """The learning rate to decay to. `lr_scale` and `layer_decay` multiply it. A group that starts
+    lower keeps its rate."""
 
     def lowest_rate(self) -> float:
         return self.min_lr
@@ -64,7 +67,7 @@ class Ending(Falling):
     """A schedule that reaches its last rate at the end of its length."""
 
     end: NonNegative = 0.0
-    """The share of the rate at the end. For a rate itself, give `min_lr` instead."""
+    """The final learning rate, as a fraction of `lr`. For an absolute value, use `min_lr`."""
 
     @model_validator(mode="after")
     def _has_one_end(self) -> Self:
@@ -86,11 +89,11 @@ class Ending(Falling):
 
 @register_schedule
 class Constant(Schedule):
-    """Holds the rate. Use it to have only a warmup or a plateau, or as a phase."""
+    """A constant learning rate. Use it for just a warmup or a plateau, or in a `sequence`."""
 
     name = "constant"
     scale: NonNegative = 1.0
-    """The share of the rate."""
+    """The multiplier of the learning rate."""
 
     def factor(self, tick: int, span: Span) -> float:
         return self.scale
@@ -98,11 +101,11 @@ class Constant(Schedule):
 
 @register_schedule
 class Linear(Ending):
-    """A straight line from `start` to `end`."""
+    """A linear change from `start` to `end`."""
 
     name = "linear"
     start: NonNegative = 1.0
-    """The share of the rate at the start."""
+    """The initial learning rate, as a fraction of `lr`."""
 
     def factor(self, tick: int, span: Span) -> float:
         done = _progress(tick, span.length)
@@ -111,11 +114,11 @@ class Linear(Ending):
 
 @register_schedule
 class Cosine(Ending):
-    """Half a cosine from the rate down to `end`, once or in cycles."""
+    """Cosine decay to `end` or `min_lr`, with optional restarts."""
 
     name = "cosine"
     period: Length | None = None
-    """Restart after this long. Without it there is one cycle, over the whole length."""
+    """Restart the cosine after this long. By default, there are no restarts."""
     growth: Annotated[float, Field(ge=1, le=1000)] = 1.0
     """Each cycle is this many times as long as the last."""
 
@@ -131,11 +134,11 @@ class Cosine(Ending):
 
 @register_schedule
 class Polynomial(Ending):
-    """The share of the length that is left, to a power, from the rate down to `end`."""
+    """Polynomial decay to `end` or `min_lr`, following (1 - progress) ** power."""
 
     name = "polynomial"
     power: Positive = 1.0
-    """The power."""
+    """The exponent."""
 
     def factor(self, tick: int, span: Span) -> float:
         return self.end + (1 - self.end) * math.pow(1 - _progress(tick, span.length), self.power)
@@ -143,12 +146,12 @@ class Polynomial(Ending):
 
 @register_schedule
 class Exponential(Falling):
-    """Falls smoothly, by `gamma` in each `period`."""
+    """Smooth exponential decay, by a factor of `gamma` per `period`."""
 
     name = "exponential"
     gamma: Gamma
     period: Length = 1
-    """How long the rate takes to fall by `gamma`."""
+    """How long the learning rate takes to decay by a factor of `gamma`."""
 
     def factor(self, tick: int, span: Span) -> float:
         return math.pow(self.gamma, tick / _period(span, self.period, "period"))
@@ -156,11 +159,11 @@ class Exponential(Falling):
 
 @register_schedule
 class Step(Falling):
-    """Drops by `gamma` at the end of each `period`."""
+    """Multiplies the learning rate by `gamma` after each `period`."""
 
     name = "step"
     period: Length
-    """The time between drops."""
+    """How often to multiply the learning rate by `gamma`."""
     gamma: Gamma = 0.1
 
     def factor(self, tick: int, span: Span) -> float:
@@ -169,11 +172,11 @@ class Step(Falling):
 
 @register_schedule
 class MultiStep(Falling):
-    """Drops by `gamma` at each milestone."""
+    """Multiplies the learning rate by `gamma` at each milestone."""
 
     name = "multi_step"
     milestones: tuple[Length, ...]
-    """When to drop."""
+    """When to multiply the learning rate by `gamma`."""
     gamma: Gamma = 0.1
 
     def factor(self, tick: int, span: Span) -> float:
@@ -182,11 +185,12 @@ class MultiStep(Falling):
 
 @register_schedule
 class InverseSqrt(Falling):
-    """Falls as sqrt(timescale / (timescale + t)), so it needs no length."""
+    """Decays as sqrt(timescale / (timescale + t)). It needs no `total_steps`."""
 
     name = "inverse_sqrt"
     timescale: Length | None = None
-    """By default the warmup's length, which gives the Transformer's schedule; or else 10,000."""
+    """By default, the length of the warmup, as in the original Transformer. Without a warmup,
+    10,000."""
 
     def factor(self, tick: int, span: Span) -> float:
         warmup = self.warmup and self.warmup.stated_length
@@ -198,13 +202,13 @@ class InverseSqrt(Falling):
 
 @register_schedule
 class WarmupStableDecay(Ending):
-    """After its `warmup`, holds the rate, and takes it down to `end` in the last stretch."""
+    """Warmup, stable, decay: constant after the `warmup`, then a final decay to `end`."""
 
     name = "wsd"
     decay: Length = "10%"
-    """The length of the last stretch."""
+    """The length of the final decay phase."""
     shape: Literal["linear", "cosine", "sqrt"] = "linear"
-    """How it falls: `sqrt` is one minus the root of the progress."""
+    """The shape of the decay. `sqrt` is 1 - sqrt(progress)."""
 
     def factor(self, tick: int, span: Span) -> float:
         decay = min(span.ticks(self.decay), span.length)
@@ -218,19 +222,20 @@ class WarmupStableDecay(Ending):
 
 @register_schedule
 class OneCycle(Falling):
-    """Rises to a peak and falls far below its start, by cosines, as torch's OneCycleLR does."""
+    """Cosine rise to a peak, then cosine decay to far below the start, as in torch's OneCycleLR."""
 
     name = "one_cycle"
     peak: NonNegative | None = None
-    """The highest rate. By default, the group's own."""
+    """The peak learning rate. By default, the group's `lr`."""
     rise: Share = 0.3
-    """The share of the length spent rising."""
+    """The fraction of the schedule spent rising."""
     start_divisor: Positive = 25.0
-    """The first rate is the peak divided by this."""
+    """The initial learning rate is the peak divided by this."""
     end_divisor: Positive = 1e4
-    """The last rate is the first divided by this."""
+    """The final learning rate is the initial one divided by this."""
     momentum: tuple[Beta, Beta] | None = None
-    """Cycle the momentum or first beta too: its value at the peak, and at both ends."""
+    """Also cycle the momentum or beta1. Give its value at the peak, and its value at the start and
+    end."""
 
     @model_validator(mode="after")
     def _has_one_end(self) -> Self:

@@ -16,23 +16,24 @@ class Plateau(Block):
     mode: Literal["min", "max"] = "min"
     """Whether a lower or a higher metric is better."""
     factor: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Each reduction multiplies the rate by this."""
+    """Each reduction multiplies the learning rate by this."""
     patience: Count = 10
-    """Observations without a gain that pass before one more brings a reduction."""
+    """How many evaluations without improvement to tolerate. The next one triggers a reduction."""
     threshold: NonNegative = 1e-4
-    """The least change that counts as a gain."""
+    """The smallest change that counts as an improvement."""
     threshold_mode: Literal["rel", "abs"] = "rel"
-    """Whether `threshold` is a share of the best value, or an amount."""
+    """Whether `threshold` is relative to the best value, or absolute."""
     cooldown: Count = 0
-    """Observations after a reduction that do not count against the patience."""
+    """How many evaluations to wait after a reduction before `patience` counts again."""
     min_lr: NonNegative = 0.0
-    """Reductions take no rate below this."""
+    """Reductions stop at this learning rate."""
     eps: NonNegative = 0.0
-    """A reduction is left out if it would change the group's base rate by no more than this."""
+    """Skip a reduction that would change the group's base learning rate by no more than this."""
     max_reductions: Count | None = None
-    """The most reductions in a run."""
+    """The maximum number of reductions in a run."""
     metric: str | None = None
-    """The name of the metric, for your loop to read. It is `observe` that takes the value."""
+    """The name of the metric that a trainer watches. In your own loop, pass the metric's value to
+    `observe`."""
 
     def start(self) -> dict[str, float]:
         """The plain values that it keeps, before any observation."""

@@ -15,11 +15,11 @@ from downslope.schedules.registry import NestedSchedule, register_schedule
 
 @register_schedule
 class Sequence(Schedule):
-    """Runs its phases in turn. Each starts from the group's own rate, at its own tick 0."""
+    """Runs schedules one after another. Each starts at its own step 0, from the group's `lr`."""
 
     name = "sequence"
     phases: Annotated[tuple[NestedSchedule, ...], Field(min_length=1)]
-    """The schedules. All but the last need a length."""
+    """The schedules to run. All but the last need a length."""
 
     @model_validator(mode="after")
     def _phases_end(self) -> Self:

@@ -62,7 +62,7 @@ class Transformers(Schedule):
     num_cycles: NonNegative | None = None
     """The waves of a cosine: by default a half, or one with restarts."""
     min_lr_rate: Share = 0.0
-    """The share of the rate at the end."""
+    """The final learning rate, as a fraction of `lr`."""
     power: Positive = 1.0
     """The power of `polynomial`."""
     timescale: Positive | None = None

@@ -15,11 +15,20 @@ from downslope.transforms.schedule_free import ScheduleFreeWrapper
 from downslope.validation import Block, allowed
 
 _INTRODUCTION = """\
-# Algorithms, schedules and options
+# Algorithms and options
 
 <!-- Made by `make docs` from the docstrings and the option models. -->
 
-A slot is one value of state per weight; [memory](memory.md) gives its size in bytes."""
+This page lists what you can write in a [recipe](recipes.md): first the algorithms, then the
+[options that they share](#options-of-every-algorithm-but-lbfgs), the
+[schedules](#schedule-constant) and the [other keys](#clip). `downslope describe NAME` prints an
+entry in the terminal. If you are unsure which to use, see [Choose an optimizer](choosing.md).
+
+"Memory" counts the values of optimizer state. Each takes 4 bytes by default, or less with
+[`state_bits`](memory.md#state-width). beta1 and beta2 are the first and second of `betas`."""
+
+_FOR_OTHER_TOOLS = ("axolotl", "ludwig", "modelscope", "transformers")
+"""The schedule types that those tools' files convert to. docs/dialects.md covers them."""
 
 
 def options(model: type[Block], shared: type[Block] = Block) -> Iterator[tuple[str, ...]]:
@@ -56,19 +65,20 @@ def entry(name: str) -> str:
 
 def page() -> str:
     """The entries of all registered algorithms, then the options that they share."""
+    schedules = [it for it in schedule_types() if it.islower() and it not in _FOR_OTHER_TOOLS]
     shared: dict[str, type[Block]] = {
         "Options of every algorithm but lbfgs": Options,
         "ema": EMA,
         "schedule_free": ScheduleFreeWrapper,
-        **{f"Schedule: {name}": find_schedule(name) for name in schedule_types() if name.islower()},
+        **{f"Schedule: {name}": find_schedule(name) for name in schedules},
         "Options of every schedule": Schedule,
         "warmup": Warmup,
         "plateau": Plateau,
         "clip": Clip,
         "monitor": Monitoring,
-        "Settings of a rule": RuleSettings,
+        "Keys of a rule in groups": RuleSettings,
         "match": Match,
-        "Settings at the top of a recipe": Settings,
+        "Top-level keys of a recipe": Settings,
     }
     tables = []
     for title, model in shared.items():

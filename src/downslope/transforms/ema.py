@@ -46,19 +46,21 @@ class EMA(Stateful):
     """An exponential moving average of the weights, to evaluate and export with."""
 
     decay: Decay = 0.9999
-    """The share of the average that each update keeps. It spans about 1 / (1 - decay) updates."""
+    """The decay rate. The average covers about 1 / (1 - decay) updates."""
     warmup: bool = False
-    """Hold the decay to at most 1 - (1 + t) ** -warmup_power, t steps after the start."""
+    """Warm up the decay: t steps after `start`, it is at most 1 - (1 + t) ** -warmup_power."""
     warmup_power: Annotated[float, Field(gt=0, le=10)] = 2 / 3
-    """At 2/3, the decay reaches 0.999 after 32,000 steps; at 3/4, after 10,000."""
+    """The speed of `warmup`. The decay reaches 0.999 after 32,000 steps with 2/3, and after 10,000
+    with 3/4."""
     start: Annotated[int, Field(ge=0)] = 0
-    """The average is a copy of the weights for this many of the run's steps, and the next."""
+    """Delay the averaging. Up to and including step `start` + 1, the average is a copy of the
+    weights."""
     interval: Annotated[int, Field(ge=1)] = 1
-    """Update the average at every so-many-th step only. `decay` holds for each update."""
+    """Update the average once every this many steps. `decay` applies per update."""
     bits: Literal[16, 32] = 32
-    """The average's width, whatever `state_bits` is. 16 bits are rounded stochastically."""
+    """Bits per value of the average, regardless of `state_bits`. 16 uses stochastic rounding."""
     paged: bool = False
-    """Page the average, even if the rest of the state is not paged."""
+    """Apply `paged` to the average, even if the rest of the state is not paged."""
 
     shorthand = "decay"
     scalars: ClassVar = {TIME: 0.0}

@@ -20,10 +20,11 @@ Z = "schedule_free_z"
 """The slot of the option `schedule_free`. Algorithms that are schedule-free themselves have `z`."""
 Momentum = Annotated[float, Field(gt=0, lt=1)]
 StepPower = Annotated[
-    float, Field(ge=-10, le=10, description="Step t weighs t to this power in the average.")
+    float, Field(ge=-10, le=10, description="Step t gets a weight of t ** r in the average.")
 ]
 _ABOUT_RATES = (
-    "A step also weighs the largest rate so far to this power, which discounts the warmup."
+    "Each step's weight in the average is multiplied by the highest learning rate so far to this "
+    "power, so warmup steps count less."
 )
 RatePower = Annotated[float, Field(ge=0, le=10, description=_ABOUT_RATES)]
 
@@ -103,12 +104,12 @@ class ScheduleFreeWrapper(Stateful):
     """Schedule-free averaging around any algorithm, in place of a decaying rate."""
 
     momentum: Momentum = 0.9
-    """The average's share in the training weights."""
+    """How far the training weights are interpolated toward the average."""
     r: StepPower = 0.0
     weight_lr_power: RatePower = 2.0
     decay_at_y: bool = False
-    """Work out weight decay, and any other use of the weights, from the training weights y.
-    Otherwise the algorithm sees only z, the sequence that it steps."""
+    """Compute weight decay, and anything else that reads the weights, from the training weights y.
+    If false, use the base optimizer's iterates z."""
 
     group_state: ClassVar = {
         "schedule_free_k": 0,
