@@ -177,10 +177,11 @@ def step_replicas(mode, views, micro_batches, build=ds.build):
     assert_peak_is_predicted(make, {"type": "adamw_8bit", "gradients": mode}, micro_batches, build)
 
 
-@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("micro_batches", [1, 3])
 @pytest.mark.parametrize("views", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_peak_includes_the_buckets_of_ddp(two_ranks, mode, views, micro_batches):
+    """Under `offload`, the highest pass of several is neither the first nor DDP's last."""
     two_ranks.run(step_replicas, mode, views, micro_batches)
 
 

@@ -126,13 +126,18 @@ def make_model(dtype=torch.float32, inputs=35):
     ).to(dtype)
 
 
+def whole_gradients(model, step):
+    generator = torch.Generator().manual_seed(step)
+    for param in model.parameters():
+        mean = torch.linspace(-1, 1, param.numel()).view(param.shape)
+        yield (mean + torch.randn(param.shape, generator=generator)).to(param.dtype)
+
+
 def feed(optimizer, model, steps, leave_out=()):
     """The same whole gradients on every rank, cut like each parameter."""
     for step in steps:
-        generator = torch.Generator().manual_seed(step)
-        for name, param in model.named_parameters():
-            mean = torch.linspace(-1, 1, param.numel()).view(param.shape)
-            grad = (mean + torch.randn(param.shape, generator=generator)).to(param.dtype)
+        grads = whole_gradients(model, step)
+        for (name, param), grad in zip(model.named_parameters(), grads, strict=True):
             if sharding := Sharding.of(param):
                 grad = sharding.wrap(sharding.part(grad).contiguous(), grad.shape)
             param.grad = None if name in leave_out else grad

@@ -16,7 +16,7 @@ from downslope.engine import plan
 from downslope.testing.variants import fullest
 
 from support.helpers import assert_equal
-from support.ranks import feed, make_model, weights
+from support.ranks import feed, make_model, weights, whole_gradients
 
 CLIP = {"global_norm": 30.0, "tensor_norm": 20.0, "percentile": 80, "value": 2.0}
 NARROW = {"state_bits": 8, "min_quantized_size": 0}
@@ -60,7 +60,10 @@ def compare(recipe, shard, dtype=torch.float64, tolerance=1e-9, make=ds.build, s
         shard,
         dtype,
     )
-    assert many.last_step.grad_norm == pytest.approx(one.last_step.grad_norm)
+    norm = one.last_step.grad_norm
+    if norm is None and many.last_step.grad_norm is not None:  # Ranks compare replicas by it.
+        norm = math.hypot(*(it.double().norm() for it in whole_gradients(plain, steps - 1)))
+    assert many.last_step.grad_norm == pytest.approx(norm)
     assert many.last_step.clipped == one.last_step.clipped
     with one.eval_weights(), many.eval_weights():
         assert (weights(model) - weights(plain)).norm() <= 2 * tolerance * (expected - start).norm()
