@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -40,7 +40,7 @@ GROUP = st.tuples(
     one_of(DTYPES),
     one_of([32, 16, 8, 4]),
 )
-pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory for")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(saves no memory for|has no hidden matrix)")
 CLIPS = [{}, {"global_norm": 3.0}, {"tensor_norm": 2.0, "value": 0.5}, {"percentile": 50}]
 MODES = one_of([("keep", "keep"), ("release", "keep"), ("compress", "compress")])
 OPTIONS = {
@@ -339,6 +339,9 @@ class RandomEdits(RuleBasedStateMachine):
 @pytest.mark.parametrize("runs", [25, pytest.param(1000, marks=pytest.mark.full)])
 def test_no_sequence_of_edits_gives_a_wrong_update_or_a_stray_write(runs):
     limits = settings(
-        max_examples=runs, stateful_step_count=15, suppress_health_check=list(HealthCheck)
+        max_examples=runs,
+        stateful_step_count=15,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate] if runs < 100 else list(Phase),  # Shrinking takes minutes.
     )
     run_state_machine_as_test(RandomEdits, settings=limits)
