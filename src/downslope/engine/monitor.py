@@ -15,7 +15,7 @@ from downslope.config.settings import Monitoring
 from downslope.distributed.collectives import Ranks, all_gather_by_shard
 from downslope.distributed.sharding import Sharding, local
 from downslope.engine.rosters import Listing, whole_roster
-from downslope.monitoring.history import ABSENT, Recorder, Sample
+from downslope.monitoring.history import ABSENT, MonitoredStep, Recorder
 from downslope.transforms.statistics import SQUARES
 
 Part = tuple[NDArray[np.intp], Sharding | None, dict[str, Any]]
@@ -78,7 +78,7 @@ class Monitor(Recorder):
         columns = self._members[rows]
         if ranks.is_split:
             columns, squares = np.arange(len(self._roster.names)), self._pool(rows, squares, ranks)
-        self.samples.append(Sample(step, self._roster, columns, squares, loss_scale))
+        self.samples.append(MonitoredStep(step, self._roster, columns, squares, loss_scale))
 
     def _pool(self, rows: NDArray[np.intp], squares: Any, ranks: Ranks) -> Any:
         """The sums of all ranks, for all parameters."""

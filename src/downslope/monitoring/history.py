@@ -21,8 +21,8 @@ ABSENT = -1.0
 
 
 @dataclass(eq=False)
-class Sample:
-    """One monitored step."""
+class MonitoredStep:
+    """The sums of squares of one step: a sample of the run."""
 
     step: int
     roster: Roster
@@ -50,7 +50,7 @@ class Sample:
         return np.sort(self.members[self.squares[1] != ABSENT])
 
 
-def _fetch(samples: Sequence[Sample]) -> None:
+def _fetch(samples: Sequence[MonitoredStep]) -> None:
     for sample, squares in zip(
         samples, transfers.fetch([it.squares for it in samples]), strict=True
     ):
@@ -58,11 +58,11 @@ def _fetch(samples: Sequence[Sample]) -> None:
 
 
 class Recorder:
-    """Keeps `history` samples, and before them the few that a spike is told from."""
+    """Keeps `history` samples, and the few before them that a spike is measured against."""
 
     def __init__(self, settings: Monitoring) -> None:
         self.settings = settings
-        self.samples = deque[Sample](maxlen=settings.history + WINDOW)
+        self.samples = deque[MonitoredStep](maxlen=settings.history + WINDOW)
         self.skips = deque[tuple[int, str | None]](maxlen=settings.history)
         self.logged = 0
         """The last step that a trainer has logged."""
@@ -71,22 +71,22 @@ class Recorder:
         """What the samples of so many tensors grow to: three sums and an index for each."""
         return 32 * tensors * (self.settings.history + WINDOW)
 
-    def _windows(self, count: int) -> list[list[Sample]]:
+    def _windows(self, count: int) -> list[list[MonitoredStep]]:
         """Each of the last so many samples, fetched, at the end of those that precede it."""
         _fetch(recent := list(islice(reversed(self.samples), WINDOW + count))[::-1])
         ends = range(max(0, len(recent) - count) + 1, len(recent) + 1)
         return [recent[max(0, end - WINDOW - 1) : end] for end in ends]
 
     def culprit(self) -> str | None:
-        """That of the last sample."""
+        """The parameter behind a spike in the last sample, if it has one."""
         return _culprit(self._windows(1)[0], self.settings.spike)
 
     def stats(self) -> Stats:
-        """Those of the last sample."""
+        """The norms of the last sample."""
         return _stats(self._windows(1)[0], self.settings.spike) if self.samples else Stats()
 
     def history(self) -> "History":
-        """Those of all that are kept."""
+        """The norms of all samples that are kept."""
         samples = self.samples
         stats = [_stats(it, self.settings.spike) for it in self._windows(self.settings.history)]
         start = samples[-len(stats) - 1].step if len(stats) < len(samples) else 0
@@ -96,26 +96,26 @@ class Recorder:
         )
 
     def count_spikes(self, *, after: int) -> int:
-        """In the kept samples of later steps than that."""
+        """The spikes among the kept samples of later steps."""
         count = min(self.settings.history, sum(it.step > after for it in self.samples))
         return sum(bool(_culprit(it, self.settings.spike)) for it in self._windows(count))
 
 
 def require(recorder: Recorder | None) -> Recorder:
-    """Refuse to report on an optimizer that has none."""
+    """The recorder, or an error if monitoring is off."""
     if recorder is None:
         raise ConfigError.at("monitor", "is off; give monitor: true, or monitor: {every: 50}")
     return recorder
 
 
-def _culprit(window: Sequence[Sample], factor: float) -> str | None:
+def _culprit(window: Sequence[MonitoredStep], factor: float) -> str | None:
     roster, present = window[-1].roster, window[-1].present()
     norms = np.stack([it.norms(roster) for it in window])[:, :, present]
     found = find_spike(norms[-1], norms[:-1], factor)
     return None if found is None else roster.names[present[found]]
 
 
-def _stats(window: Sequence[Sample], factor: float) -> Stats:
+def _stats(window: Sequence[MonitoredStep], factor: float) -> Stats:
     last = window[-1]
     names, rows = last.roster.names, last.norms(last.roster).T.tolist()
     norms = {names[at]: Norms.of(*rows[at]) for at in last.present().tolist()}
