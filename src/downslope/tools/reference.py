@@ -25,7 +25,8 @@ This page lists what you can write in a [recipe](recipes.md): first the algorith
 entry in the terminal. If you are unsure which to use, see [Choose an optimizer](choosing.md).
 
 "Memory" counts the values of optimizer state. Each takes 4 bytes by default, or less with
-[`state_bits`](memory.md#state-width). beta1 and beta2 are the first and second of `betas`."""
+[`state_bits`](memory.md#quantize-the-optimizer-state). beta1 and beta2 are the first and
+second of `betas`."""
 
 _FOR_OTHER_TOOLS = ("axolotl", "ludwig", "modelscope", "transformers")
 """The schedule types that those tools' files convert to. docs/dialects.md covers them."""
