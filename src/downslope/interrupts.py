@@ -1,6 +1,6 @@
 """Keeps Ctrl-C from cutting a write in half."""
 
-import signal
+import _signal as signal  # `signal` wraps these in enum look-ups, which are most of their cost.
 import threading
 from types import FrameType
 from typing import Any

@@ -5,8 +5,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, wraps
-from typing import Any, Self, TypeVar, cast, overload
+from functools import partial
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -49,23 +49,11 @@ from downslope.schedules import scheduler
 from downslope.schedules.bound import write
 from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
+from downslope.step_hooks import with_hooks
 from downslope.validation import plain
 from downslope.wrappers import USE_ZERO, enclosing_zero, warn_of_stages, zero_groups_checked
 
 Loss = TypeVar("Loss")
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _with_hooks(step: Method) -> Method:
-    """torch's step hooks and profiler label, unless a subclass's own `step` has them already."""
-    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
-
-    @wraps(step)
-    def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
-        return (hooked if type(self).step is wrapper else step)(self, *args, **kwargs)
-
-    wrapper.hooked = True  # type: ignore[attr-defined]
-    return cast(Method, wrapper)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -142,7 +130,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
-    @_with_hooks
+    @with_hooks
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Clip and update. A `closure` is called first, and its result is returned."""
         if not self._has_looked_for_stages:

@@ -14,6 +14,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint, Inspect
 ADDRESS, BYTES, DIGEST, VALUE = map(int, Fingerprint)
 Rows = NDArray[np.int64]
 _INSPECTION = ctypes.c_int64 * len(Inspection)
+_BYTE = ctypes.c_char
 _WORTH_THREADS = 256
 _DESCRIPTOR_GETTER = 54
 """`Py_tp_descr_get`, of Python's stable interface."""
@@ -55,6 +57,11 @@ def describe(tensor: Any) -> tuple[int, int, int, int]:
     return address, size, digest, value
 
 
+def state_lists(entries: list[Any], keys: Sequence[str]) -> list[list[Any]]:
+    """For each key, what the entries hold. It raises KeyError if one lacks it."""
+    return [list(map(itemgetter(key), entries)) for key in keys]
+
+
 class Inspector:
     """The plain form, which compiles nothing."""
 
@@ -69,6 +76,13 @@ class Inspector:
         """
         with torch._C.DisableTorchFunction():
             return np.array([list(map(describe, objects)) for objects in lists], np.int64)
+
+    def read_with_state(
+        self, lists: list[list[Any]], entries: list[Any], keys: Sequence[str], team: bool = False
+    ) -> tuple[list[list[Any]], Rows]:
+        """As `read`, with `state_lists` put in after the first list. It returns all lists too."""
+        lists = [lists[0], *state_lists(entries, keys), *lists[1:]]
+        return lists, self.read(lists, team)
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
         """Add 1 to each of these CPU scalars, which have one dtype."""
@@ -90,6 +104,9 @@ def _api() -> dict[str, int]:
     getters = "layout dtype dim sizes strides device_type device_index storage_offset storage_size"
     functions = {
         "list_item": python.PyList_GetItem,
+        "set_item": python.PyList_SetItem,
+        "dict_item": python.PyDict_GetItem,
+        "retain": python.Py_IncRef,
         "type_of": python.PyObject_Type,
         "release": python.Py_DecRef,
         "as_pointer": python.PyLong_AsVoidPtr,
@@ -103,6 +120,7 @@ def _api() -> dict[str, int]:
     return {name: _address(function) for name, function in functions.items()} | {
         "get": slot(("PyType_GetSlot", python))(type(cdata), _DESCRIPTOR_GETTER),
         "cdata": id(cdata),
+        "dict": id(dict),
         "Tensor": id(Tensor),
         "Parameter": id(torch.nn.Parameter),
         "strided": library.aoti_torch_layout_strided(),
@@ -122,17 +140,30 @@ class _NativeInspector(Inspector):
         self._count = signature(routines.address("inspector", "count"))
 
     def read(self, lists: list[list[Any]], team: bool = False) -> Rows:
+        return self._read(lists, team, [], [])[0]
+
+    def read_with_state(
+        self, lists: list[list[Any]], entries: list[Any], keys: Sequence[str], team: bool = False
+    ) -> tuple[list[list[Any]], Rows]:
+        filled = [lists[0], *[[None] * len(entries) for _ in keys], *lists[1:]]
+        rows, misses = self._read(filled, team, entries, list(keys))
+        return super().read_with_state(lists, entries, keys, team) if misses else (filled, rows)
+
+    def _read(
+        self, lists: list[list[Any]], team: bool, entries: list[Any], keys: list[str]
+    ) -> tuple[Rows, int]:
         rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
         # Without a thread's number, the others could not tell that they do not hold the GIL.
         number = threads.thread_number() if team and rows.size > 4 * _WORTH_THREADS else 0
-        tables = rows.ctypes.data, ctypes.addressof(self._api)
-        call = _INSPECTION(id(lists), *rows.shape[:2], *tables, number)
+        tables = ctypes.addressof(_BYTE.from_buffer(rows)), ctypes.addressof(self._api)
+        state = id(entries), id(keys), len(keys)
+        call = _INSPECTION(id(lists), *rows.shape[:2], *tables, number, *state)
         with torch._C.DisableTorchFunction():
             threads.run_with_gil(self._inspect, call, torch.get_num_threads() if number else 1)
             if call[Inspection.OTHERS]:
                 for which, at in np.argwhere(rows[..., BYTES] == OTHER_TYPE).tolist():
                     rows[which, at] = describe(lists[which][at])
-        return rows
+        return rows, call[Inspection.MISSES]
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
         self._count(len(counters), addresses.tobytes(), None, counters[0].itemsize)

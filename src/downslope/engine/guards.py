@@ -7,14 +7,13 @@ the bindings. Only a parameter that differs is checked in full and bound again.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import repeat
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.backends.fingerprints import DIGEST, VALUE, Inspector
+from downslope.backends.fingerprints import DIGEST, VALUE, Inspector, Rows, state_lists
 from downslope.config.groups import Group, GroupConfig, Place, State, identity, label
 from downslope.distributed.sharding import Sharding, local, local_gradient
 from downslope.distributed.state import Placed, first_index
@@ -159,8 +158,14 @@ class Guards:
         if not bucket.is_whole(len(subset.params)):
             lists = [it and list(map(it.__getitem__, bucket.index_list)) for it in lists]
         (params, entries, grads), keys = lists, bucket.kind.keys
+        if sharding := bucket.kind.sharding:
+            shards = enumerate(zip(params, bucket.forms, strict=True))
+            if changed := [
+                at for at, (p, it) in shards if (Sharding.of(p), p.shape) != (sharding, it.shape)
+            ]:
+                return None, changed
         try:
-            tensors = [params, *[list(map(itemgetter(key), entries)) for key in keys]]
+            tensors, prints = self._read(bucket.kind, params, entries, grads)
             has_only_those = sum(map(len, entries)) == len(entries) * len(keys)
         except KeyError:
             has_only_those = False
@@ -168,19 +173,20 @@ class Guards:
             pairs = enumerate(zip(entries, self._table.entry_keys[bucket.rows], strict=True))
             if changed := [at for at, (entry, known) in pairs if tuple(entry) != known]:
                 return None, changed
-        if sharding := bucket.kind.sharding:
-            shards = enumerate(zip(params, bucket.forms, strict=True))
-            if changed := [
-                at for at, (p, it) in shards if (Sharding.of(p), p.shape) != (sharding, it.shape)
-            ]:
-                return None, changed
-            tensors = [list(map(local, each)) for each in tensors]
-        if self._copies is not None:
-            tensors[0] = list(map(self._weight, params))
-        tensors += [grads] if grads else []
-        return Batch(
-            bucket, tensors, self.inspector.read(tensors, bucket.kind.device.type == "cpu")
-        ), []
+        return Batch(bucket, tensors, prints), []
+
+    def _read(
+        self, kind: Kind, params: list[Tensor], entries: list[Any], grads: list[Any] | None
+    ) -> tuple[list[list[Any]], Rows]:
+        """The weights, each key's tensors and any gradients, with their fingerprints."""
+        if kind.sharding or self._copies is not None:
+            params = list(map(self._weight, params))
+        last, team = [grads] if grads else [], kind.device.type == "cpu"
+        if not kind.sharding:
+            return self.inspector.read_with_state([params, *last], entries, kind.keys, team)
+        state = [list(map(local, each)) for each in state_lists(entries, kind.keys)]
+        tensors = [params, *state, *last]
+        return tensors, self.inspector.read(tensors, team)
 
     def _changed(self, batch: Batch, subset: Subset) -> list[int]:
         """The members whose tensors differ from their bindings."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from downslope.backends.cpu.control import I64, call_address
+from downslope.backends.cpu.control import I64, call_address, stack_array
 from downslope.backends.cpu.instructions import emit_prefetch
 from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint, Inspection
 from downslope.backends.cpu.words import Function, Word
@@ -24,19 +24,23 @@ def _mixed(digest: Word, *values: Word | int) -> Word:
 class _Inspector:
     """It has two halves, which two threads can run side by side.
 
-    The calling thread holds the GIL, and puts each object's `_cdata` and type into its row. The
-    other half gives the address of that word to torch's C interface. After a backward pass every
-    tensor is out of the cache, so it takes a block in short loops, whose misses overlap.
+    The calling thread holds the GIL, takes the state out of its dicts, and puts each object's
+    `_cdata` and type into its row. The other half gives the address of that word to torch's C
+    interface, on one thread, since asking for an address may copy a lazily cloned storage.
+
+    After a backward pass every object is out of the cache, so both halves take a block in short
+    loops, whose misses overlap.
     """
 
     def __init__(self) -> None:
         self.function = f = Function(1)
         (call,), builder = f.arguments, f.builder
-        lists, width, length, rows, api, thread_number = (
+        lists, width, length, rows, api, thread_number, entries, keys, key_count = (
             call[at] for at in range(Inspection.FOUND)
         )
         self._api = {name: api[at] for at, name in enumerate(API)}
         self._others, self._dtype, self._item_size = f.variable(0), f.variable(-1), f.variable(0)
+        self._misses = f.variable(0)
         found, claims = (call.skip(at).pointer() for at in (Inspection.FOUND, Inspection.CLAIMS))
         thread = f.variable(0)
         with f.when(thread_number > 0):
@@ -45,17 +49,21 @@ class _Inspector:
             with f.range(0, width) as which:
                 objects = self._api["list_item"](lists, which)
                 with f.range(0, length, _BLOCK) as start:
-                    with f.range(start, end := length.min(start + _BLOCK)) as at:
+                    end = length.min(start + _BLOCK)
+                    with f.when((which > 0) & (which <= key_count)):
+                        key = self._api["list_item"](keys, which - 1)
+                        self._look_up(entries, key, objects, start, end)
+                    with f.range(start, end) as at:
                         row = rows.skip((which * length + at) * len(Fingerprint))
                         self._find(self._api["list_item"](objects, at), row)
                     builder.store_atomic((which * length + end).value, found, "release", 8)
-            call[Inspection.OTHERS] = self._others
+            call[Inspection.OTHERS], call[Inspection.MISSES] = self._others, self._misses
         is_first = Word(builder, builder.atomic_rmw("add", claims, I64(1), "monotonic")).equals(0)
         with f.when(is_first), f.range(0, width * length, _BLOCK) as start:
             end = (width * length).min(start + _BLOCK)
             with f.loop() as only_while:
                 only_while(Word(builder, builder.load_atomic(found, "acquire", 8)) < end)
-            for emit in (self._prefetch, self._find_storage, self._describe):
+            for emit in (self._prefetch, self._find_storage, self._describe, self._read_value):
                 with f.range(start, end) as at:
                     emit(rows.skip(at * len(Fingerprint)))
 
@@ -73,10 +81,33 @@ class _Inspector:
         answer = self.function.variable(0)
         return self._narrow(name, _I32, handle, answer.address()).equals(0).pick(answer, -1)
 
+    def _type_of(self, thing: Word) -> Word:
+        kind = self._api["type_of"](thing)
+        self._call("release", ir.VoidType(), kind.value)
+        return kind
+
+    def _look_up(self, entries: Word, key: Word, objects: Word, start: Word, end: Word) -> None:
+        """`objects[at] = entries[at][key]`, over a block."""
+        f, api = self.function, self._api
+        values = Word(f.builder, f.builder.ptrtoint(stack_array(f.builder, I64, _BLOCK), I64))
+        with f.range(start, end) as at:
+            entry = values[at - start] = api["list_item"](entries, at)
+            emit_prefetch(f.builder, entry.value, I64(0))
+        with f.range(0, end - start) as at:
+            entry, values[at] = values[at], 0
+            with f.when(self._type_of(entry).equals(api["dict"])):
+                value = values[at] = api["dict_item"](entry, key)
+                emit_prefetch(f.builder, value.value, I64(0))
+        with f.range(start, end) as at:
+            value = values[at - start]
+            self._misses.set(self._misses + value.equals(0).pick(1, 0))
+            with f.when(value > 0):
+                self._call("retain", ir.VoidType(), value.value)
+                self._call("set_item", _I32, objects.value, at.value, value.value)
+
     def _find(self, tensor: Word, row: Word) -> None:
         f, api = self.function, self._api
-        kind = row[DIGEST] = api["type_of"](tensor)
-        self._call("release", ir.VoidType(), kind.value)
+        kind = row[DIGEST] = self._type_of(tensor)
         is_plain = kind.equals(api["Tensor"]) | kind.equals(api["Parameter"])
         row[ADDRESS], row[BYTES], row[VALUE] = 0, is_plain.pick(0, OTHER_TYPE), 0
         self._others.set(self._others + is_plain.pick(0, 1))
@@ -129,14 +160,15 @@ class _Inspector:
                     f.when((start := self._ask("data_ptr", handle)) > 0),
                 ):
                     row[ADDRESS], row[BYTES], row[DIGEST] = start, reach * width, known
-                    with f.when(dims.equals(0) & is_cpu):
-                        self._read_value(row, dtype, width)
+                    has_value = width.equals(8) | dtype.equals(api["float32"])
+                    row[VALUE] = (dims.equals(0) & is_cpu & has_value).pick(width, 0)
 
-    def _read_value(self, row: Word, dtype: Word, width: Word) -> None:
-        f, builder = self.function, self.function.builder
+    def _read_value(self, row: Word) -> None:
+        """Put a scalar's value in place of its width."""
+        f, builder, width = self.function, self.function.builder, row[VALUE]
         with f.when(width.equals(8)):
             row[VALUE] = row[ADDRESS][0]
-        with f.when(dtype.equals(self._api["float32"])):
+        with f.when(width.equals(4)):
             number = builder.fpext(builder.load(row[ADDRESS].pointer(_F32)), _F64)
             row[VALUE] = Word(builder, builder.bitcast(number, I64))
 

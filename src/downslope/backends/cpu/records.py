@@ -165,18 +165,26 @@ class Inspection(_Fields):
     API = auto()
     THREAD_NUMBER = auto()
     """As in `Spec`."""
+    ENTRIES = auto()
+    """A Python list of `LENGTH` dicts, if there are keys."""
+    KEYS = auto()
+    """A Python list. The lists from the second on are filled with what the dicts hold for these."""
+    KEY_COUNT = auto()
     FOUND = auto()
-    """The rows that the Python half is done with. This and the next two start at 0."""
+    """The rows that the Python half is done with. This and the rest start at 0."""
     CLAIMS = auto()
     """How many threads have offered to take the other half."""
     OTHERS = auto()
     """How many objects were marked `OTHER_TYPE`."""
+    MISSES = auto()
+    """How often an entry was no plain dict, or lacked a key."""
 
 
 OTHER_TYPE = -1
 """The `BYTES` that mark an object which is neither a Tensor nor a Parameter."""
 API = (
     *("list_item", "type_of", "release", "as_pointer", "get", "cdata", "Tensor", "Parameter"),
+    *("set_item", "dict_item", "retain", "dict"),
     *("layout", "dtype", "dim", "sizes", "strides", "device_type", "device_index"),
     *("storage_offset", "storage_size", "data_ptr", "element_size", "is_neg", "is_conj"),
     *("strided", "float32", "cpu"),
