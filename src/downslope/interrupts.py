@@ -1,6 +1,7 @@
 """Keeps Ctrl-C from cutting a write in half."""
 
-import _signal as signal  # `signal` wraps these in enum look-ups, which are most of their cost.
+# `signal` wraps these functions in enum look-ups, which take most of their time.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from types import FrameType
 from typing import Any

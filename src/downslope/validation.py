@@ -1,7 +1,7 @@
 """The base of every validated block, and the translation of pydantic's errors into ours."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -140,6 +140,7 @@ class TypeMismatch(ValueError):
 
 
 _FLOAT = frozenset([float])
+_set = object.__setattr__
 B = TypeVar("B", bound=Block)
 
 
@@ -168,28 +169,32 @@ def _field_count(model: Any) -> int:
     return len(model.model_fields)
 
 
-def with_floats(block: B, changes: Mapping[str, Any]) -> B | None:
-    """The block with other floats, or tuples of them, in place of some that it has.
+def with_floats(block: B, names: Iterable[str], source: Mapping[str, Any]) -> B | None:
+    """The block with some of its floats, or tuples of them, replaced by those in `source`.
 
     This is for options that move at every step. It gives None where it takes `validate` to tell.
     """
-    model, values = type(block), vars(block).copy()
+    model, values = type(block), block.__dict__.copy()
     checks: Mapping[str, Any] = _number_checks(model)
     if len(values) != _field_count(model):  # A cached property would go stale.
         return None
-    for name, value in changes.items():
-        kind = type(value)
-        is_floats = kind is float or (kind is tuple and _FLOAT.issuperset(map(type, value)))
-        if not (is_floats and name in checks and type(values[name]) is kind):
+    for name in names:
+        value: Any = source.get(name)
+        if name not in checks or (kind := type(value)) is not type(old := values[name]):
             return None
-        if kind is tuple and len(value) != len(values[name]):
+        if kind is not float and not (
+            kind is tuple and len(value) == len(old) and _FLOAT.issuperset(map(type, value))
+        ):
             return None
         try:
             values[name] = checks[name](value)
         except ValidationError:
             return None
-    new = model.__new__(model)
-    new.__setstate__(block.__getstate__() | {"__dict__": values})
+    new = object.__new__(model)  # `model_copy` takes several times as long.
+    _set(new, "__dict__", values)
+    _set(new, "__pydantic_fields_set__", block.__pydantic_fields_set__)
+    _set(new, "__pydantic_extra__", block.__pydantic_extra__)
+    _set(new, "__pydantic_private__", block.__pydantic_private__)
     return new
 
 

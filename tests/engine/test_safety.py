@@ -1,5 +1,6 @@
 """A step is whole or does not happen, and touches only memory that is there."""
 
+import collections
 import copy
 import itertools
 import linecache
@@ -220,3 +221,20 @@ def test_two_threads_inspect_as_one_does():
     inspector = fingerprints.fastest_inspector()
     for _ in range(50):
         assert (inspector.read(lists, team=True) == inspector.read(lists)).all()
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
+def test_the_inspector_finds_the_state_and_keeps_no_reference(kind):
+    inspector, weights = fingerprints.fastest_inspector(), list(torch.zeros(70, 3))
+    entries = [{"a": torch.zeros(at), "b": torch.tensor(1.0 * at)} for at in range(70)]
+    entries[40] = kind(entries[40])
+    expected = [weights, [it["b"] for it in entries], [it["a"] for it in entries], weights]
+    references = sys.getrefcount(entries[50]["a"])
+    lists, rows = inspector.read_with_state([weights, weights], entries, ["b", "a"], team=True)
+    assert [list(map(id, it)) for it in lists] == [list(map(id, it)) for it in expected]
+    assert (rows == inspector.read(expected)).all()
+    del lists, entries[69]["a"]
+    with pytest.raises(KeyError):
+        inspector.read_with_state([weights], entries, ["b", "a"])
+    after = sys.getrefcount(entries[50]["a"])
+    assert after == references

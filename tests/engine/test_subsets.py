@@ -121,8 +121,14 @@ def test_apply_looks_at_its_own_parameters_only(monkeypatch):
     optimizer = ds.AdamW(params)
     train(optimizer, params, 2)
     step, seen = begin(optimizer), []
-    read = (inspector := optimizer._engine.inspector).read
-    monkeypatch.setattr(inspector, "read", lambda lists, _: seen.extend(lists) or read(lists))
+    read = (inspector := optimizer._engine.inspector).read_with_state
+
+    def watched(*arguments):
+        lists, rows = read(*arguments)
+        seen.extend(lists)
+        return lists, rows
+
+    monkeypatch.setattr(inspector, "read_with_state", watched)
     step.apply(params[7:9])
     assert list(map(len, seen)) == 5 * [2]
 

@@ -155,7 +155,7 @@ class _NativeInspector(Inspector):
         rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
         # Without a thread's number, the others could not tell that they do not hold the GIL.
         number = threads.thread_number() if team and rows.size > 4 * _WORTH_THREADS else 0
-        tables = ctypes.addressof(_BYTE.from_buffer(rows)), ctypes.addressof(self._api)
+        tables = ctypes.addressof(_BYTE.from_buffer(rows.data)), ctypes.addressof(self._api)
         state = id(entries), id(keys), len(keys)
         call = _INSPECTION(id(lists), *rows.shape[:2], *tables, number, *state)
         with torch._C.DisableTorchFunction():

@@ -1,9 +1,9 @@
 """Reads parameter groups, which users and schedulers may edit between any two steps."""
 
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, reduce
 from itertools import compress, repeat, starmap
-from operator import is_not, ne
+from operator import iadd, is_not, itemgetter, ne
 from typing import Any, get_args
 
 import numpy as np
@@ -83,34 +83,41 @@ class GroupConfig:
         self.scalars = scalars_of(algorithm, options)
         self.modes = next((it.modes for it in stateful.values()), algorithm.modes_for(options))
         """The rules to evaluation weights and back, if it takes rules."""
-        self._flags = Values.of(vars(options)).flags
+        self.moved: set[str] = set()
+        """The configs that come from `updated` share this set, and differ only in these options."""
+        self._values: Values | None = Values.of(vars(options))
+        self._flags = self._values.flags
         self._flags += tuple((name, it.transform()) for name, it in stateful.items())
-        self._take(options, self._look(group))
-        self._mappings = [(it, dict(it)) for it in self._seen if _is_flat_dict(it)]
-        """Options that may be edited in place, with what they held."""
-        fixed = (_is_immutable(it) or _is_flat_dict(it) for it in self._seen)
-        self._is_frozen = not cycled and all(fixed)
-
-    def _take(self, options: Options, seen: list[Any]) -> None:
-        self.options, self._seen, algorithm = options, seen, self.algorithm
-        self.initial_state = algorithm.init_group_state(options)
-        if self.stateful:
-            self.initial_state = self.initial_state | self.added_group_state
-        self.decays = bool(vars(options).get("weight_decay"))
-        self.decay_mode = mode = algorithm.decay_mode(options)
+        self.options, self._seen = options, self._look(group)
+        self.initial_state = self._initial_state()
+        self.decays, self.decay_mode = _, mode = self._decay()
         if mode not in _DECAY_MODES:
             modes = ", ".join(_DECAY_MODES)
             raise TypeError(f"{algorithm.name}'s decay_mode gave {mode!r}; expected {modes}")
         self.kernel_key = self.decays, mode, self._flags
         """Groups that agree in this differ only in the numbers that kernels take as arguments."""
+        self._mappings = [(it, dict(it)) for it in self._seen if _is_flat_dict(it)]
+        """Options that may be edited in place, with what they held."""
+        fixed = (_is_immutable(it) or _is_flat_dict(it) for it in self._seen)
+        self._is_frozen = not cycled and all(fixed)
+
+    def _initial_state(self) -> dict[str, Any]:
+        own = self.algorithm.init_group_state(self.options)
+        return own | self.added_group_state if self.stateful else own
+
+    def _decay(self) -> tuple[bool, DecayMode]:
+        options = self.options
+        return bool(options.__dict__.get("weight_decay")), self.algorithm.decay_mode(options)
 
     def _look(self, group: Mapping[str, Any]) -> list[Any]:
         return list(map(group.get, self._keys, repeat(_MISSING)))
 
-    @cached_property
+    @property
     def values(self) -> Values:
         """The options as a rule sees them."""
-        return Values.of(vars(self.options))
+        if self._values is None:
+            self._values = Values.of(vars(self.options))
+        return self._values
 
     def updated(self, group: Group) -> "GroupConfig | None":
         """The group's config now, if at most some numbers have moved, as under a schedule."""
@@ -119,13 +126,14 @@ class GroupConfig:
         seen = self._look(group)
         if not (changed := list(compress(self._keys, map(is_not, seen, self._seen)))):
             return self
-        if (options := with_floats(self.options, {key: group.get(key) for key in changed})) is None:
+        if (options := with_floats(self.options, changed, group)) is None:
             return None
         new = object.__new__(GroupConfig)
-        vars(new).update(vars(self))
-        vars(new).pop("values", None)
-        new._take(options, seen)
-        return new if new.decays == self.decays else None
+        new.__dict__ = self.__dict__ | {"options": options, "_seen": seen, "_values": None}
+        if (initial_state := new._initial_state()) != self.initial_state:
+            new.initial_state = initial_state
+        self.moved.update(changed)
+        return new if new._decay() == (self.decays, self.decay_mode) else None
 
     @property
     def holds_gradients(self) -> str | None:
@@ -193,6 +201,11 @@ def label(groups: Sequence[Mapping[str, Any]], at: int, position: int) -> str:
     if len(names) == len(groups[at]["params"]):
         return str(names[position])
     return f"param_groups[{at}].params[{position}]"
+
+
+def params_in(groups: Sequence[Group]) -> list[Tensor]:
+    """The groups' parameters in one list. It is quicker than `members`, and keeps any repeats."""
+    return reduce(iadd, map(itemgetter("params"), groups), [])
 
 
 def members(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor]]:

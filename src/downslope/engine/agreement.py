@@ -6,13 +6,13 @@ numbers, and learns the least and the greatest of each.
 """
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from downslope.config.groups import Group, State, label, members
+from downslope.config.groups import Group, State, label, members, params_in
 from downslope.distributed.collectives import (
     Range,
     RankGroup,
@@ -77,8 +77,10 @@ class Facts(NamedTuple):
     """The steps that a monitor has counted."""
 
 
-def _meshes(params: Iterable[Any]) -> list[Any]:
+def _meshes(params: Collection[Any]) -> list[Any]:
     """Those that this rank is in."""
+    if {nn.Parameter, Tensor}.issuperset(map(type, params)):  # As under DDP.
+        return []
     meshes = dict.fromkeys(it.device_mesh for it in params if is_dtensor(it))
     return [mesh for mesh in meshes if mesh.get_coordinate() is not None]
 
@@ -126,8 +128,7 @@ class Agreement:
         """None where the step needs no other rank. It goes by the parameters that are listed."""
         if not (dist.is_available() and dist.is_initialized()):
             return None
-        meshes = _meshes(param for group in groups for param in group["params"])
-        ranks = Ranks(meshes, engine.partition, engine.expert_group)
+        ranks = Ranks(_meshes(params_in(groups)), engine.partition, engine.expert_group)
         return None if ranks.is_alone else cls(engine, groups, state, ranks)
 
     def is_replica(self, mesh: Any) -> bool:

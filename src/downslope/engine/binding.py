@@ -63,7 +63,8 @@ class Form:
         self, kind: Kind, kind_number: int, layout: Layout, shape: Shape, config: GroupConfig
     ) -> None:
         self.kind, self.kind_number, self.layout, self.shape = kind, kind_number, layout, shape
-        self._deciding = attrgetter(*deciding_options(config, shape))
+        self.deciding_options = frozenset(deciding_options(config, shape))
+        self._deciding = attrgetter(*self.deciding_options)
         self._values, self._needs = self._deciding(config.options), state_needs(config, shape)
 
     def suits(self, config: GroupConfig) -> bool:

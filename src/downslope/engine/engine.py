@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -12,7 +12,16 @@ from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
 from downslope.backends.fingerprints import Inspector, fastest_inspector
-from downslope.config.groups import Group, GroupConfig, Place, State, entries_in, identity, members
+from downslope.config.groups import (
+    Group,
+    GroupConfig,
+    Place,
+    State,
+    entries_in,
+    identity,
+    members,
+    params_in,
+)
 from downslope.distributed.sharding import local
 from downslope.engine.agreement import Agreement
 from downslope.engine.base import Closure, Engine
@@ -26,7 +35,8 @@ from downslope.interrupts import Uninterrupted
 from downslope.state.tensors import check_dense
 from downslope.validation import plain
 
-_grad_of = attrgetter("grad")
+_grad_of, _algorithm_of = attrgetter("grad"), attrgetter("algorithm")
+_params_of = itemgetter("params")
 
 
 def read_amp(amp: Sequence[Any]) -> float | None:
@@ -89,7 +99,8 @@ class KernelEngine(Engine):
             self._guards = Guards(self.inspector, self.host_weights, self.experts)
             self._listing, self._process = (), os.getpid()
             self._compiler = Compiler(self.backends)
-        listing = [identity(it["params"]) for it in groups], [it.algorithm for it in configs]
+        sizes = list(map(len, map(_params_of, groups)))
+        listing = identity(params_in(groups)), sizes, list(map(_algorithm_of, configs))
         if listing != self._listing:
             self.check_types(groups, state)
             places = {id(param): (at, position) for at, position, param in members(groups)}
@@ -157,9 +168,7 @@ class KernelEngine(Engine):
         agreement: Agreement | None = None,
     ) -> None:
         """A whole step of the parameters that have a gradient."""
-        params: list[Tensor] = []
-        for group in groups:
-            params += group["params"]
+        params = params_in(groups)
         if self.others:
             params = [param for param in params if id(param) not in self.others]
         grads = list(map(_grad_of, params))

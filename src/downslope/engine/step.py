@@ -139,7 +139,8 @@ class Step:
         elif self._agreement:
             self._agree(params, is_last=not more_follow or self.needs_all_gradients)
         subset, clipper = self._subset(params, grads), self._clipper
-        self._applied.update(ids_in(self._just_applied))  # A step of one call needs no set.
+        if self._just_applied:  # A step of one call needs no set.
+            self._applied.update(ids_in(self._just_applied))
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         cohorts = self._cohorts(subset)

@@ -17,6 +17,11 @@ SIZES, WHOLE_SIZES = slice(5, 9), slice(9, 13)
 UNBOUND = -1
 
 
+def _only_others_moved(config: GroupConfig, known: GroupConfig, form: Form) -> bool:
+    """Whether two configs differ in nothing that decides the form, as under a schedule."""
+    return config.moved is known.moved and form.deciding_options.isdisjoint(config.moved)
+
+
 class BindingTable:
     """A row for each parameter, valid for as long as its tensors keep their fingerprints.
 
@@ -88,7 +93,7 @@ class BindingTable:
             )
             if config is not known
             for form in self._forms_of[group]
-            if not form.suits(config)
+            if not (known and _only_others_moved(config, known, form)) and not form.suits(config)
         ]
         for group, form in unsuited:
             self.numbers[(self.forms == form) & (self.numbers[:, GROUP] == group), KIND] = UNBOUND
