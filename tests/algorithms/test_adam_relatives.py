@@ -120,7 +120,7 @@ def test_a_hosts_keys_reach_the_options(keys, meant):
         ({"optimizer": "ademamix", "adam_beta3": 0.99}, "adam_beta3: is not used"),
         ({"optimizer": "ademamix", "optim_args": "beta_3=0.9"}, "beta_3: is not used"),
         ({"optimizer": "adopt_adamw", "adam_beta2": 0.999}, "adam_beta2: is not used"),
-        ({"optimizer": "stable_adamw", "optim_args": "decouple_lr=False"}, "is off, as written"),
+        ({"optimizer": "stable_adamw", "optim_args": "decouple_lr=False"}, "is read as false here"),
     ],
 )
 def test_a_key_that_the_host_does_not_follow_is_warned_about(keys, words):
