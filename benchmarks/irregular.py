@@ -8,6 +8,7 @@ import time
 import torch
 
 import downslope as ds
+from benchmarks.timing import COMPARISON, add_arguments, comparison, in_runs
 from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
 
 WARM_UP = 200
@@ -120,15 +121,15 @@ def measure(kind, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--seconds", type=float, default=8, help="least time for each line")
+    add_arguments(parser)
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"no case is called {min(unknown)}")
     print(hardware(), end="\n\n")
-    print_header("step", "peer", "ours, ms", "peer, ms", "ratio")
-    for kind in map(CASES.get, args.cases or CASES):
-        ours, peer = measure(kind, args.seconds)
-        print_row(kind.name, kind.peer_name, f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.2f}x")
+    print_header("step", "peer", *COMPARISON)
+    kinds = [CASES[name] for name in args.cases or CASES]
+    for kind, runs in in_runs(kinds, lambda kind: measure(kind, args.seconds), args.runs):
+        print_row(kind.name, kind.peer_name, *comparison(*zip(*runs, strict=True)))
 
 
 if __name__ == "__main__":

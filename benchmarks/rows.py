@@ -1,4 +1,4 @@
-"""Each comparison of the speed benchmark: our recipe, the peer, and the ratio that we aim for."""
+"""The rows of the speed benchmark: our recipe, the peer, and the bytes that a step must move."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -30,11 +30,11 @@ class Row:
     peer_name: str
     peers: list[Callable]
     """Each takes parameters and gives an object with `step`. The fastest counts."""
-    targets: dict[str, float]
     passes: list[str]
     """What a step must read and write, as `Limit` takes it. Empty where maths is the limit."""
     widths: dict[str, int] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
+    workloads: tuple[str, ...] = ("gpt", "lora")
     keeps: Callable = lambda shape: True
     """Which of the workload's shapes take part."""
     period: int = 1
@@ -89,13 +89,13 @@ def low_rank_row(name, module, kind, **keys):
     make = peer(module, kind, no_deprecation_warning=True)
     peers = [lambda params: make([{"params": params, **keys}])]
     recipe = {"type": name.removesuffix("_mini"), **keys}
-    return Row(name, recipe, module, peers, {"gpt": 1.3}, [], keeps=is_hidden, period=200)
+    return Row(name, recipe, module, peers, [], workloads=("gpt",), keeps=is_hidden, period=200)
 
 
 def torch_row(name, passes):
     kind = getattr(torch.optim, name)
     peers = [partial(kind, foreach=foreach) for foreach in (False, True)]
-    return Row(name.lower(), {"type": name}, "torch, loop or foreach", peers, targets(2, 4), passes)
+    return Row(name.lower(), {"type": name}, "torch, loop or foreach", peers, passes)
 
 
 def is_hidden(shape):
@@ -103,19 +103,14 @@ def is_hidden(shape):
     return len(shape) == 2 and shape not in WORKLOADS["gpt"][:2]
 
 
-def targets(gpt, lora):
-    return {"gpt": gpt, "lora": lora}
-
-
 _APOLLO = "apollo_torch", "APOLLOAdamW"
 ROWS = [
-    Row("adamw", {"type": "adamw"}, "torch fused", [fused_adamw], targets(1.15, 3), ["gPMV"]),
+    Row("adamw", {"type": "adamw"}, "torch fused", [fused_adamw], ["gPMV"]),
     Row(
         "adamw_clip",
         {"type": "adamw", "clip": {"global_norm": 1.0}},
         "clip_grad_norm_ + fused",
         [ClippedAdamW],
-        targets(1.7, 4),
         ["g", "gPMV"],
     ),
     Row(
@@ -123,15 +118,14 @@ ROWS = [
         {"type": "adamw", "ema": True},
         "torch fused + AveragedModel",
         [with_averaged_model],
-        {"gpt": 1.25},
         ["gPMVE"],
+        workloads=("gpt",),
     ),
     Row(
         "adamw_bf16",
         {"type": "adamw", "state_bits": 16},
         "optimi, Kahan",
         [partial(optimi.AdamW, lr=1e-3, kahan_sum=True)],
-        targets(3, 6),
         ["gPMV"],
         dict.fromkeys("gpmv", 2),
         torch.bfloat16,
@@ -141,7 +135,6 @@ ROWS = [
         {"type": "adamw_8bit"},
         "bitsandbytes",
         [bitsandbytes.optim.AdamW8bit],
-        targets(20, 20),
         ["gPMV"],
         dict.fromkeys("mv", 1),
     ),
@@ -150,7 +143,6 @@ ROWS = [
         {"type": "lion_8bit"},
         "bitsandbytes",
         [bitsandbytes.optim.Lion8bit],
-        targets(20, 20),
         ["gPM"],
         {"m": 1},
     ),
@@ -159,7 +151,6 @@ ROWS = [
         {"type": "adamw_4bit"},
         "our adamw_8bit",
         [partial(ds.AdamW, state_bits=8)],
-        targets(0.7, 0.7),
         ["gPM"],
         {"m": 1},  # Both moments together.
     ),
@@ -168,7 +159,6 @@ ROWS = [
         {"type": "adamw", "monitor": True},
         "our adamw",
         [ds.AdamW],
-        targets(0.8, 0.8),
         ["gPMV"],
     ),
     Row(
@@ -176,16 +166,14 @@ ROWS = [
         {"type": "adamw", "cautious_decay": True},
         "our adamw",
         [ds.AdamW],
-        targets(0.95, 0.95),
         ["gPMV"],
     ),
-    Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], targets(2.5, 4), ["gPM"]),
+    Row("lion", {"type": "lion"}, "lion-pytorch", [lion_pytorch.Lion], ["gPM"]),
     Row(
         "prodigy",
         {"type": "prodigy"},
         "prodigyopt",
         [prodigyopt.Prodigy],
-        targets(4, 6),
         ["gpzS", "gPMV"],
     ),
     Row(
@@ -193,7 +181,6 @@ ROWS = [
         {"type": "prodigy_schedule_free"},
         "prodigyplus",
         [prodigy_plus],
-        targets(2.5, 4),
         ["gz", "g", "gPZ"],
     ),
     Row(
@@ -201,7 +188,6 @@ ROWS = [
         {"type": "schedule_free_adamw"},
         "schedulefree",
         [schedule_free],
-        targets(4, 5),
         ["gPZV"],
     ),
     *(torch_row(name, ["gPMV"]) for name in ("NAdam", "RAdam", "Adamax", "Adadelta")),
@@ -211,7 +197,6 @@ ROWS = [
         {"type": "ademamix"},
         "bitsandbytes",
         [bitsandbytes.optim.AdEMAMix],
-        targets(2.5, 4),
         ["gPMVS"],
     ),
     Row(
@@ -219,7 +204,6 @@ ROWS = [
         {"type": "stable_adamw"},
         "optimi",
         [partial(optimi.StableAdamW, lr=1e-3, triton=False, foreach=it) for it in (False, True)],
-        targets(2.5, 4),
         ["gv", "gPMV"],
     ),
     Row(
@@ -227,7 +211,6 @@ ROWS = [
         {"type": "adopt"},
         "pytorch_optimizer",
         [pytorch_optimizer.ADOPT],
-        targets(2.5, 4),
         ["gPMV"],
     ),
     Row(
@@ -235,15 +218,14 @@ ROWS = [
         {"type": "came"},
         "came-pytorch",
         [partial(came_pytorch.CAME, lr=2e-4)],
-        {"gpt": 3, "conv": 3},
         ["g", "gM", "mP"],
+        workloads=("gpt", "conv"),
     ),
     Row(
         "lamb",
         {"type": "lamb"},
         "pytorch_optimizer",
         [pytorch_optimizer.Lamb],
-        targets(3, 5),
         ["gpmv", "gPMV"],
     ),
     Row(
@@ -251,22 +233,17 @@ ROWS = [
         {"type": "lars"},
         "pytorch_optimizer",
         [pytorch_optimizer.LARS],
-        targets(3, 5),
         ["gp", "gPM"],
     ),
-    Row(
-        "adafactor", {"type": "adafactor"}, "transformers", [Adafactor], targets(3, 5), ["gp", "gP"]
-    ),
-    Row(
-        "muon", {"type": "muon"}, "torch", [torch.optim.Muon], targets(1.5, 8), [], keeps=is_hidden
-    ),
+    Row("adafactor", {"type": "adafactor"}, "transformers", [Adafactor], ["gp", "gP"]),
+    Row("muon", {"type": "muon"}, "torch", [torch.optim.Muon], [], keeps=is_hidden),
     Row(
         "soap",
         {"type": "soap"},
         "pytorch_optimizer",
         [pytorch_optimizer.SOAP],
-        {"gpt": 1.3},
         [],
+        workloads=("gpt",),
         period=10,
     ),
     Row(
@@ -274,7 +251,6 @@ ROWS = [
         {"type": "normuon", "precision": "full"},
         "pytorch_optimizer, float32",
         [partial(normuon, foreach=foreach) for foreach in (False, True)],
-        targets(1.3, 1.3),
         [],
         keeps=is_hidden,
     ),
@@ -283,7 +259,6 @@ ROWS = [
         {"type": "kl_shampoo"},
         "HeavyBall, not compiled",
         [kl_shampoo],
-        targets(1.3, 1.3),
         [],
         keeps=is_hidden,
         period=2,
@@ -295,9 +270,9 @@ ROWS = [
 _BY_NAME = {row.name: row for row in ROWS}
 
 
-def rival(row, peer_name, make, workloads=("gpt", "lora"), target=1):
-    """A row again, beside another peer, which by default we only aim to match."""
-    changes = {"peer_name": peer_name, "peers": [make], "targets": dict.fromkeys(workloads, target)}
+def rival(row, peer_name, make, workloads=("gpt", "lora")):
+    """A row again, beside another peer."""
+    changes = {"peer_name": peer_name, "peers": [make], "workloads": workloads}
     return replace(_BY_NAME[row], **changes, compiles=True)
 
 
@@ -307,7 +282,7 @@ RIVALS = [
     rival("adamw", "HeavyBall", peer("heavyball", "AdamW")),
     rival("adamw_bf16", "torchao", peer("torchao.optim", "_AdamW", bf16_stochastic_round=True)),
     rival("adamw_8bit", "torchao", peer("torchao.optim", "AdamW8bit")),
-    rival("adamw_4bit", "torchao", peer("torchao.optim", "AdamW4bit"), ["gpt"], 20),
-    rival("muon", "HeavyBall", peer("heavyball", "Muon"), ["gpt"]),
+    rival("adamw_4bit", "torchao", peer("torchao.optim", "AdamW4bit"), ("gpt",)),
+    rival("muon", "HeavyBall", peer("heavyball", "Muon"), ("gpt",)),
 ]
 """These need the `bench` extra and a C++ compiler."""

@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import statistics
+from functools import partial
 
 import downslope as ds
 from benchmarks.limit import Limit
 from benchmarks.rows import RIVALS, ROWS
-from benchmarks.timing import median_times
+from benchmarks.timing import COMPARISON, add_arguments, comparison, in_runs, median_times
 from benchmarks.workloads import (
     OTHER_SHAPES,
     WORKLOADS,
@@ -18,30 +20,24 @@ from benchmarks.workloads import (
 
 
 def measure(row, workload, seconds):
-    makers = [lambda params: ds.build(params, row.recipe), *row.peers]
-    if row.passes:
-        makers.append(lambda params: Limit(params, row.passes, row.widths))
+    """The milliseconds of our step, of the fastest peer's, and of the limit if there is one."""
     shapes = list(filter(row.keeps, (WORKLOADS | OTHER_SHAPES)[workload]))
-    sets = [make_params(shapes, row.dtype) for _ in makers]
-    contenders = [(params, make(params)) for params, make in zip(sets, makers, strict=True)]
-    ours, *others = median_times(contenders, seconds, row.period, math.inf if row.compiles else 30)
-    limit = others.pop() if row.passes else None
-    peer, target = min(others), row.targets.get(workload, row.targets["gpt"])
-    verdict = "met" if peer / ours >= target else "missed"
-    if verdict == "missed" and limit and limit / ours >= 0.9:
-        verdict = "at the limit"
-    limit_cells = (f"{limit:.2f}", f"{limit / ours:.0%}") if limit else ("", "")
-    print_row(
-        row.name,
-        workload,
-        row.peer_name,
-        f"{ours:.2f}",
-        f"{peer:.2f}",
-        f"{peer / ours:.2f}x",
-        f"{target}x",
-        *limit_cells,
-        verdict,
-    )
+
+    def contender(make):
+        params = make_params(shapes, row.dtype)
+        return params, make(params)
+
+    steppers = list(map(contender, [partial(ds.build, recipe=row.recipe), *row.peers]))
+    timed = partial(median_times, seconds=seconds, period=row.period)
+    if row.compiles:
+        timed = partial(timed, patience=math.inf)
+    if not row.passes:
+        ours, *peers = timed(steppers)
+        return ours, min(peers), None
+    # Each follows the limit's loop, so that none finds its code in the cache thanks to another.
+    limit = contender(partial(Limit, passes=row.passes, widths=row.widths))
+    times = timed([it for stepper in steppers for it in (stepper, limit)])
+    return times[0], min(times[2::2]), statistics.median(times[1::2])
 
 
 def main():
@@ -50,27 +46,25 @@ def main():
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--workload", choices=WORKLOADS | OTHER_SHAPES)
     parser.add_argument("--rivals", action="store_true", help="beside the peers that compile")
-    parser.add_argument("--seconds", type=float, default=8, help="least time for each line")
+    add_arguments(parser)
     args = parser.parse_args()
     if unknown := set(args.rows) - set(names):
         parser.error(f"no row is called {min(unknown)}")
+    lines = [
+        (row, workload)
+        for row in (RIVALS if args.rivals else ROWS)
+        for workload in ([args.workload] if args.workload in OTHER_SHAPES else row.workloads)
+        if row.name in (args.rows or names) and args.workload in (None, workload)
+    ]
     print(hardware(), end="\n\n")
-    print_header(
-        "row",
-        "workload",
-        "peer",
-        "ours, ms",
-        "peer, ms",
-        "ratio",
-        "target",
-        "limit, ms",
-        "of limit",
-        "verdict",
-    )
-    for row in RIVALS if args.rivals else ROWS:
-        for workload in [args.workload] if args.workload in OTHER_SHAPES else row.targets:
-            if row.name in (args.rows or names) and args.workload in (None, workload):
-                measure(row, workload, args.seconds)
+    print_header("row", "workload", "peer", *COMPARISON, "limit, ms", "of limit")
+    for (row, workload), runs in in_runs(lines, lambda it: measure(*it, args.seconds), args.runs):
+        ours, peer, limits = zip(*runs, strict=True)
+        limit_cells = "", ""
+        if row.passes:
+            share = statistics.median(limit / own for own, _, limit in runs)
+            limit_cells = f"{statistics.median(limits):.2f}", f"{share:.0%}"
+        print_row(row.name, workload, row.peer_name, *comparison(ours, peer), *limit_cells)
 
 
 if __name__ == "__main__":

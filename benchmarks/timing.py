@@ -49,3 +49,25 @@ def median_times(contenders, seconds, period=1, patience=30):
         periods = range(0, len(record), period)
         times[at] = statistics.median(statistics.mean(record[i : i + period]) for i in periods)
     return [1e3 * seconds for seconds in times]
+
+
+def add_arguments(parser):
+    parser.add_argument("--runs", type=int, default=3, help="how often each line is measured")
+    parser.add_argument("--seconds", type=float, default=1.5, help="least time for each run")
+
+
+def in_runs(lines, measure, runs):
+    """Each line with its results. All take turns, so that a line's runs lie far apart in time."""
+    earlier = [[measure(line) for line in lines] for _ in range(runs - 1)]
+    for at, line in enumerate(lines):
+        yield line, [*(run[at] for run in earlier), measure(line)]
+
+
+COMPARISON = "ours, ms", "peer, ms", "ratio", "range"
+
+
+def comparison(ours, peer):
+    """The cells of `COMPARISON`, from each run's times."""
+    ratios = [theirs / own for own, theirs in zip(ours, peer, strict=True)]
+    own, theirs, ratio = (f"{statistics.median(it):.2f}" for it in (ours, peer, ratios))
+    return own, theirs, f"{ratio}x", f"{min(ratios):.2f}-{max(ratios):.2f}" * (len(ratios) > 1)
