@@ -68,6 +68,13 @@ def bits_of(dtype: str) -> int:
 _LOADS_AS = {"f16": "f32", "u4": "i32", "i8": "i32", "u8": "i32", "i16": "i32"}
 
 
+class FastPath(NamedTuple):
+    """Cheaper nodes that give the same results, in a block where all the conditions hold."""
+
+    nodes: dict[int, Node]
+    conditions: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A finished graph. It holds no shape and no hyperparameter value."""
@@ -81,6 +88,8 @@ class Program:
     """The row and column buffers that a launch fills, each with the node that it adds up."""
     indexed: frozenset[str] = frozenset()
     """The buffers of which a launch touches only the rows that its `ROW_INDICES` column names."""
+    fast_path: FastPath | None = None
+    """What its shortcuts allow. A back end is free to ignore it."""
 
     @property
     def blocked(self) -> bool:
@@ -90,7 +99,8 @@ class Program:
     def text(self) -> str:
         """Everything that decides the machine code."""
         results = self.stores, self.reductions, self.sums
-        return repr((self.nodes, self.buffers, self.arguments, results, sorted(self.indexed)))
+        nodes = self.nodes, self.fast_path
+        return repr((nodes, self.buffers, self.arguments, results, sorted(self.indexed)))
 
 
 class Graph:
@@ -164,12 +174,8 @@ class Graph:
 
     def finish(self) -> Program:
         """The program, without whatever no result depends on."""
-        live = {*self._stores.values(), *(index for _, index in self._reductions.values())}
-        live.update(self._sums.values())
-        for index in reversed(range(len(self.nodes))):
-            if index in live:
-                live.update(self.nodes[index].args)
-        nodes = {index: self.nodes[index] for index in sorted(live)}
+        nodes, _ = self._live(fast=False)
+        fast_path = FastPath(*self._live(fast=True))
         used = {node.attr for node in nodes.values() if node.op == "load"}
         used.update(self._stores, self._sums)
         return Program(
@@ -179,7 +185,24 @@ class Graph:
             self._stores,
             self._reductions,
             self._sums,
+            fast_path=fast_path if fast_path.conditions else None,
         )
+
+    def _live(self, *, fast: bool) -> tuple[dict[int, Node], tuple[int, ...]]:
+        """The nodes that the results need, with all shortcuts taken or none, and the conditions."""
+        live = {*self._stores.values(), *(index for _, index in self._reductions.values())}
+        live.update(self._sums.values())
+        nodes, conditions = dict[int, Node](), set[int]()
+        for index in reversed(range(len(self.nodes))):
+            if index in live:
+                node = self.nodes[index]
+                if node.op == "shortcut":  # A cast to its own type only passes a value on.
+                    value, cheaper, *required = node.args
+                    node = node._replace(op="cast", args=(cheaper if fast else value,))
+                    conditions.update(required if fast else ())
+                nodes[index] = node
+                live.update(node.args, conditions)
+        return dict(reversed(nodes.items())), tuple(sorted(conditions))
 
 
 def apply(op: str, *operands: Value | float, condition: Value | None = None) -> Value:

@@ -93,3 +93,11 @@ def block_max(x: Value) -> Value:
 def block_min(x: Value) -> Value:
     """The smallest integer in each block."""
     return x.graph.add("block_min", [x], "i32", Level.BLOCK)
+
+
+def shortcut(value: Value, cheaper: Value, *conditions: Value) -> Value:
+    """`value`, which `cheaper` must equal in a block where all the conditions hold.
+
+    A condition is about the whole block, or about each element as it was loaded.
+    """
+    return value.graph.add("shortcut", [value, cheaper, *conditions], value.dtype, value.level)

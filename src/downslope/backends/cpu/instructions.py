@@ -66,13 +66,20 @@ class Lanes:
         limit = self.spread(self.builder.trunc(count, TYPES["i32"]))
         return self.builder.icmp_signed("<", self.positions(TYPES["i64"](0)), limit)
 
+    def all(self, flags: Any, mask: Any = None) -> Any:
+        """Whether every lane is true, or every one within the `mask`."""
+        if mask is not None:
+            flags = self.builder.select(mask, flags, flags.type(1))
+        bits = ir.IntType(self.width)
+        return self.builder.icmp_signed("==", self.builder.bitcast(flags, bits), bits(-1))
+
     def load(self, base: Any, offset: Any, stored: str, dtype: str, mask: Any = None) -> Any:
         """Read values of type `stored` at any alignment, and widen them to `dtype`.
 
         The memory of lanes outside the `mask` is not touched, and they are zero.
         """
         if stored == "u4":
-            return self.cast(self._load_nibbles(base, offset, mask), "u8", dtype)
+            return self._load_nibbles(base, offset, mask)
         pointer, kind = self._pointer(base, offset, stored), self.type(stored)
         if mask is None:
             return self.cast(self.builder.load(pointer, align=1), stored, dtype)
@@ -104,10 +111,11 @@ class Lanes:
 
     def _load_nibbles(self, base: Any, offset: Any, mask: Any) -> Any:
         builder, (pairs, offset, mask) = self.builder, self._in_pairs(offset, mask)
-        word = pairs.type("i16")
-        packed = pairs.load(base, offset, "u8", "i16", mask)
-        apart = builder.and_(builder.or_(packed, builder.shl(packed, word(4))), word(0x0F0F))
-        return builder.bitcast(apart, self.type("u8"))
+        words = Lanes(builder, self.width // 8).type("i32")
+        packed = builder.bitcast(pairs.load(base, offset, "u8", "u8", mask), words)
+        kind, lanes = self.type("i32"), range(self.width)
+        repeated = builder.shuffle_vector(packed, packed, kind([at // 8 for at in lanes]))
+        return builder.and_(builder.lshr(repeated, kind([at % 8 * 4 for at in lanes])), kind(15))
 
     def _store_nibbles(self, base: Any, offset: Any, value: Any, mask: Any) -> None:
         builder, (pairs, offset, mask) = self.builder, self._in_pairs(offset, mask)
@@ -175,8 +183,12 @@ class Lanes:
 
     def fold(self, op: str, dtype: str, vector: Any) -> Any:
         """Combine all lanes into one, in a fixed order."""
+        return self.builder.extract_element(self.narrow(op, dtype, vector, 1), TYPES["i32"](0))
+
+    def narrow(self, op: str, dtype: str, vector: Any, lanes: int) -> Any:
+        """Combine the halves of a vector until it has so many lanes."""
         width = self.width
-        while width > 1:
+        while width > lanes:
             width //= 2
             mask = ir.VectorType(TYPES["i32"], width)
             low, high = (
@@ -184,7 +196,7 @@ class Lanes:
                 for at in (0, width)
             )
             vector = self.combine(op, dtype, low, high)
-        return self.builder.extract_element(vector, TYPES["i32"](0))
+        return vector
 
     def _call(self, name: str, dtype: str, result: Any, *args: Any) -> Any:
         suffix = f"v{self.width}" * (self.width > 1) + dtype.replace("u", "i")

@@ -159,6 +159,13 @@ class Function:
         self.builder.branch(after)
         self.builder.position_at_end(after)
 
+    @contextmanager
+    def attempt(self) -> Iterator[Callable[[Word], None]]:
+        """It gives a function that skips the rest of the block unless a condition holds."""
+        with self.loop() as require:
+            yield require
+            require(self.word(0) > 0)
+
     def leave(self, result: Word | int = 0) -> None:
         """`return`."""
         self.builder.ret(_value(result))

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 
 from downslope.ir.graph import BLOCK, Graph, Level, Value
-from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, where
+from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, shortcut, where
 from downslope.state.codecs.base import Buffer, Codec, Noise
 from downslope.state.codecs.quantized import _BINADE, _INFINITY, _MAGNITUDE, _TOO_LARGE
 
@@ -80,24 +80,28 @@ class PositiveNibbles(Nibbles):
         return where(equal(code, 15), top, others).view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
-        bits = value.to("f32").view("i32") & _MAGNITUDE
+        raw = value.to("f32").view("i32")
+        ordinary = block_min(raw) > 0, block_max(raw) < _TOO_LARGE
+        bits = raw & _MAGNITUDE
         if value.dtype == "f64":
             bits = maximum(bits, (value > 0).to("i32"))
-        bits = minimum(bits, _TOO_LARGE)
-        peak = block_max(bits)
+        bits = shortcut(minimum(bits, _TOO_LARGE), raw, *ordinary)
+        peak = shortcut(block_max(bits), block_max(raw), *ordinary)
         least = (block_min(bits + _MAGNITUDE) ^ 0x80000000) + 1
+        least = shortcut(least, block_min(raw), *ordinary)
         high = block_max(where(equal(bits, peak), 0, bits))
         low = maximum(minimum(least, high), maximum(high - _WIDEST_SPAN, 0))
-        stride = ((high - low).to("f32") * (1 / 13)).to("i32") + 1
+        # It is a little wide, so that no rounding puts `high` at the top level or above.
+        stride = ((high - low).to("f32") * ((1 + 2**-20) / 13)).to("i32") + 1
         raised = maximum(bits, low)
-        level = minimum(((raised - low).to("f32") * (1 / stride.to("f32"))).to("i32"), 12)
+        level = ((raised - low).to("f32") * (1 / stride.to("f32"))).to("i32")
         pattern = level * stride + low
         below, above = pattern.view("f32"), (pattern + stride).view("f32")
-        share = (65535.5 - noise().to("f32")) * 2.0**-16
-        goes_up = (above - below) * share < raised.view("f32") - below
+        goes_up = (above - below) * (noise().to("f32") * 2.0**-16) < raised.view("f32") - below
         code = where(equal(bits, peak), 15, level + goes_up.to("i32") + 1)
         peak = where(peak < _TOO_LARGE, peak, _INFINITY)
-        self._write(graph, key, where(equal(bits, 0), 0, code), low, stride, peak)
+        code = shortcut(where(equal(bits, 0), 0, code), code, *ordinary)
+        self._write(graph, key, code, low, stride, peak)
 
 
 class SignedNibbles(Nibbles):
@@ -113,9 +117,12 @@ class SignedNibbles(Nibbles):
         return ((code ^ 8) - 8).to("f32") * unit.view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
-        x = value.to("f32")
-        x = where((x.view("i32") & _MAGNITUDE) < _TOO_LARGE, x, 0.0)
-        unit = block_max(x.view("i32") & _MAGNITUDE).view("f32") * (1 / 7)
+        raw = value.to("f32")
+        size = raw.view("i32") & _MAGNITUDE
+        all_finite = block_max(size) < _TOO_LARGE
+        x = shortcut(where(size < _TOO_LARGE, raw, 0.0), raw, all_finite)
+        largest = shortcut(block_max(x.view("i32") & _MAGNITUDE), block_max(size), all_finite)
+        unit = largest.view("f32") * (1 / 7)
         # In 65536ths, the largest value is off by less than one, so no code can pass 7.
         fine = x * (65536 / maximum(unit, 2.0**-110))
         self._write(graph, key, (fine.to("i32") + noise()) >> 16, unit.view("i32"))

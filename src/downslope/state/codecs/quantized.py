@@ -14,7 +14,7 @@ from typing import ClassVar
 import torch
 
 from downslope.ir.graph import BLOCK, Graph, Level, Value
-from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, where
+from downslope.ir.ops import block_max, block_min, equal, maximum, minimum, shortcut, where
 from downslope.state.codecs.base import Buffer, Codec, Noise
 
 _MAGNITUDE, _INFINITY, _BINADE = 0x7FFFFFFF, 0x7F800000, 1 << 23
@@ -22,11 +22,16 @@ _TOO_LARGE = _INFINITY - 2 * _BINADE
 """From 8.5e37 up, a value counts as infinite, which leaves the codes room above the largest."""
 
 
+def _all_finite(bits: Value) -> Value:
+    return block_max(bits) < _TOO_LARGE
+
+
 def _range(bits: Value) -> tuple[Value, Value]:
     """The patterns of the block's smallest value but zero, and of its largest finite one."""
     # Each addition wraps the values that must not count round to the losing end.
     headroom = 2**31 - _TOO_LARGE
     high = maximum(block_max(bits + headroom), headroom) - headroom
+    high = shortcut(high, block_max(bits), _all_finite(bits))
     below_low = block_min(bits + _MAGNITUDE) ^ 0x80000000
     return where(below_low < 0, high, minimum(below_low, high - 1) + 1), high
 
@@ -89,18 +94,24 @@ class PositiveQuantizer(BlockQuantizer):
 
     def load(self, graph: Graph, key: str) -> Value:
         code, base, spacing = self._load(graph, key)
-        bits = where(equal(code, 0), 0, code * spacing + (base - spacing))
-        return where(equal(code, 255), _INFINITY, bits).view("f32")
+        level = code * spacing + (base - spacing)
+        bits = where(equal(code, 255), _INFINITY, where(equal(code, 0), 0, level))
+        return shortcut(bits, level, code > 0, code < 255).view("f32")
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
-        bits = value.to("f32").view("i32") & _MAGNITUDE
+        raw = value.to("f32").view("i32")
+        least, most = block_min(raw), block_max(raw)
+        ordinary = least > 0, most < _TOO_LARGE
+        bits = raw & _MAGNITUDE
         if value.dtype == "f64":
             bits = maximum(bits, (value > 0).to("i32"))
+        bits = shortcut(bits, raw, *ordinary)
         low, high = _range(bits)
+        low, high = shortcut(low, least, *ordinary), shortcut(high, most, *ordinary)
         low = maximum(low, high - 40 * _BINADE // 253 * 253)
         level, base, spacing = self._round(maximum(bits, low), low, high, noise)
         code = where(bits < _TOO_LARGE, where(equal(bits, 0), 0, level + 1), 255)
-        self._store(graph, key, code, base, spacing)
+        self._store(graph, key, shortcut(code, level + 1, *ordinary), base, spacing)
 
     def _round(self, bits: Value, low: Value, high: Value, noise: Noise) -> tuple[Value, ...]:
         """A level from 0 to 253, and the base and the spacing of the levels."""
@@ -160,7 +171,8 @@ class SignedQuantizer(BlockQuantizer):
             return (pattern.view("f32") + base.view("f32")).view("i32") - base
 
         spacing = _spacing(distance(high), 127)
-        size = _level(distance(minimum(bits, high)), spacing, 127, noise)
+        finite = shortcut(minimum(bits, high), bits, _all_finite(bits))
+        size = _level(distance(finite), spacing, 127, noise)
         return where(signed < 0, 0 - size, size), base, spacing
 
 
@@ -175,7 +187,8 @@ class GradientQuantizer(SignedQuantizer):
     def _encode(self, value: Value, noise: Noise) -> tuple[Value, Value, Value]:
         code, base, spacing = super()._encode(value, noise)
         bits = value.to("f32").view("i32") & _MAGNITUDE
-        return where(bits < _TOO_LARGE, code, self._NOT_FINITE), base, spacing
+        marked = where(bits < _TOO_LARGE, code, self._NOT_FINITE)
+        return shortcut(marked, code, _all_finite(bits)), base, spacing
 
     def any_not_finite(self, buffers: Mapping[str, torch.Tensor], key: str) -> torch.Tensor:
         """Whether these buffers, which are not empty, hold such a value."""

@@ -1,0 +1,77 @@
+"""Divides a program into the loops that the CPU makes over each block.
+
+Each block reduction ends a loop, and what depends on it goes into the next one. All stores and sums
+wait for the last loop, so nothing is written before a fast path's conditions are known.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from downslope.ir.graph import BLOCK_REDUCTIONS, Level, Node, Program
+
+_LATENCIES = {"sqrt": 24, "div": 15, "cast": 4, "mul": 3, "load": 0}
+"""In cycles, roughly. Other operations take 3 on floats and 1 on integers."""
+
+
+class Loop(NamedTuple):
+    """One loop over a block, or over a whole range if the program has no blocks."""
+
+    per_block: list[int]
+    """The block-level nodes to compute before it."""
+    per_element: list[int]
+    restored: set[int]
+    """Those of its elements' nodes that an earlier loop has left on the stack."""
+    block_reductions: list[int]
+    stores: dict[str, int]
+    reductions: list[tuple[str, int]]
+
+
+def loops_of(program: Program, nodes: Mapping[int, Node]) -> list[Loop]:
+    """The loops of the program's own nodes, or of its fast path's."""
+    phases = _phases(nodes)
+    last = max(phases.values(), default=0)
+    stores = {n: i for n, i in program.stores.items() if program.buffers[n].level > Level.BLOCK}
+    loops, kept = [], set[int]()
+    for phase in range(last + 1):
+        per_block = [i for i in nodes if phases[i] == phase and nodes[i].level is Level.BLOCK]
+        folds = [i for i in nodes if phases[i] == phase + 1 and nodes[i].op in BLOCK_REDUCTIONS]
+        results = (stores, list(program.reductions.values())) if phase == last else ({}, [])
+        roots = [*results[0].values(), *(index for _, index in results[1])]
+        needed = needs(nodes, roots + [nodes[index].args[0] for index in folds], kept)
+        loops.append(Loop(per_block, needed, kept.intersection(needed), folds, *results))
+        # Flags are cheaper to compute again than to keep.
+        kept.update(i for i in needed if nodes[i].dtype != "bool" and not _is_view(nodes, i))
+    return loops
+
+
+def needs(
+    nodes: Mapping[int, Node], roots: Iterable[int], given: Collection[int] = ()
+) -> list[int]:
+    """The element-level nodes that `roots` depend on, looking no further than `given` ones.
+
+    Those with the longest chain of work after them come first. That interleaves independent chains,
+    which a CPU overlaps only if they are near each other.
+    """
+    chains = dict.fromkeys(roots, 0)
+    for index, node in reversed(list(nodes.items())):
+        if index in chains and node.level is Level.ELEMENT and index not in given:
+            usual = 3 if node.dtype[0] == "f" else 1
+            chains[index] += 0 if _is_view(nodes, index) else _LATENCIES.get(node.op, usual)
+            chains |= {arg: max(chains.get(arg, 0), chains[index]) for arg in node.args}
+    needed = (index for index in chains if nodes[index].level is Level.ELEMENT)
+    return sorted(needed, key=lambda index: (-chains[index], index))
+
+
+def _phases(nodes: Mapping[int, Node]) -> dict[int, int]:
+    """For each node, how many loops must have ended before it can be computed."""
+    phases: dict[int, int] = {}
+    for index, node in nodes.items():
+        latest = max((phases[arg] for arg in node.args), default=0)
+        phases[index] = latest + (node.op in BLOCK_REDUCTIONS)
+    return phases
+
+
+def _is_view(nodes: Mapping[int, Node], index: int) -> bool:
+    """Whether a node has the same bits as its argument."""
+    op, args, dtype, *_ = nodes[index]
+    return op == "bitcast" or (op == "cast" and nodes[args[0]].dtype == dtype)
