@@ -53,7 +53,7 @@ def test_it_steps_and_resumes_as_one_process(two_ranks, name, options):
 
 def refusals():
     params = [torch.nn.Parameter(torch.ones(size)) for size in ((9, 9), (3, 3), (3,))]
-    with pytest.raises(ds.ConfigError, match=r"into groups.*downslope\.zero"):
+    with pytest.raises(ds.ConfigError, match=r"into more groups.*downslope\.zero"):
         ZeroRedundancyOptimizer(params, partial(ds.Muon, fallback="adamw"))
     with pytest.raises(ds.ConfigError, match=r"(?s)clip.*downslope\.zero"):
         ZeroRedundancyOptimizer(params, ds.AdamW, clip=1.0)
