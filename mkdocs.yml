@@ -31,6 +31,8 @@ nav:
   - Internals:
       - Architecture: architecture.md
       - Contributing: contributing.md
+extra_css: [site.css]
+use_directory_urls: false # So that the links work when the site is opened from disk.
 strict: true
 validation: {anchors: warn, omitted_files: warn}
 markdown_extensions: [pymdownx.superfences]
@@ -42,6 +44,7 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_"]
+            line_length: 88
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true

@@ -101,7 +101,7 @@ def test_a_reference_entry_is_whole(name):
 
 def test_the_site_builds_without_a_broken_link_and_lists_every_public_name(tmp_path):
     output_of(start_python(RUN, "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT))
-    page = (tmp_path / "api" / "index.html").read_text()
+    page = (tmp_path / "api.html").read_text()
     assert not [name for name in ds.__all__ if f'id="downslope.{name}"' not in page]
 
 
