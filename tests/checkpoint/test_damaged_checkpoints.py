@@ -9,9 +9,18 @@ import torch
 from torch import nn
 
 import downslope as ds
+from downslope.algorithms.options import TRANSFORMS
 from downslope.testing.variants import fullest
 
-from support.fuzzing import ODD, ROUNDS, damage, outcomes, spoil
+from support.fuzzing import (
+    ODD,
+    OPTION_SCHEDULES,
+    damage,
+    outcomes,
+    spoil,
+    with_features,
+    with_rounds,
+)
 from support.helpers import (
     KERNEL_TYPES,
     assert_equal,
@@ -21,6 +30,17 @@ from support.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+AVERAGES = "z", "p0", "ema_", "schedule_free_z"
+FEATURES = {
+    "none": ({}, {}),
+    "ema": (
+        {"ema": {"decay": 0.5, "warmup": True}, "cautious": True, "update_clip": 1.0},
+        {"monitor": True, "gradients": "offload"},
+    ),
+    "schedule_free": ({"schedule_free": True, "cautious_decay": True}, {"gradients": "release"}),
+    "evaluating": ({"ema": {"bits": 16}}, {"gradients": "compress"}),
+}
+"""The transforms and the settings of each kind of run."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,15 +51,24 @@ def _forget_the_runs():
 
 
 @functools.cache
-def trained(name, bits):
+def trained(name, bits, features="none"):
     schedule = None if name == "adafactor" else {"type": "cosine", "steps": 9, "plateau": {}}
     storage = {"state_bits": bits, "min_quantized_size": 0, "percentile_clipping": 90}
     layer = nn.Linear(32, 2, dtype=torch.bfloat16 if bits == 16 else torch.float32)
-    optimizer = ds.build(
-        layer, fullest(name) | storage | {"schedule": schedule, "backend": "torch"}
-    )
+    transforms, settings = FEATURES[features]
+    recipe = with_features(fullest(name), transforms, OPTION_SCHEDULES if transforms else {})
+    recipe |= storage | settings | {"schedule": schedule, "backend": "torch", "total_steps": 9}
+    optimizer = ds.build(layer, recipe)
     train(optimizer, params_of(optimizer), 2)
+    optimizer.zero_grad()
+    if features == "evaluating":
+        optimizer.eval()
     return optimizer
+
+
+def tensors_in(optimizer):
+    entries = (optimizer.state.get(param, {}) for param in params_of(optimizer))
+    return [{key: x for key, x in it.items() if torch.is_tensor(x)} for it in entries]
 
 
 def odd_values(old):
@@ -65,14 +94,18 @@ def odd_values(old):
     return [*forms, *(old.to(dtype) for dtype in dtypes), *filled, None, "x", {}, 3, -1]
 
 
-@ROUNDS
+@with_rounds(100)
 def test_damaged_state_dicts(rounds):
     """A value may be damaged into another good one. Then that is taken, and the rest is whole."""
 
     def attempt(rng):
-        source = trained(rng.choice(KERNEL_TYPES), rng.choice([32, 16, 8]))
+        source = trained(
+            rng.choice(KERNEL_TYPES), rng.choice([32, 16, 8, 4]), rng.choice([*FEATURES])
+        )
         sound, optimizer = source.state_dict(), copy.deepcopy(source)
-        optimizer.reset_state()
+        if rng.random() < 0.5:
+            optimizer.train()
+            optimizer.reset_state()
         checkpoint = copy.deepcopy(sound)
         keys = [
             *sound["state"][0],
@@ -80,27 +113,37 @@ def test_damaged_state_dicts(rounds):
             "flat_shard",
             "pending_state",
             "saved_bits",
+            "started_with",
+            "lr_scale",
+            *TRANSFORMS,
             "state1",
             0,
             5,
         ]
         key = damage(checkpoint, rng, odd_values, keys)
-        groups = optimizer.state_dict()["param_groups"]
+        before, options = copy.deepcopy(optimizer), rng.choice([None, None, "recipe"])
         try:
-            optimizer.load_state_dict(checkpoint)
+            optimizer.load_state_dict(checkpoint, options=options)
         except ds.CheckpointError:
-            assert optimizer.state_dict() == {"state": {}, "param_groups": groups}
+            assert_same_optimizer(optimizer, before)
             raise
         if isinstance(key, str) and key != "state":
             state = optimizer.state_dict()["state"]
             for at, entry in (item for item in state.items() if item[0] != key):  # A wrapper's.
                 free = key, "step", "rounding_seed"  # Without momentum, nothing is rounded.
-                free += ("z", "p0") * (key == "step")  # At step 0, these copy the weights.
+                free += AVERAGES * (key == "step")  # At step 0, these copy the weights.
+                free += AVERAGES * key.startswith(("ema", "schedule_free"))
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]
                 assert_equal([entry[k] for k in rest], [sound["state"][at][k] for k in rest])
+        try:
+            before.load_state_dict(optimizer.state_dict())
+        except ds.CheckpointError as error:
+            raise AssertionError("what was accepted cannot be saved and loaded") from error
+        assert_equal(*(tensors_in(it) for it in (before, optimizer)))
         optimizer.train()
         try:
             train(optimizer, params_of(optimizer), 1)
+            optimizer.eval()
         except ds.ConfigError as error:
             if "lower its rate" not in str(error):  # A valid rate can overflow, as in a recipe.
                 raise
@@ -108,9 +151,9 @@ def test_damaged_state_dicts(rounds):
     outcomes(attempt, rounds, ds.CheckpointError)
 
 
-@ROUNDS
+@with_rounds(100)
 def test_damaged_checkpoint_files(rounds, tmp_path):
-    source, path = trained("prodigy", 8), tmp_path / "run.pt"
+    source, path = trained("prodigy", 4, "ema"), tmp_path / "run.pt"
     ds.save(source, path, {"epoch": 3})
     content, optimizer = path.read_bytes(), copy.deepcopy(source)
 

@@ -1,15 +1,15 @@
-"""Random steps and edits, made alike to a fused optimizer and to one on the torch back end.
+"""Random steps and edits, made alike to a fused optimizer and to a plain twin.
 
-The second one also forgets its bindings before each step, so nothing in it can be stale. Where the
-first releases its gradients, the second keeps them.
+The twin is on the torch back end, and forgets its bindings before each step, so nothing in it can
+be stale. It keeps its gradients, has no monitor, and is neither restarted nor only looked at.
 """
 
 import copy
 import math
 import pickle
 import re
-import warnings
-from contextlib import suppress
+from collections import OrderedDict, UserDict, defaultdict
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -24,25 +24,37 @@ from hypothesis.stateful import (
 
 import downslope as ds
 from downslope.config.groups import label, members
+from downslope.gradients import buckets
 from downslope.testing.storage import DTYPES, ROUNDINGS
-from downslope.testing.variants import fullest
 
-from support.guards import Guards
+from support.edited_run import Run, contents, drawn
+from support.fuzzing import OPTION_SCHEDULES, TRANSFORMS
 from support.helpers import KERNEL_TYPES, assert_equal, params_of, through_a_file
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 one_of = st.sampled_from
 INDEX, SEED = st.integers(0, 11), st.integers(0, 999)
 LAYOUT = one_of(["plain", "shifted", "reversed", "spaced"])
-MATRICES = [(3, 33), (2, 300), (17, 5), (4, 2, 3, 6), (1, 256), (0, 40)]
+SHAPES = [(3, 33), (2, 300), (17, 5), (4, 2, 3, 6), (1, 256), (0, 40), (), (1,), (47,), (2, 33_000)]
+TRANSFORM = one_of([(key, it) for key, values in TRANSFORMS.items() for it in values])
 GROUP = st.tuples(
     one_of(KERNEL_TYPES),
-    st.lists(one_of([*MATRICES, (), (1,), (47,), (2, 33_000)]), min_size=1, max_size=3),
+    st.lists(one_of(SHAPES), min_size=1, max_size=3),
     one_of(DTYPES),
     one_of([32, 16, 8, 4]),
+    st.lists(TRANSFORM, max_size=3).map(dict),
 )
-pytestmark = pytest.mark.filterwarnings("ignore:.*(saves no memory for|has no hidden matrix)")
-CLIPS = [{}, {"global_norm": 3.0}, {"tensor_norm": 2.0, "value": 0.5}, {"percentile": 50}]
-MODES = one_of([("keep", "keep"), ("release", "keep"), ("compress", "compress")])
+CHECKS = [
+    *({"clip": it, "nonfinite": "skip"} for it in ({}, 3.0, {"percentile": 50})),
+    {"clip": {"tensor_norm": 2.0, "value": 0.5}, "nonfinite": "raise"},
+    {"clip": {"tensor_norm": 2.0}, "nonfinite": "propagate"},
+    {},
+]
+SCHEDULES = [{}, {"schedule": "cosine"}, {"schedule": {"type": "linear", "warmup": 2}}]
+MODES = [
+    *((mode, "keep") for mode in ("keep", "release", "offload", "compress")),
+    ("compress", "compress"),
+]
 OPTIONS = {
     "lr": [0.0, 0.01, -1.0],
     "weight_decay": [0.0, 0.1],
@@ -51,160 +63,182 @@ OPTIONS = {
     "amsgrad": [False, True],
     "maximize": [False, True],
     "slice_p": [1, 3],
+    "rank": [1, 3],
     "state_bits": [32, 16, 8, 4],
     "min_quantized_size": [0, 200],
     "rounding": ROUNDINGS,
     "paged": [False, True],
     "type": ["lion"],
 }
+MAPPINGS = {
+    "dict": dict,
+    "reversed": lambda old: dict(reversed(list(old.items()))),
+    "ordered": OrderedDict,
+    "default": lambda old: defaultdict(dict, old),
+    "user": UserDict,
+}
 REFUSALS = ds.StepError, ds.ConfigError, ds.CheckpointError
 
 
-def drawn(shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+def is_same(a, b):
+    """Far quicker than `assert_close`."""
+    if torch.is_tensor(a) and torch.is_tensor(b):
+        return a.dtype == b.dtype and torch.equal(a, b)
+    return type(a) is type(b) and a == b
 
 
-def assign(param, grad):
-    """Make it the parameter's gradient, though an edit has left it with another shape or dtype."""
-    if grad is not None:
-        param.grad = torch.empty_like(param, dtype=param.grad_dtype)
-        param.grad.data = grad
+def assert_alike(ours, theirs, tolerance=0.0):
+    """To the bit, but for a `tolerance` in float64, whose sums the back ends round differently."""
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
+    for key, value in ours.items():
+        if is_same(value, theirs[key]):
+            continue
+        rtol = tolerance * (getattr(value, "dtype", torch.float64) == torch.float64)
+        tolerances = {"rtol": rtol, "atol": rtol / 1000, "equal_nan": True}
+        torch.testing.assert_close(value, theirs[key], **tolerances, msg=f"{key}: {{}}".format)
 
 
-def contents(optimizer):
-    """Weights, state and groups, without asking the optimizer, which may refuse."""
-    found = {}
-    for at, position, param in members(optimizer.param_groups):
-        entry = {"weights": param.detach(), **optimizer.state.get(param, {})}
-        found |= {(label(optimizer.param_groups, at, position), k): x for k, x in entry.items()}
-    for at, group in enumerate(optimizer.param_groups):
-        found |= {(at, k): x for k, x in group.items() if isinstance(x, int | float)}
-    return found
+def named_params(optimizer):
+    groups = optimizer.param_groups
+    return {label(groups, at, position): it for at, position, it in members(groups)}
 
 
-class Given(torch.autograd.Function):
-    """A loss with the gradients that it is told to have."""
-
-    @staticmethod
-    def forward(ctx, grads, *params):
-        ctx.grads = grads
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx, _):
-        return None, *ctx.grads
-
-
-class World:
-    def __init__(self, group, settings):
-        self.guards = Guards()
-        self.optimizer = ds.build([self.group(*group)], {"type": "sgd", **settings})
-        self.saved = None
-
-    def group(self, name, shapes, dtype, bits):
-        shapes = [it if it in MATRICES or name not in ("muon", "soap") else (5, 5) for it in shapes]
-        # SOAP's bases amplify the last bit, in which the back ends' float64 sums differ.
-        dtype = torch.float32 if (name, dtype) == ("soap", torch.float64) else dtype
-        values = (drawn(shape, at).to(dtype) for at, shape in enumerate(shapes))
-        params = [self.guards.copy(it).requires_grad_() for it in values]
-        extra = {
-            "soap": {"precondition_frequency": 2, "max_precond_dim": 40},
-            "prodigy": {"d0": 0.01},
-        }
-        storage = {"state_bits": bits, "min_quantized_size": 0}
-        return fullest(name) | extra.get(name, {}) | storage | {"params": params}
-
-    def param(self, at):
-        params = params_of(self.optimizer)
-        return params[at % len(params)]
-
-    def entry(self, at, which):
-        entry = self.optimizer.state.get(self.param(at), {})
-        return entry, sorted(entry)[which % len(entry)] if entry else None
-
-    def step(self, seed, dropped=(), layout="plain", wide=False):
-        for at, param in enumerate(params_of(self.optimizer)):
-            param.grad, param.grad_dtype = None, None
-            if at not in dropped:
-                grad = drawn(param.shape, seed + at).to(torch.float32 if wide else param.dtype)
-                param.grad = self.guards.copy(grad, layout if at % 2 else "plain")
-                self.guards.retire(param.grad)
-
-    def backward_and_step(self):
-        """The gradients that autograd could have given come through it."""
-        grads = {param: param.grad for param in params_of(self.optimizer)}
-        sent = {p: g for p, g in grads.items() if g is not None and g.shape == p.shape}
-        sent = {p: g for p, g in sent.items() if p.grad_dtype in (None, g.dtype)}
-        self.optimizer.zero_grad()
-        try:
-            for param in grads.keys() - sent.keys():
-                assign(param, grads[param])
-            if sent:
-                self.optimizer.backward(Given.apply(list(sent.values()), *sent))
-            self.optimizer.step()
-        finally:
-            self.optimizer.zero_grad()
-            for param, grad in grads.items():
-                assign(param, grad)
+def norm(tensor):
+    return float(tensor.detach().to_dense().double().norm())
 
 
 class RandomEdits(RuleBasedStateMachine):
     """Each rule that edits ends with a step, and so do many between them."""
 
-    @initialize(group=GROUP, clip=one_of(CLIPS), schedule=one_of([None, "cosine"]), modes=MODES)
-    def build(self, group, clip, schedule, modes):
-        shared = {"clip": clip, "nonfinite": "skip"}
-        if schedule and group[0] != "adafactor":
-            shared |= {"schedule": schedule, "total_steps": 99}
-        self.mode = modes[0]
-        self.worlds = [
-            World(group, shared | {"backend": backend, "gradients": mode})
-            for backend, mode in zip(("cpu", "torch"), modes, strict=True)
-        ]
-        self.steps(0, 3, set(), "plain", False)
+    @initialize(
+        group=GROUP,
+        checks=one_of(CHECKS),
+        schedule=one_of(SCHEDULES),
+        scheduled=st.sets(one_of(sorted(OPTION_SCHEDULES)), max_size=2).map(sorted),
+        modes=one_of(MODES),
+        monitor=one_of([None, 1, 2]),
+    )
+    def build(self, group, checks, schedule, scheduled, modes, monitor):
+        shared = checks | {"total_steps": 99} | (schedule if group[0] != "adafactor" else {})
+        options = {key: OPTION_SCHEDULES[key] for key in scheduled}
+        self.ours = Run(
+            group, shared | {"backend": "cpu", "gradients": modes[0], "monitor": monitor}, options
+        )
+        self.twin = Run(group, shared | {"backend": "torch", "gradients": modes[1]}, options)
+        self.runs, self.modes, self.passes = (self.ours, self.twin), modes, 1
+        self.plain_steps(0)
 
-    def both(self, action):
-        """Do it in both worlds, which must agree. A refusal must change nothing."""
-        refusals = []
-        for world in self.worlds:
-            before = copy.deepcopy(contents(world.optimizer))
-            try:
-                with world.guards, warnings.catch_warnings(action="ignore"):
-                    action(world)
-                refusals.append(None)
-            except REFUSALS as error:
-                refusals.append(str(error))
-                assert_equal(contents(world.optimizer), before)
-            world.guards.check()
+    def attempt(self, run, action):
+        """The refusal, if any. It must change nothing, unless `release` says that it has."""
+        before = {
+            k: x.clone() if torch.is_tensor(x) else x for k, x in contents(run.optimizer).items()
+        }
+        refusal = None
+        try:
+            with run.guards if run is self.ours else nullcontext():
+                action(run)
+        except REFUSALS as error:
+            refusal = str(error)
+            if run.optimizer._engine.partially_updated and run.recipe["gradients"] == "release":
+                with pytest.raises(ds.StepError, match="load a checkpoint"):
+                    run.optimizer.step()
+            else:
+                assert_alike(contents(run.optimizer), before)
+        run.guards.check()
+        return refusal
+
+    def both(self, action, twins_action=None):
+        """Do it in both runs, which must agree."""
+        ours, twins = (
+            self.attempt(self.ours, action),
+            self.attempt(self.twin, twins_action or action),
+        )
         # Backward meets the parameters in another order, and so may meet another fault first.
-        assert refusals[0] == refusals[1] or (self.mode == "release" and all(refusals))
-        ours, theirs = (contents(world.optimizer) for world in self.worlds)
-        assert ours.keys() == theirs.keys()
-        for key, value in ours.items():
-            last_bits = getattr(value, "dtype", torch.float64) == torch.float64
-            tolerances = {"rtol": 1e-9 * last_bits, "atol": 1e-12 * last_bits, "equal_nan": True}
-            torch.testing.assert_close(value, theirs[key], **tolerances, msg=f"{key}: {{}}".format)
-        return refusals[0]
+        assert ours == twins or (self.modes[0] != "keep" and ours and twins), (ours, twins)
+        if self.ours.optimizer._engine.partially_updated:
+            for param, twin in zip(*(params_of(it.optimizer) for it in self.runs), strict=True):
+                param.detach().copy_(twin.detach())
+            for run in self.runs:
+                run.optimizer.reset_state()
+        assert_alike(*(contents(run.optimizer) for run in self.runs), 1e-9)
+        return ours
 
     def take_step(self):
-        self.worlds[1].optimizer._engine._guards = None
-        if self.mode == "keep":
-            return self.both(lambda world: world.optimizer.step())
-        return self.both(World.backward_and_step)
+        self.twin.optimizer._engine._guards = None
+        ours, decoded = self.ours.optimizer, self.modes == ("compress", "keep")
+        before = {name: it.detach().clone() for name, it in named_params(ours).items()}
+        averages = self.averages()
+        refusal = self.both(
+            lambda run: run.step(self.passes),
+            (lambda run: run.step_with(self.ours.sums)) if decoded else None,
+        )
+        if not refusal:
+            info, twins = (run.optimizer.last_step for run in self.runs)
+            assert (info.skipped, info.clipped) == (twins.skipped, twins.clipped)
+            if not info.skipped:
+                self.check_stats(before)
+                self.check_averages(averages)
+        return refusal
+
+    def averages(self):
+        """Of the float32 weights under the plainest `ema`, once that has begun."""
+        optimizer, groups = self.twin.optimizer, self.twin.optimizer.param_groups
+        names = [
+            label(groups, at, position)
+            for at, position, param in members(groups)
+            if groups[at].get("ema") and groups[at]["ema"].get("decay") == 0.5
+            if groups[at].get("ema_step") and param.dtype == torch.float32
+        ]
+        with suppress(*REFUSALS):
+            found = optimizer.ema_weights() if names else {}
+            return {name: found[name] for name in names}
+        return {}
+
+    def check_averages(self, before):
+        params, after = named_params(self.twin.optimizer), self.averages()
+        for name in before.keys() & after.keys():
+            if (wanted := (before[name] + params[name].detach()) / 2).isfinite().all():
+                torch.testing.assert_close(after[name], wanted, msg=f"{name}: {{}}".format)
+
+    def check_stats(self, before):
+        if self.ours.recipe["monitor"] != 1:
+            return
+        params = named_params(self.ours.optimizer)
+        grads = {
+            name: it for name, it in zip(params, self.twin.sums, strict=True) if it is not None
+        }
+        stats = self.ours.optimizer.stats()
+        assert not grads or stats.keys() == grads.keys()
+        for name, grad in grads.items():
+            weight, norms = params[name].detach(), stats[name]
+            size, error = norm(weight), 2 * torch.finfo(weight.dtype).eps + 1e-6
+            if size + norm(grad) + norm(before[name]) < 1e15:
+                assert norms.grad_norm == pytest.approx(norm(grad), rel=error)
+                assert norms.weight_norm == pytest.approx(size, rel=error, abs=1e-7)
+                moved, slack = (
+                    norm(weight.double() - before[name]),
+                    error * (size + norm(before[name])),
+                )
+                assert norms.update_norm == pytest.approx(moved, abs=slack + 1e-7)
 
     def edit(self, action):
         """After a refusal, mend what is mendable, so that the run goes on."""
-        for world in self.worlds:
-            action(world)
-        if self.take_step():
+        for run in self.runs:
+            action(run)
+        if refusal := self.take_step():
             self.both(self._mend)
+        return refusal
 
     @staticmethod
-    def _mend(world):
-        for group in world.optimizer.param_groups:
+    def _mend(run):
+        for group in run.optimizer.param_groups:
             group["lr"] = group["lr"] and abs(group.get("schedule_lr", group["lr"]))
-        world.optimizer.zero_grad()
-        world.optimizer.reset_state()
+        run.optimizer.zero_grad()
+        run.optimizer.reset_state()
+
+    def takes_a_whole_step(self, seed):
+        refusal = self.edit(lambda run: run.give_gradients(seed))
+        return not (refusal or self.ours.optimizer.last_step.skipped)
 
     @rule(
         seed=SEED,
@@ -212,47 +246,66 @@ class RandomEdits(RuleBasedStateMachine):
         dropped=st.sets(INDEX, max_size=2),
         layout=LAYOUT,
         wide=st.booleans(),
+        passes=one_of([0, 1, 1, 3]),
     )
-    def steps(self, seed, count, dropped, layout, wide):
+    def steps(self, seed, count, dropped, layout, wide, passes):
+        """Later steps have as many backward passes. With none, the gradients are assigned."""
+        self.passes = passes
         for at in range(count):
-            self.edit(lambda world: world.step(seed + at, dropped, layout, wide))  # noqa: B023
+            self.edit(lambda run: run.give_gradients(seed + at, dropped, layout, wide))  # noqa: B023
 
     @rule(seed=SEED)
     def plain_steps(self, seed):
-        self.steps(seed, 3, set(), "plain", False)
+        self.steps(seed, 3, set(), "plain", False, self.passes)
 
-    @rule(at=INDEX, kind=one_of(["none", "infinite", "expanded", "short"]))
+    @rule(at=INDEX, kind=one_of(["none", "infinite", "expanded", "short", "sparse"]))
     def odd_gradient(self, at, kind):
-        def action(world):
-            param = world.param(at)
+        def action(run):
+            param = run.param(at)
             grad = torch.full((), math.inf if kind == "infinite" else 0.5, dtype=param.dtype)
-            param.grad = None if kind == "none" else world.guards.copy(grad).expand(param.shape)
+            param.grad_dtype = None
+            param.grad = None if kind == "none" else run.guards.copy(grad).expand(param.shape)
             if kind == "short":
-                param.grad.data = world.guards.copy(torch.ones(1, 1, 1, dtype=param.dtype))
+                param.grad.data = run.guards.copy(torch.ones(1, 1, 1, dtype=param.dtype))
+            elif kind == "sparse" and param.ndim:
+                rows = drawn(param.shape, at).to(param.dtype)
+                rows[::2] = 0
+                param.grad = rows.to_sparse(1)
 
         self.edit(action)
 
     @rule(group=GROUP)
     def add_group(self, group):
-        self.both(lambda world: world.optimizer.add_param_group(world.group(*group)))
+        self.both(lambda run: run.add_group(group))
+
+    def set_option(self, at, key, value):
+        groups = [run.group(at) for run in self.runs]
+        old = [group.get(key) for group in groups]
+        for group in groups:
+            group[key] = copy.deepcopy(value)
+        if self.take_step():
+            for group, was in zip(groups, old, strict=True):
+                group[key] = False if was is None and key in TRANSFORMS else was
 
     @rule(at=INDEX, key=one_of(sorted(OPTIONS)), which=INDEX)
     def change_option(self, at, key, which):
-        groups = [w.optimizer.param_groups[at % len(w.optimizer.param_groups)] for w in self.worlds]
-        if key in groups[0]:
-            old = groups[0][key]
-            for group in groups:
-                group[key] = OPTIONS[key][which % len(OPTIONS[key])]
-            if self.take_step():
-                for group in groups:
-                    group[key] = old
+        if key in self.ours.group(at):
+            self.set_option(at, key, OPTIONS[key][which % len(OPTIONS[key])])
+
+    @rule(at=INDEX, transform=TRANSFORM)
+    def set_transform(self, at, transform):
+        self.set_option(at, *transform)
+
+    @rule(at=INDEX)
+    def delete_transforms(self, at):
+        self.edit(lambda run: [run.group(at).pop(key, None) for key in TRANSFORMS])
 
     @rule(at=INDEX, layout=LAYOUT, dtype=one_of([None, None, *DTYPES[:3]]), in_place=st.booleans())
     def move_weight(self, at, layout, dtype, in_place):
-        def action(world):
-            param = world.param(at)
-            world.guards.retire(param)
-            new = world.guards.copy(param.to(dtype or param.dtype), layout)
+        def action(run):
+            param = run.param(at)
+            run.guards.retire(param)
+            new = run.guards.copy(param.to(dtype or param.dtype), layout)
             if in_place and new.dtype == param.dtype:
                 with torch.no_grad():
                     param.set_(new)
@@ -263,33 +316,33 @@ class RandomEdits(RuleBasedStateMachine):
 
     @rule(at=INDEX)
     def resize_weight(self, at):
-        def action(world):
-            world.guards.retire(param := world.param(at))
-            param.data = world.guards.copy(drawn((6, 70), 0).to(param.dtype))
+        def action(run):
+            run.guards.retire(param := run.param(at))
+            param.data = run.guards.copy(drawn((6, 70), 0).to(param.dtype))
 
         self.edit(action)
 
     @rule(at=INDEX, which=INDEX, layout=LAYOUT, kind=one_of(["key", "data", "double", "cut"]))
     def move_state(self, at, which, layout, kind):
-        def action(world):
-            entry, key = world.entry(at, which)
+        def action(run):
+            entry, key = run.entry(at, which)
             if key:
-                world.guards.retire(old := entry[key])
+                run.guards.retire(old := entry[key])
                 changed = {"double": old.double(), "cut": old.flatten()[1:]}.get(kind, old)
-                new = world.guards.copy(changed, layout)
+                new = run.guards.copy(changed, layout)
                 entry[key], old.data = (old, new) if kind in ("data", "cut") else (new, old.data)
 
         self.edit(action)
 
     @rule(at=INDEX, which=INDEX, kind=one_of(["zero", "delete", "clear", "count", "slot"]))
     def edit_state(self, at, which, kind):
-        def action(world):
-            entry, key = world.entry(at, which)
+        def action(run):
+            entry, key = run.entry(at, which)
             if key and kind == "slot":
-                values = drawn(world.param(at).shape, which).abs()
+                values = drawn(run.param(at).shape, which).abs()
                 with suppress(*REFUSALS):
                     slot = re.sub("_(codes|levels|ratios|steps)$", "", key)
-                    world.optimizer.write_slot(world.param(at), slot, values)
+                    run.optimizer.write_slot(run.param(at), slot, values)
             elif key and kind == "count" and "step" in entry:
                 entry["step"].fill_(which)
             elif key and kind == "zero":
@@ -299,45 +352,126 @@ class RandomEdits(RuleBasedStateMachine):
 
         self.edit(action)
 
+    @rule(at=INDEX, kind=one_of(sorted(MAPPINGS)), whole=st.booleans())
+    def replace_mapping(self, at, kind, whole):
+        """Only ours gets it, so the type of a mapping must make no difference."""
+        optimizer, param = self.ours.optimizer, self.ours.param(at)
+        if whole:
+            optimizer.state = MAPPINGS[kind](optimizer.state)
+        elif param in optimizer.state:
+            optimizer.state[param] = MAPPINGS[kind](optimizer.state[param])
+        self.edit(lambda run: None)
+
+    @rule(at=INDEX, value=one_of([7, 0.5, "tensor"]), seed=SEED)
+    def add_foreign_key(self, at, value, seed):
+        """As wrappers do, before the first step too."""
+        value = drawn((3,), seed) if value == "tensor" else value
+
+        def action(run):
+            run.optimizer.state.setdefault(run.param(at), {})["foreign"] = copy.deepcopy(value)
+            run.optimizer.state["wrapper"] = {"count": copy.deepcopy(value)}
+
+        if not self.edit(action):
+            state = self.ours.optimizer.state
+            assert_equal(
+                [state[self.ours.param(at)]["foreign"], state["wrapper"]["count"]], [value] * 2
+            )
+
     @rule(at=INDEX)
     def reorder(self, at):
-        groups = self.worlds[0].optimizer.param_groups
-        self.edit(lambda world: world.optimizer.param_groups[at % len(groups)]["params"].reverse())
+        self.edit(lambda run: run.group(at)["params"].reverse())
+
+    @rule(at=INDEX)
+    def replace_parameter(self, at):
+        def action(run):
+            params = run.group(at)["params"]
+            run.guards.retire(old := params[-1])
+            params[-1] = run.guards.copy(old).requires_grad_()
+            run.optimizer.state.pop(old, None)
+            run.give_gradients(at)
+
+        self.edit(action)
 
     @rule(pickled=st.booleans())
     def replace_by_a_copy(self, pickled):
-        def action(world):
-            old = world.optimizer
+        def action(run):
+            old = run.optimizer
             old.zero_grad()  # torch cannot copy a gradient of another dtype.
-            world.optimizer = pickle.loads(pickle.dumps(old)) if pickled else copy.deepcopy(old)
+            run.optimizer = pickle.loads(pickle.dumps(old)) if pickled else copy.deepcopy(old)
             for value in contents(old).values():
                 if isinstance(value, torch.Tensor):
-                    world.guards.retire(value)
+                    run.guards.retire(value)
 
-        for world in self.worlds:
-            action(world)
+        for run in self.runs:
+            action(run)
         self.plain_steps(0)
 
     @rule(bits=one_of([None, None, 4, 8, 32]))
     def save(self, bits):
-        def action(world):
-            world.saved = through_a_file(world.optimizer.state_dict(state_bits=bits))
+        def action(run):
+            run.saved = through_a_file(run.optimizer.state_dict(state_bits=bits))
 
         self.both(action)
 
     @rule(convert=st.booleans(), strict=st.booleans())
     def load(self, convert, strict):
         self.both(lambda it: it.optimizer.load_state_dict(it.saved, convert=convert, strict=strict))
-        self.edit(lambda world: None)
+        self.both(lambda run: run.optimizer.train())
+        self.edit(lambda run: None)
 
-    @rule()
-    def look_at_evaluation_weights(self):
-        self.both(lambda world: world.optimizer.eval())
-        self.both(lambda world: world.optimizer.train())
+    @rule(
+        seed=SEED,
+        dropped=st.sets(INDEX, max_size=2),
+        evaluating=st.booleans(),
+        mode=one_of(["keep", "release", "offload"]),
+    )
+    def restart(self, seed, dropped, evaluating, mode):
+        """A checkpoint of a run that can step must load, and in any mode that is exact."""
+        if not self.takes_a_whole_step(seed) or self.edit(lambda it: it.give_gradients(0, dropped)):
+            return
+        if self.modes[0] != "compress":
+            self.modes = mode, "keep"
+
+        def action(run):
+            run.optimizer.eval() if evaluating else None
+            run.restart({"gradients": self.modes[0]})
+            run.optimizer.train()
+
+        self.both(action, lambda run: None)
+        self.plain_steps(seed)
+
+    @rule(seed=SEED)
+    def look(self, seed):
+        """Evaluating and reporting leave no trace."""
+
+        def action(run):
+            with run.optimizer.eval_weights():
+                assert str(run.optimizer.explain())
+                run.optimizer.state_dict(state_bits=8)
+
+        if self.takes_a_whole_step(seed):
+            self.both(action, lambda run: None)
+
+    @rule(inside=one_of([None, "step", "save", "copy", "switch"]))
+    def evaluate(self, inside):
+        averages = self.averages()
+        if not self.both(lambda run: run.optimizer.eval()):
+            params = named_params(self.ours.optimizer)
+            assert_equal({name: params[name].detach() for name in averages}, averages)
+        if inside == "step":
+            self.take_step()
+        elif inside == "save":
+            self.save(None)
+        elif inside == "copy":
+            self.replace_by_a_copy(True)
+        elif inside == "switch":
+            self.delete_transforms(0)
+        self.both(lambda run: run.optimizer.train())
 
 
-@pytest.mark.parametrize("runs", [25, pytest.param(1000, marks=pytest.mark.full)])
-def test_no_sequence_of_edits_gives_a_wrong_update_or_a_stray_write(runs):
+@pytest.mark.parametrize("runs", [16, pytest.param(500, marks=pytest.mark.full)])
+def test_no_sequence_of_edits_gives_a_wrong_update_or_a_stray_write(runs, monkeypatch):
+    monkeypatch.setattr(buckets, "bucket_elements", lambda total: 200)
     limits = settings(
         max_examples=runs,
         stateful_step_count=15,

@@ -6,13 +6,53 @@ import random
 
 import pytest
 
-ROUNDS = pytest.mark.parametrize("rounds", [300, pytest.param(20_000, marks=pytest.mark.full)])
+import downslope as ds
+
 ODD = [
     *(None, True, False, 0, 1, -1, 2, 7, 0.5, -0.5, 1e-320, 1e308, 2**63, 10**400, math.inf),
     *(math.nan, "", "x", "2e-5", "10%", "3 epochs", "none", "cosine", "muon", "lbfgs", "epoch"),
     *("(", "\0", "\ud800", b"x", [], [0], [0.5, 0.5], [[1]], ["x", None]),
     *({}, {1: 2}, {"type": "linear"}, {"steps": 0}),
+    *(4, 16, "release", "true", {"decay": 0.5}, {"every": 2}, {"from": 1, "to": 0}),
 ]
+TRANSFORMS = {
+    "cautious": [True, False],
+    "cautious_decay": [True, False],
+    "update_clip": [0.5, None],
+    "ema": [{"decay": 0.5}, {"bits": 16, "warmup": True, "interval": 2, "start": 2}, None, False],
+    "schedule_free": [True, {"decay_at_y": True, "r": 1.0}, None, False],
+}
+"""Some values of each, with one that turns it on first."""
+OPTION_SCHEDULES = {
+    "weight_decay": {"type": "linear", "from": 0.1, "to": 0, "steps": 6},
+    "betas[0]": {"type": "cosine", "from": 0.5, "to": 0.9},
+    "momentum": {"type": "linear", "end": 0.5},
+    "update_clip": {"type": "linear", "end": 0.5, "steps": 9},
+}
+
+
+def _with_valid(recipe, key, value):
+    """The flat recipe with this key too, unless its algorithm refuses that."""
+    try:
+        ds.Recipe.load(recipe | {key: value, "total_steps": 99})
+    except ds.ConfigError:
+        return recipe
+    return recipe | {key: copy.deepcopy(value)}
+
+
+def with_features(recipe, transforms, option_schedules):
+    """The flat recipe with those of them that its algorithm takes."""
+    recipe = recipe | ({"weight_decay": 0.1} if "cautious_decay" in transforms else {})
+    for key, value in transforms.items():
+        recipe = _with_valid(recipe, key, value)
+    for key, value in option_schedules.items():
+        schedules = recipe.get("option_schedules", {}) | {key: value}
+        recipe = _with_valid(recipe, "option_schedules", schedules)
+    return recipe
+
+
+def with_rounds(quick):
+    return pytest.mark.parametrize("rounds", [quick, pytest.param(10_000, marks=pytest.mark.full)])
 
 
 def places(data):

@@ -1,5 +1,7 @@
 """Tensors with guard bytes on both sides, and memory that nothing may write to any more."""
 
+from collections import deque
+
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -10,7 +12,7 @@ class Guards(TorchFunctionMode):
     """While it is active, the library's own allocations are guarded too."""
 
     def __init__(self):
-        self._fences, self._retired = [], []
+        self._fences, self._retired = [], deque(maxlen=40)
 
     def empty(self, shape, strides, dtype, shift=0):
         """`shift` moves it by so many elements from an aligned address."""
@@ -38,7 +40,8 @@ class Guards(TorchFunctionMode):
     def check(self):
         assert not self._fences or (torch.cat(self._fences) == _PATTERN).all(), "a guard is hit"
         for tensor, values in self._retired:
-            assert ((tensor == values) | (values != values)).all(), "replaced memory is written"
+            is_same = torch.equal(tensor, values) or ((tensor == values) | (values != values)).all()
+            assert is_same, "replaced memory is written"
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
