@@ -166,6 +166,16 @@ def test_names_hold_through_a_distributed_checkpoint(tmp_path):
     assert len(part.state) == 2
 
 
+def test_what_is_saved_of_torchs_optimizer_loads_back(tmp_path):
+    saved, loaded = (torch.optim.AdamW(make_params([(3, 40), (5,)])) for _ in range(2))
+    for param in params_of(saved):
+        param.grad = torch.randn_like(param)
+    saved.step()
+    ds.save(saved, tmp_path / "run.pt", {"epoch": 3})
+    assert ds.load(loaded, tmp_path / "run.pt") == {"epoch": 3}
+    assert_equal(loaded.state_dict(), saved.state_dict())
+
+
 if __name__ == "__main__":
     for name in FORMS:
         if not (file := FIXTURES / f"v1-{name}.pt").exists():

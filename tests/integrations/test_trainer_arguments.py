@@ -11,6 +11,7 @@ from torch import nn
 
 import downslope as ds
 from downslope.integrations.accelerate import prepare
+from downslope.integrations.arguments import as_arguments
 from downslope.integrations.transformers import Trainer, equip
 
 from support.helpers import assert_equal
@@ -319,3 +320,9 @@ def test_trl_trains_through_one_call(tmp_path):
     assert_alike(trained(equip(sft(), recipe)), stock)
     assert "### Optimizer recipe" in (tmp_path / "README.md").read_text()
     assert logged(trained(equip(sft())))[0] == 2e-5
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("transformers", "linear"), ("axolotl", "cosine")])
+def test_a_trainers_schedule_may_leave_its_shape_out(kind, shape):
+    recipe = ds.Recipe.load({"optimizer": "adamw", "schedule": kind})
+    assert as_arguments(recipe)["lr_scheduler_type"] == shape

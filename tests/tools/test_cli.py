@@ -87,6 +87,13 @@ def test_check_with_a_model(run, tmp_path):
     assert "need --model" in run("check good.yaml --parameters", 2)
 
 
+def test_check_applies_lbfgs_to_a_model(run, tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    (tmp_path / "lbfgs.yaml").write_text("optimizer: lbfgs")
+    groups = run("check lbfgs.yaml --model net.py:net --json")["groups"]
+    assert [it["algorithm"] for it in groups] == ["lbfgs"]
+
+
 def test_plot_has_scaled_and_combined_rules(run, tmp_path):
     (tmp_path / "scaled.yaml").write_text(
         "optimizer: {type: adamw, lr: 1.0}\n"

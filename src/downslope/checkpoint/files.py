@@ -22,6 +22,13 @@ from downslope.distributed.sharding import is_dtensor
 from downslope.errors import CheckpointError
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside any trainers' wrappers."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def save(
     optimizer: torch.optim.Optimizer,
     path: str | os.PathLike[str],
@@ -35,9 +42,7 @@ def save(
     With sharded state, all ranks must call it, and the first one writes. Ranks with weights of
     their own, such as pipeline stages, need paths of their own.
     """
-    inner: Any = optimizer
-    while isinstance(getattr(inner, "optimizer", None), torch.optim.Optimizer):
-        inner = inner.optimizer  # A trainer's wrapper.
+    inner = _unwrapped(optimizer)
     engine, group = getattr(inner, "_engine", None), getattr(inner, "process_group", None)
     if group is not None and not hasattr(inner, "gathered_on"):
         raise CheckpointError(
@@ -115,14 +120,17 @@ def load(
 
     The keywords are those of `Optimizer.load_state_dict`.
     """
-    loader: Any = optimizer.load_state_dict
-    chosen = {} if options is None else {"options": options}  # A subclass may not know the keyword.
+    inner = _unwrapped(optimizer)
+    # Only what is not at its default is passed: wrappers and torch's own classes take no keywords.
+    given = {"convert": convert, "strict": strict, "options": options}
+    defaults = {"convert": False, "strict": True, "options": None}
+    keywords: dict[str, Any] = {key: x for key, x in given.items() if x != defaults[key]}
     with open(path, "rb") as file:
-        content = read(file)
+        content = read(file, lazily=hasattr(inner, "_engine") or hasattr(inner, "gathered_on"))
         if not (isinstance(content, dict) and "optimizer" in content):
             content = {"optimizer": content}
         if not isinstance(extra := content.get("extra") or {}, Mapping):
             message = f"{path} was not written by save; use load_state_dict on its content"
             raise CheckpointError(message)
-        loader(content["optimizer"], convert=convert, strict=strict, **chosen)
+        optimizer.load_state_dict(content["optimizer"], **keywords)
     return dict(extra)

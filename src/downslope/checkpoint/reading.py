@@ -136,10 +136,10 @@ def _is_the_machines(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def read(file: BinaryIO) -> Any:
-    """What `torch.save` wrote, with a `StoredEntry` for each parameter of its optimizer."""
+def read(file: BinaryIO, *, lazily: bool) -> Any:
+    """What `torch.save` wrote. If `lazily`, each parameter's state is a `StoredEntry`."""
     try:
-        if (outline := _outline(file)) is None:
+        if (outline := _outline(file)) is None or not lazily:
             return _torch_load(file, "cpu")
     except Exception as error:
         if _is_the_machines(error):

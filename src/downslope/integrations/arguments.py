@@ -47,7 +47,8 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
     options = recipe.to_dict()["optimizer"].items()
     schedule = recipe.schedule.as_data() if recipe.schedule else dict[str, Any](type="constant")
     kind, warmup = schedule.pop("type"), schedule.get("warmup") or {}
-    kind = schedule.pop("shape") if isinstance(recipe.schedule, Transformers) else kind
+    if isinstance(recipe.schedule, Transformers):
+        kind = schedule.pop("shape", recipe.schedule.shape)
     warmups = warmup.get("steps"), warmup.get("share"), (values | schedule).get("warmup_steps")
     return {
         "optim": _Name(f"downslope {recipe.optimizer.type}"),

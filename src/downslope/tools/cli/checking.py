@@ -35,8 +35,9 @@ def _checked(recipe: Recipe, model: nn.Module | None) -> tuple[list[str], Explan
     if model is None:
         return notes, None
     try:
-        anywhere = Recipe.load(whole.to_dict() | {"backend": "auto"})  # Weights are on no device.
-        return notes, build(model, anywhere).explain()
+        # The weights are on the meta device, where no particular back end can be asked for.
+        portable = {key: value for key, value in whole.to_dict().items() if key != "backend"}
+        return notes, build(model, portable).explain()
     except StepError as error:
         raise ConfigError.at((), str(error)) from None
 
