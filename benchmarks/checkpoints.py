@@ -1,10 +1,8 @@
 """Resident memory that saving and loading take beside the state, on two ranks. Linux only."""
 
 import os
-import re
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,22 +11,24 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import downslope as ds
+from benchmarks.processes import (
+    join_ranks,
+    reset_peak,
+    resident_bytes,
+    return_freed_memory,
+)
 from benchmarks.workloads import print_header, print_row
 from downslope.distributed.collectives import all_gather_objects
 
 SHAPE, RANKS = (1024, 1024), 2
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def extra(function):
     """Each rank's high-water mark during the call, in MB over what it held before."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
+    reset_peak()
+    before = resident_bytes("VmRSS")
     function()
-    return all_gather_objects(None, (resident("VmHWM") - before) / 1e6)
+    return all_gather_objects(None, (resident_bytes("VmHWM") - before) / 1e6)
 
 
 def row(way, count, mesh, path):
@@ -48,9 +48,7 @@ def row(way, count, mesh, path):
 
 
 def measure(rank, folder):
-    torch.set_num_threads(1)
-    store = dist.FileStore(f"{folder}/store", RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    join_ranks(rank, RANKS, folder)
     mesh, path = init_device_mesh("cpu", (RANKS,)), f"{folder}/run.pt"
     if rank == 0:
         print_header(
@@ -66,7 +64,7 @@ def measure(rank, folder):
 
 
 def main():
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that freed tensors go back to the system.
+    return_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(measure, (folder,), RANKS)
 

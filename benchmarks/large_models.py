@@ -18,7 +18,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import downslope as ds
-from benchmarks.sharding import counting_collectives, join_ranks
+from benchmarks.processes import (
+    join_ranks,
+)
+from benchmarks.sharding import counting_collectives
 from benchmarks.workloads import print_header, print_row
 from downslope.distributed.exchange import shard_group
 from downslope.distributed.sharding import Sharding, local, sharded_like

@@ -1,19 +1,11 @@
 """The anonymous resident memory that state adds, which the system cannot evict. Linux only."""
 
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-
 import torch
 
 import downslope as ds
+from benchmarks.processes import in_new_process, resident_bytes
 from benchmarks.timing import median_times
 from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
-
-
-def anonymous_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def stepped(params, name):
@@ -28,9 +20,9 @@ def measure(name):
     for param in small + params:
         param.grad = torch.randn_like(param)
     stepped(small, name)  # The compiler's memory is not the state's.
-    before = anonymous_bytes()
+    before = resident_bytes("RssAnon")
     optimizer = stepped(params, name)
-    added, state = anonymous_bytes() - before, optimizer.memory().total_bytes
+    added, state = resident_bytes("RssAnon") - before, optimizer.memory().total_bytes
     (time,) = median_times([(params, optimizer)], seconds=5)
     per_weight = state / sum(param.numel() for param in params)
     return f"{state / 1e6:.1f}", f"{per_weight:.3f}", f"{added / 1e6:.1f}", f"{time:.1f}"
@@ -41,8 +33,7 @@ def main():
     print_header("type, on gpt", "state, MB", "bytes per weight", "anonymous, MB", "step, ms")
     adamws = [f"{paged}adamw{bits}" for bits in ("", "_8bit", "_4bit") for paged in ("", "paged_")]
     for name in (*adamws, "lion_8bit"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print_row(name, *process.submit(measure, name).result())
+        print_row(name, *in_new_process(measure, name))
 
 
 if __name__ == "__main__":

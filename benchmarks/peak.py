@@ -2,19 +2,20 @@
 
 import argparse
 import gc
-import multiprocessing
-import os
-import re
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 import downslope as ds
+from benchmarks.processes import (
+    in_new_process,
+    reset_peak,
+    resident_bytes,
+    return_freed_memory,
+)
 from benchmarks.workloads import hardware, print_header, print_row
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -125,10 +126,6 @@ def train(make, row):
     return sum(param.numel() for param in model.parameters()), predicted
 
 
-def _status(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 class Peak(NamedTuple):
     weights: int
     predicted: int | None
@@ -141,15 +138,14 @@ class Peak(NamedTuple):
 def measure(model, row):
     train(partial(MODELS[model], layers=1), row)  # This loads all the code that the run needs.
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    fixed = _status("VmRSS")
+    reset_peak()
+    fixed = resident_bytes("VmRSS")
     weights, predicted = train(MODELS[model], row)
-    return Peak(weights, predicted, _status("VmHWM") - fixed, fixed)
+    return Peak(weights, predicted, resident_bytes("VmHWM") - fixed, fixed)
 
 
 def _cells(model, row):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        peak = process.submit(measure, model, row).result()
+    peak = in_new_process(measure, model, row)
     predicted = "" if peak.predicted is None else f"{peak.predicted / peak.weights:.2f}"
     sizes = (f"{size / 1e6:.0f}" for size in (peak.measured, peak.fixed))
     return f"{peak.measured / peak.weights:.2f}", predicted, *sizes
@@ -162,7 +158,7 @@ def main():
     args = parser.parse_args()
     if not (rows := [row for row in ROWS if args.only in row]):
         parser.error(f"no row's name contains {args.only!r}")
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that glibc gives freed tensors back.
+    return_freed_memory()
     print(hardware())
     for model in [args.model] if args.model else MODELS:
         print()

@@ -1,14 +1,13 @@
 """How a step's time and memory grow with the size and the number of tensors."""
 
-import multiprocessing
 import resource
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import downslope as ds
+from benchmarks.processes import in_new_process
 from benchmarks.workloads import WORKLOADS, hardware, make_params, print_header, print_row
 
 SIZES = {
@@ -50,11 +49,8 @@ def main():
     print_header(
         "AdamW with clipping", "first step, s", "step, ms", "state, MB", "peak beyond it, MB"
     )
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for row in pool.map(measure, SIZES):
-            print_row(*row)
+    for name in SIZES:
+        print_row(*in_new_process(measure, name))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import downslope as ds
+from benchmarks.processes import (
+    join_ranks,
+)
 from benchmarks.workloads import WORKLOADS, make_params, print_header, print_row
 from downslope.distributed.collectives import all_gather_objects
 
@@ -61,12 +64,6 @@ def counting_collectives():
 
     with Counter():
         yield made
-
-
-def join_ranks(rank, world_size, folder):
-    torch.set_num_threads(1)
-    store = dist.FileStore(f"{folder}/store", world_size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
 
 
 def measure(rank, world_size, folder, results):

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import downslope as ds
-from downslope.tables import table
+from benchmarks.workloads import print_header, print_row
 from downslope.tools.compare.text_task import text_task
 
 COSINE = {"type": "cosine", "warmup": 50}
@@ -53,8 +53,9 @@ def main():
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    rows = [(it["type"], size, *run(it, size, args.steps, args.seed)) for it, size in RUNS]
-    print(table([("type", "batch", "false alarms", "faults", "found", "right layer"), *rows]))
+    print_header("type", "batch", "false alarms", "faults", "found", "right layer")
+    for recipe, size in RUNS:
+        print_row(recipe["type"], size, *run(recipe, size, args.steps, args.seed))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ OTHER_SHAPES = {
     "conv": _resnet50(),
     "odd": [(50257, 211), *12 * [(1531, 509), (333, 2047), (9001, 61), (1531,), (333,), (7, 3, 5)]],
 }
-"""They have gpt's targets."""
+"""ResNet-50's convolutions, and sizes that are no multiple of a vector or a block."""
 
 
 def make_params(shapes, dtype=torch.float32, device="cpu"):

@@ -1,6 +1,7 @@
 """The errors that downslope raises, and the wording that they share."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -61,6 +62,17 @@ def nearest(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str | No
     names = {known.lower(): known for known in valid}
     close = difflib.get_close_matches(str(name)[:99].lower(), names, 1, cutoff)
     return names[close[0]] if close else None
+
+
+def did_you_mean(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str:
+    """A sentence to append to a message, or nothing if no valid name is close."""
+    guess = nearest(name, valid, cutoff)
+    return f". Did you mean {guess!r}?" if guess else ""
+
+
+def warn_at(path: Path, message: str) -> None:
+    """Warn about a key, in the form that a `ConfigError` has."""
+    warnings.warn(str(Problem(path, message)), stacklevel=3)
 
 
 def squeezed(name: str) -> str:

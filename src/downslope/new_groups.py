@@ -7,7 +7,7 @@ from torch.nn.parameter import is_lazy
 
 from downslope.algorithms.declared import resizes_slots, transforms_group_state
 from downslope.algorithms.options import Options
-from downslope.checkpoint.restore import FORMAT_VERSION
+from downslope.checkpoint.groups import FORMAT_VERSION
 from downslope.config.groups import Group, group_names
 from downslope.config.option_schedules import schedules_for
 from downslope.config.parameters import UserGroup

@@ -17,7 +17,7 @@ from pydantic import (
     field_validator,
 )
 
-from downslope.errors import ConfigError, Path, Problem, choices, nearest
+from downslope.errors import ConfigError, Path, Problem, choices, did_you_mean
 
 _NUMBERS_AND_NULL = frozenset([float, int, type(None)])
 
@@ -28,9 +28,8 @@ def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
             return value
         value = value.item() if np.prod(value.shape) == 1 else value.tolist()
-    is_list = (
-        isinstance(value, list | tuple) or type(value).__name__ == "ListConfig"
-    )  # OmegaConf's.
+    # ListConfig is OmegaConf's list.
+    is_list = isinstance(value, list | tuple) or type(value).__name__ == "ListConfig"
     return tuple(map(plain, value)) if is_list else value
 
 
@@ -255,9 +254,7 @@ def _mismatch(data: Mapping[str, Any], key: str, schema: Any, cause: object) -> 
         return f"{message}. The comma is ambiguous: write decimals with a point, and no separators"
     if isinstance(value, list) and len(value) > schema.get("maxItems", len(value)) and 0 in value:
         return f"{message}. If those are decimal commas, write points"
-    if isinstance(value, str) and (guess := nearest(value, words)):
-        return f"{message}. Did you mean {guess!r}?"
-    return message
+    return message + did_you_mean(value, words) if isinstance(value, str) else message
 
 
 def brief(value: Any) -> str:

@@ -8,7 +8,7 @@ from downslope.algorithms.options import PLACES, TRANSFORMS, WIDTHS, transform_n
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, group_names
 from downslope.errors import ConfigError, choices
-from downslope.schedules.bound import BASE, SCALE
+from downslope.schedules.bound import BASE, SCALE, initial_key, initial_value
 from downslope.schedules.scheduler import Scheduler, has_schedule
 from downslope.validation import brief, is_number, plain
 
@@ -45,13 +45,13 @@ class Stated(NamedTuple):
 
 
 def _unscheduled(group: Mapping[str, Any]) -> Values:
-    """A schedule keeps the value that it works from as `initial_lr`, and so on."""
+    """A group's options before any schedule, without those of storage."""
     options = ALGORITHMS[group["type"]].options
     group = {name: options.model_fields[name].default for name in transform_names(options)} | {
         **group
     }
     return {SCALE: plain(group.get(SCALE, 1))} | {
-        name: copy(plain(group.get(f"initial_{name}", group[name])))
+        name: copy(initial_value(group, name))
         for name in options.offered()
         if name in group and name not in (*WIDTHS, *PLACES)
     }
@@ -159,8 +159,8 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
     for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.
         new[name] = group[name] if name in group and plain(group[name]) == value else copy(value)
-        if f"initial_{name}" in new:
-            new[f"initial_{name}"] = value
+        if initial_key(name) in new:
+            new[initial_key(name)] = value
     if scales and started["lr"]:  # Most of torch's schedulers go on from the last rate.
         new |= {"lr": reached * (rate / started["lr"]), BASE: first * (rate / started["lr"])}
     if new[SCALE] == 1 and SCALE not in group:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from downslope.compat.names import why_lacking
-from downslope.errors import nearest
+from downslope.errors import did_you_mean
 
 _LAMB = "steps by another rule than ours. Use LAMB, with any state_bits, and tune lr afresh"
 UNLIKE = {
@@ -20,5 +20,4 @@ def hint(name: str, public: Iterable[str]) -> str:
         return f". bitsandbytes' {name} {UNLIKE[name]}"
     if reason := why_lacking(name):
         return f". {reason}"
-    guess = nearest(name, public, cutoff=0.6)
-    return f". Did you mean {guess!r}?" if guess else ""
+    return did_you_mean(name, public, cutoff=0.6)

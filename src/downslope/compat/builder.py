@@ -1,12 +1,10 @@
 """Builds a native recipe from another tool's file, and records where each part came from."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from downslope.errors import ConfigError, Path, Problem, nearest
-from downslope.validation import Block, Problems, brief, validate
-
-B = TypeVar("B", bound=Block)
+from downslope.errors import ConfigError, Path, Problem, did_you_mean
+from downslope.validation import B, Problems, brief, validate
 
 
 def longest_prefix(path: Path, known: Mapping[Path, Any]) -> Path:
@@ -54,18 +52,25 @@ class RecipeBuilder:
             self.problems.add(path, f"got {brief(value)}; expected a mapping")
         return {}
 
+    def typed_mapping(self, value: Any, path: Path) -> dict[str, Any]:
+        """As `mapping`, for a block that may be given as its `type` alone."""
+        return {"type": value} if isinstance(value, str) else self.mapping(value, path)
+
     def pick(self, block: Mapping[str, Any], known: Collection[str], path: Path) -> dict[str, Any]:
         """The known keys of a block. Each of the others gets a note."""
         for key in block:
             if key not in known:
-                guess = nearest(key, known, 0.7)
-                hint = f". Did you mean {guess!r}?" if guess else ""
-                self.note((*path, str(key)), f"is not used{hint}")
+                self.note((*path, str(key)), f"is not used{did_you_mean(key, known, 0.7)}")
         return {key: value for key, value in block.items() if key in known}
 
     def read(self, model: type[B], block: Mapping[str, Any], path: Path) -> B:
         """The model's keys of a block, checked. After a mistake, the model's defaults."""
         return self.read_scattered(model, block, lambda key: (*path, key))
+
+    def read_block(self, model: type[B], value: Any, path: Path) -> B:
+        """As `read`, for a block that should have no other keys. Each of those gets a note."""
+        block = self.pick(self.mapping(value, path), model.model_fields, path)
+        return self.read(model, block, path)
 
     def read_scattered(
         self, model: type[B], block: Mapping[str, Any], origin: Callable[[str], Path]

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from downslope.compat.builder import RecipeBuilder
-from downslope.errors import Path, nearest
+from downslope.errors import Path, did_you_mean
 
 _RATE = re.compile(r"(^|_)(lrs?|learning_?rates?)$")
 _BEARS = re.compile(
@@ -67,8 +67,7 @@ def report_strays(
     """
     strays = [k for k in block if k not in known and block[k] and bears_on_the_optimizer(k)]
     for key in strays:
-        guess = nearest(key, known, 0.7)
-        hint = f". Did you mean {guess!r}?" if guess else ""
+        hint = did_you_mean(key, known, 0.7)
         if not has_rate and any(rates({key: block[key]})):
             message = "would be dropped for the default rate; move it to where the tool reads it"
             builder.problems.add((*path, str(key)), message + hint)

@@ -10,6 +10,7 @@ from typing import Any
 
 from downslope.compat import dialects, training_arguments
 from downslope.compat.builder import RecipeBuilder, at_source_key, longest_prefix
+from downslope.compat.training_arguments.keys import Arguments
 from downslope.config import presets
 from downslope.config.blocks import parse_block
 from downslope.config.limits import check_size, walk
@@ -67,7 +68,9 @@ def _from_data(data: Any, *, undecoded: bool = False) -> ParsedRecipe:
 
 def load_training_arguments(arguments: Mapping[str, Any]) -> ParsedRecipe:
     """The recipe for a mapping that is known to hold stock Trainer's arguments."""
-    return _from_dialect(training_arguments.convert(arguments))
+    builder = RecipeBuilder()
+    training_arguments.read(arguments, Arguments, builder)
+    return _from_dialect(builder)
 
 
 def _from_dialect(imported: RecipeBuilder, *, undecoded: bool = False) -> ParsedRecipe:

@@ -1,14 +1,14 @@
 """Decides which of a recipe's `option_schedules` each group is on."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.routes import RoutedGroup
-from downslope.errors import Problem
-from downslope.schedules.bound import BASE, SHARE
+from downslope.errors import Problem, warn_at
+from downslope.schedules.bound import BASE, SHARE, initial_key
+from downslope.schedules.native import min_lr_of
 from downslope.schedules.options import OptionSchedule, numbers_in
 from downslope.schedules.scheduler import Scheduler
 from downslope.validation import plain
@@ -49,7 +49,7 @@ def schedules_for(recipe: Recipe, given: UserGroup, way: RoutedGroup) -> dict[st
                 f"replaces a group's own {own:g}. Give that group a schedule for {key}, or null "
                 "for none; or leave from out, to start at each group's value"
             )
-            warnings.warn(str(Problem((*schedule.path, "from"), message)), stacklevel=2)
+            warn_at((*schedule.path, "from"), message)
         found[key] = schedule
     return found
 
@@ -63,7 +63,7 @@ def idle_schedules(
     for group in groups:
         for key, schedule in scheduler.option_schedules_of(group).items():
             stated.append((key, schedule))
-            base = plain(group.get(f"initial_{key}", 1))
+            base = plain(group.get(initial_key(key), 1))
             if base or schedule.stated("from") or schedule.stated("to"):
                 acting.append((key, schedule))
     for path in dict.fromkeys(it.path for key, it in stated if it and (key, it) not in acting):
@@ -71,7 +71,7 @@ def idle_schedules(
         yield str(Problem(path, f"{message}. Give it a value, or give from and to"))
     above: dict[float, bool] = {}
     for group in groups:
-        if (rates := scheduler.schedule_of(group)) and (floor := rates.lowest_rate()):
+        if (rates := scheduler.schedule_of(group)) and (floor := min_lr_of(rates)):
             own = floor * group.get(SHARE, 1)
             is_above = group[BASE] > own or bool(getattr(rates, "peak", None))
             above[floor] = above.get(floor, False) or is_above

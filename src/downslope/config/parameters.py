@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from downslope.config.blocks import OptimizerBlock, parse_block, spellings
 from downslope.config.parsing import SECTIONS
 from downslope.config.settings import Settings
 from downslope.config.transforms import users_keys
-from downslope.errors import ConfigError, Path, Problem, choices, nearest
+from downslope.errors import ConfigError, Path, choices, nearest, warn_at
 from downslope.schedules.base import Schedule
 from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
 from downslope.schedules.registry import parse_schedule
@@ -104,9 +103,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         elif key in _ALSO_USERS_KEYS and key not in own:
             extras[key] = value
             if plain(value) != Settings.model_fields[key].default:
-                warnings.warn(
-                    str(Problem((*path, key), f"has no effect: it {_WHOLE}")), stacklevel=2
-                )
+                warn_at((*path, key), f"has no effect: it {_WHOLE}")
         elif key in users:
             extras[key] = value
         elif key in SECTIONS and key not in own:
@@ -120,7 +117,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
             extras[key] = value
             if _is_misspelled(key, transforms):  # A program may keep such a key for its own use.
                 message = f"is no option, so it has no effect. {choices(key, transforms)}"
-                warnings.warn(str(Problem((*path, key), message)), stacklevel=2)
+                warn_at((*path, key), message)
     with problems.gather():
         block = parse_block(stated, path, main)
     problems.check()
@@ -129,14 +126,14 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     if unused := [key for key in extras if key in of_any and key not in users]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"
-        warnings.warn(str(Problem(path, f"{message}. {remedy}")), stacklevel=2)
+        warn_at(path, f"{message}. {remedy}")
     # An outside algorithm of matrices may well be a Muon, but our others are not.
     is_muon = isinstance(algorithm, Muon) or algorithm not in BUILT_IN.values()
     follows = algorithm.fallback and is_muon if extras.get("use_muon") else not algorithm.fallback
     if "use_muon" in extras and not follows:
         wanted = "muon" if extras["use_muon"] else "adamw"
         message = f"has no effect, so the group is {block.type}'s; give it type: {wanted} instead"
-        warnings.warn(str(Problem((*path, "use_muon"), message)), stacklevel=2)
+        warn_at((*path, "use_muon"), message)
     typed, listed = "type" in group, module is None and not isinstance(group, _Ungrouped)
     return UserGroup(params, names, module, block, typed, schedule, options, extras, listed)
 

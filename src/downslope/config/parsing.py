@@ -112,8 +112,7 @@ def _check_scheduled_options(recipe: ParsedRecipe) -> None:
     """Each must be a number in some block. Which groups have it shows only with the parameters."""
     if not (recipe.option_schedules or any(rule.option_schedules for rule in recipe.groups)):
         return
-    problems, stated = Problems(), [rule.optimizer for rule in recipe.groups]
-    blocks = [recipe.optimizer, *(rule_block(it, (), recipe.optimizer, stated) for it in stated)]
+    problems, blocks = Problems(), [recipe.optimizer, *rule_blocks(recipe)]
     among = [it.options for block in blocks for it in (block, block.fallback) if it]
     with problems.gather():
         check_names(recipe.option_schedules, (KEY,), among)
@@ -123,8 +122,17 @@ def _check_scheduled_options(recipe: ParsedRecipe) -> None:
     problems.check()
 
 
-def rule_block(
-    data: Any, path: Path, main: OptimizerBlock | None, others: Iterable[Any] = ()
+def rule_blocks(recipe: ParsedRecipe) -> list[OptimizerBlock]:
+    """Each rule's block with what it inherits, as far as that is known without a model."""
+    stated = [rule.optimizer for rule in recipe.groups]
+    return [
+        _rule_block(it, ("groups", at, "optimizer"), recipe.optimizer, stated)
+        for at, it in enumerate(stated)
+    ]
+
+
+def _rule_block(
+    data: Any, path: Path, main: OptimizerBlock | None, others: Iterable[Any]
 ) -> OptimizerBlock:
     """A rule's block, on the first that has its options: the main one, its fallback, or another.
 
@@ -171,7 +179,7 @@ def _rule(
             or isinstance(given, str)
             or (isinstance(given, Mapping) and "type" in given)
         ):
-            block = rule_block(given, (*path, "optimizer"), main, below)
+            block = _rule_block(given, (*path, "optimizer"), main, below)
             stated = block.stated
             if block.algorithm.wraps:
                 problems.add((*path, "optimizer"), ALONE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -88,6 +89,12 @@ def plateaus(recipe: Recipe) -> list[Plateau]:
     """Those of the main schedule and of the rules."""
     schedules = filter(None, [recipe.schedule, *(rule.schedule for rule in recipe.groups)])
     return [plateau for schedule in schedules if (plateau := schedule.reductions())]
+
+
+def as_json_data(recipe: Recipe) -> dict[str, Any]:
+    """A recipe as it comes back from a JSON file."""
+    data: dict[str, Any] = json.loads(recipe.dumps("json"))
+    return data
 
 
 def _stated(**sections: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Finds the transforms that would have no meaning, or nothing to act on."""
 
-import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ from downslope.algorithms.base import Algorithm, O
 from downslope.algorithms.declared import stateful_transforms
 from downslope.algorithms.options import Options, transform_names, transform_option
 from downslope.algorithms.registry import ALGORITHMS
-from downslope.errors import ConfigError, Path, Problem, nearest
+from downslope.errors import ConfigError, Path, nearest, warn_at
+from downslope.schedules.bound import initial_key
 from downslope.transforms.ema import EMA
 from downslope.validation import brief, plain, validate
 
@@ -77,7 +77,7 @@ def users_keys(
             found.append(name)
             if group[name] is not None:
                 message = f"got {brief(group[name])}, which has no effect. {why}"
-                warnings.warn(str(Problem((*path, name), message)), stacklevel=2)
+                warn_at((*path, name), message)
     return found
 
 
@@ -103,6 +103,6 @@ def idle_transforms(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         it for it in groups if "cautious_decay" in transforms_in(it, ALGORITHMS[it["type"]].options)
     ]
     # A decay that is on a schedule may start from 0.
-    decays = (plain(it.get("weight_decay")) or "initial_weight_decay" in it for it in asking)
+    decays = (plain(it.get("weight_decay")) or initial_key("weight_decay") in it for it in asking)
     if asking and not any(decays):
         yield "cautious_decay does nothing: weight_decay is 0 wherever it is set. Give a decay"

@@ -24,13 +24,9 @@ from downslope.integrations.lightning_rates import (
     serve_fine_tuning,
     start_from_set_rates,
 )
+from downslope.integrations.monitoring import numbered, step_logs
 from downslope.integrations.sharded_resume import expecting
-from downslope.integrations.shared import (
-    before_state_dict,
-    fitted,
-    step_logs,
-    watched_metric,
-)
+from downslope.integrations.shared import before_state_dict, fitted, watched_metric
 from downslope.optimizer import Optimizer, build
 
 __all__ = ["configure"]
@@ -63,9 +59,8 @@ def configure(
         )
         raise ConfigError.at("params", message)
     recipe = Recipe.load(recipe)
-    if (mode := recipe.settings.gradients) != "keep" and isinstance(
-        trainer.strategy, DeepSpeedStrategy
-    ):
+    mode = recipe.settings.gradients
+    if mode != "keep" and isinstance(trainer.strategy, DeepSpeedStrategy):
         raise ConfigError.at("gradients", f"{mode} cannot serve DeepSpeed; use DDP or FSDP2")
     if _knows_lengths(trainer):
         recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
@@ -193,8 +188,7 @@ class _Companion(Callback):
             return
         for at, optimizer in enumerate(_ours(trainer)):
             stepped = all(optimizer._engine.outcome is not it for it in self._outcomes_before)
-            logs = step_logs(optimizer, stepped=stepped)
-            logs = {f"{key}_{at}" if at else key: x for key, x in logs.items()}
+            logs = numbered(step_logs(optimizer, stepped=stepped), at)
             for logger in trainer.loggers:
                 logger.log_metrics(logs, trainer.global_step - 1)
 

@@ -12,7 +12,7 @@ from downslope.checkpoint.options import Stated
 from downslope.config.groups import Group
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
-from downslope.schedules.bound import BASE, write
+from downslope.schedules.bound import BASE, initial_key, write
 from downslope.schedules.scheduler import (
     FACTOR,
     has_schedule,
@@ -123,10 +123,10 @@ def _following(group: Group, saved: Group, first: Group, saved_first: Group) -> 
     if share_schedules(saved, saved_first):
         if has_schedule(saved) and not has_schedule(first):
             values["lr"] *= saved.get(FACTOR, 1)
-        bases = {f"initial_{key}" for key in values}
+        bases = {initial_key(key) for key in values}
         group = {key: group[key] for key in group if not (is_progress(key) or key in bases)}
         group |= {key: x for key, x in first.items() if is_progress(key) or key in bases}
     values = {key: values[key] for key in values if key in group}
     return (
-        group | values | {f"initial_{k}": x for k, x in values.items() if f"initial_{k}" in group}
+        group | values | {initial_key(k): x for k, x in values.items() if initial_key(k) in group}
     )

@@ -8,8 +8,7 @@ from downslope.config.groups import Group, group_names
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
-from downslope.schedules.bound import BASE
-from downslope.validation import plain
+from downslope.schedules.bound import initial_value
 
 RECIPE_FILE = "downslope_recipe.yaml"
 _HEADING = "\n### Optimizer recipe\n"
@@ -17,12 +16,12 @@ _HEADING = "\n### Optimizer recipe\n"
 
 def base_rates(optimizer: Optimizer) -> list[float | None]:
     """Each group's rate before any schedule."""
-    return [plain(group.get(BASE, group["lr"])) for group in optimizer.param_groups]
+    return [initial_value(group, "lr") for group in optimizer.param_groups]
 
 
 def _unscheduled(group: Group, key: str) -> float | None:
     """An option before any schedule, without the rounding errors of its multipliers."""
-    value = plain(group.get(f"initial_{key}", group.get(key, 0)))
+    value = initial_value(group, key, 0)
     return None if value is None else float(f"{value:.12g}")
 
 

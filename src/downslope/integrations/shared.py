@@ -1,4 +1,4 @@
-"""What the trainers have in common: fitting a recipe to a run, and evaluation weights."""
+"""What the trainers have in common: fitting a recipe to a run, resuming, and module hooks."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 from downslope.checkpoint.options import OptionSource
 from downslope.config.recipe import Recipe, RecipeSource, plateaus
 from downslope.errors import ConfigError
-from downslope.integrations.monitoring import monitor_logs
 from downslope.optimizer import Optimizer
 from downslope.schedules.lengths import RunLength
 
@@ -53,21 +52,6 @@ def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = Fa
         message = f"must be {mode!r} for {default}; change it, or name the plateau's metric"
         raise ConfigError.at(("schedule", "plateau", "mode"), message)
     return min(names, default=None)
-
-
-def step_logs(optimizer: Optimizer, *, stepped: bool) -> dict[str, float]:
-    """The last step's rates, of the first group and each named one, its norm, and `monitor`'s.
-
-    A GradScaler skips a step by not calling it, so that `last_step` tells of an earlier one.
-    """
-    rates, norm = optimizer.last_rates, optimizer.last_step.grad_norm if stepped else None
-    logs = {"learning_rate": rates[0] if rates else None, "grad_norm": norm}
-    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # One may be new.
-        if name := group.get("name"):
-            logs.setdefault(f"learning_rate/{name}", rate)
-    return {key: value for key, value in logs.items() if value is not None} | monitor_logs(
-        optimizer
-    )
 
 
 @contextmanager

@@ -44,9 +44,8 @@ def build_like(
     It is asked for torch's AdamW, which needs no other library and has no state before a step.
     """
     args, before = trainer.args, trainer.optimizer
-    if any(
-        "type" in rule.optimizer for rule in recipe.groups
-    ):  # As for GaLore, `optim` has groups.
+    # Some values of `optim`, such as GaLore's, come with groups of their own.
+    if any("type" in rule.optimizer for rule in recipe.groups):
         if before or overrider(type(trainer), "create_optimizer"):
             message = "makes groups of its own, beside those of optim; pass a recipe that has both"
             raise ConfigError.at("create_optimizer", message)

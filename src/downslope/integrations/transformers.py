@@ -20,15 +20,10 @@ from downslope.errors import ConfigError
 from downslope.integrations.accelerate import expose, route_backward
 from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
 from downslope.integrations.backward import leave_gradients_alone, takes_gradients
+from downslope.integrations.monitoring import step_logs
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
 from downslope.integrations.sharded_resume import expecting
-from downslope.integrations.shared import (
-    fitted,
-    keeps_state_on_host,
-    resume_with,
-    step_logs,
-    watched_metric,
-)
+from downslope.integrations.shared import fitted, keeps_state_on_host, resume_with, watched_metric
 from downslope.integrations.stock import build_like, catch_up, overrider, recipe_of
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler

@@ -101,10 +101,6 @@ class Schedule(HasLength):
         """What acts on observed metrics."""
         return self.plateau
 
-    def lowest_rate(self) -> float:
-        """What a plateau must not take the rate below."""
-        return 0.0
-
     def whole_curve(self, span: Span, lr: float) -> Curve:
         """The curve with its warmup. After its own length, it stays where it ended."""
         span = replace(span, own=self.stated_length, own_start=span.start)

@@ -1,22 +1,32 @@
 """A schedule bound to a run's length, and the group keys that hold its position."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from downslope.errors import ConfigError, Path, Problem
+from downslope.errors import ConfigError, Path, warn_at
 from downslope.schedules.base import Curve, Point, Schedule
 from downslope.schedules.lengths import RunLength, Span
+from downslope.schedules.native import min_lr_of
 from downslope.validation import brief, is_number, plain
 
 BASE, STEP, SCALE = "initial_lr", "schedule_step", "lr_scale"
 SHARE = "schedule_share"
 """What rules and layer decay have multiplied into a group's base rate, if anything. The schedule
 works from the rate without it, so that the rates it states, such as `min_lr`, are scaled too."""
+
+
+def initial_key(option: str) -> str:
+    """Where a group keeps the value that an option's schedule works from, as torch does for lr."""
+    return f"initial_{option}"
+
+
+def initial_value(group: Mapping[str, Any], option: str, default: Any = None) -> Any:
+    """A group's option before any schedule moved it."""
+    return plain(group.get(initial_key(option), group.get(option, default)))
 
 
 class BoundSchedule:
@@ -43,7 +53,7 @@ class BoundSchedule:
                     f"lasts {length:g} and the run only {total:g}, so the full rate is never "
                     "reached; shorten it, or give it as a share of the run"
                 )
-                warnings.warn(str(Problem((*self.span.path, "warmup"), message)), stacklevel=2)
+                warn_at((*self.span.path, "warmup"), message)
 
     def start(self, base: float) -> dict[str, Any]:
         """The progress of a group before its first step."""
@@ -73,7 +83,7 @@ class BoundSchedule:
             raise ConfigError.at(self.span.path, message)
         rate = max(0.0, float(rate))
         if self.plateau:
-            floor = min(rate, self.schedule.lowest_rate() * share)
+            floor = min(rate, min_lr_of(self.schedule) * share)
             rate = max(floor, self.plateau.lowered(rate, progress["plateau_cuts"]))
         return Point(rate, momentum)
 

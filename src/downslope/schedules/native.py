@@ -55,12 +55,14 @@ class Falling(Schedule):
     """The learning rate to decay to. `lr_scale` and `layer_decay` multiply it. A group that starts
     lower keeps its rate."""
 
-    def lowest_rate(self) -> float:
-        return self.min_lr
-
     def curve(self, span: Span, lr: float) -> Curve:
         floor = min(self.min_lr, lr)
         return lambda tick: Point(max(floor, lr * self.factor(tick, span)))
+
+
+def min_lr_of(schedule: Schedule) -> float:
+    """A schedule's floor, which a plateau must not take the rate below."""
+    return schedule.min_lr if isinstance(schedule, Falling) else 0.0
 
 
 class Ending(Falling):

@@ -10,9 +10,18 @@ from torch import Tensor
 from downslope.algorithms.options import Options
 from downslope.errors import CheckpointError, ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import BASE, SCALE, SHARE, STEP, BoundSchedule, write
+from downslope.schedules.bound import (
+    BASE,
+    SCALE,
+    SHARE,
+    STEP,
+    BoundSchedule,
+    initial_key,
+    write,
+)
+from downslope.schedules.bound_option import BoundOption
 from downslope.schedules.lengths import RunLength
-from downslope.schedules.options import BoundOption, OptionSchedule
+from downslope.schedules.options import OptionSchedule
 from downslope.validation import brief, is_number, plain
 
 Group = dict[str, Any]
@@ -258,7 +267,7 @@ class Scheduler:
         """
         bases = {option.base_key: option.name for option in self._options_of(group)}
         for name in self.options_on_schedules(saved):
-            group.pop(f"initial_{name}", None)
+            group.pop(initial_key(name), None)
         group |= {key: plain(saved.get(key, group[name])) for key, name in bases.items()}
         if not _scheduled([group]):
             return
@@ -284,7 +293,7 @@ class Scheduler:
     @staticmethod
     def options_on_schedules(saved: Mapping[str, Any]) -> list[str]:
         """The options that `option_schedules` had moved in a saved group."""
-        names = [name for name in saved if name != "lr" and f"initial_{name}" in saved]
+        names = [name for name in saved if name != "lr" and initial_key(name) in saved]
         return names if _OPTION_IDS in saved else []
 
     def refresh(self, group: Group) -> None:

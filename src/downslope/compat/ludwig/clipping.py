@@ -27,8 +27,7 @@ def read(section: Mapping[str, Any], whole_batch: bool, path: Path, builder: Rec
             path, "null turns clipping off. Ludwig clips the global norm at 0.5 all the same"
         )
         return
-    given = builder.pick(builder.mapping(data, path), _Clipping.model_fields, path)
-    o = builder.read(_Clipping, given, path)
+    o = builder.read_block(_Clipping, data, path)
     stages = [f"{key} {limit:g}" for key, limit in o if limit]
     if len(stages) > 1:
         builder.note(path, f"{' and '.join(stages)} each act. In Ludwig, only the first does")

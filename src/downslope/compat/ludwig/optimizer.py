@@ -115,7 +115,7 @@ def _put_groups(
 
 def read(data: Any, base: BaseRate, path: Path, builder: RecipeBuilder) -> Mapping[str, Any]:
     """Put the optimizer into the recipe. Returns its block, under the algorithm's own name."""
-    given = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
+    given = builder.typed_mapping(data, path)
     name, spelled = None, given.get("type", "adam")
     with builder.problems.gather():
         name, storage = find_type(spelled, (*path, "type"))

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from downslope.algorithms.options import Count
-from downslope.compat.builder import B, RecipeBuilder
+from downslope.compat.builder import RecipeBuilder
 from downslope.compat.ludwig.trainer import Trainer
 from downslope.errors import Path, choices
 from downslope.schedules.ludwig import DECAY_KEYS, WARMUP_KEYS, Ludwig
-from downslope.validation import Block, brief
+from downslope.validation import B, Block, brief
 
 FLAT = {
     "decay": "decay",

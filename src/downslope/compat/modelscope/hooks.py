@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from downslope.compat.builder import B, RecipeBuilder
+from downslope.compat.builder import RecipeBuilder
 from downslope.errors import Path
-from downslope.validation import brief
+from downslope.validation import B, brief
 
 
 class Options(NamedTuple):

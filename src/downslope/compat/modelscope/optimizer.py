@@ -37,9 +37,7 @@ class _Clip(Block):
 
 
 def _put_clip(data: Any, path: Path, builder: RecipeBuilder) -> None:
-    o = builder.read(
-        _Clip, builder.pick(builder.mapping(data, path), _Clip.model_fields, path), path
-    )
+    o = builder.read_block(_Clip, data, path)
     if "max_norm" in o.model_fields_set:
         order = {} if o.norm_type == 2 else {"norm_type": o.norm_type}
         builder.put("clip", {"global_norm": o.max_norm, **order}, path)
@@ -50,7 +48,7 @@ def _put_clip(data: Any, path: Path, builder: RecipeBuilder) -> None:
 def read(section: Mapping[str, Any], train: Path, builder: RecipeBuilder) -> int:
     """Put the optimizer and its options into the recipe. Returns the micro-batches per step."""
     data, path = section.get("optimizer"), (*train, "optimizer")
-    block: dict[str, Any] = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
+    block = builder.typed_mapping(data, path)
     if data is None:
         builder.problems.add(
             path, "is missing; expected a mapping with a torch.optim class as type"

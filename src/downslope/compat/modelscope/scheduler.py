@@ -64,9 +64,7 @@ def _warmup(block: Mapping[str, Any], options: Options, builder: RecipeBuilder) 
     if options.hook == "NoneLrSchedulerHook":
         builder.note(path, "is not used: as in ModelScope, this hook leaves the scheduler alone")
         return {}
-    o = builder.read(
-        _Warmup, builder.pick(builder.mapping(data, path), _Warmup.model_fields, path), path
-    )
+    o = builder.read_block(_Warmup, data, path)
     if not getattr(o, "warmup_iters", 0):
         return {}
     if squeezed(str(block.get("type"))) == "cosineannealingwarmrestarts":
@@ -102,7 +100,7 @@ def _clocked(block: dict[str, Any], strategy: str, k: int) -> dict[str, Any]:
 def read(section: Mapping[str, Any], k: int, train: Path, builder: RecipeBuilder) -> None:
     """Put the schedule into the recipe. `k` is the number of micro-batches per step."""
     data, path = section.get("lr_scheduler"), (*train, "lr_scheduler")
-    block: dict[str, Any] = {"type": data} if isinstance(data, str) else builder.mapping(data, path)
+    block = builder.typed_mapping(data, path)
     if not block:
         if section.get("lr_scheduler_hook"):
             builder.note((*train, "lr_scheduler_hook"), "is not used, as there is no lr_scheduler")

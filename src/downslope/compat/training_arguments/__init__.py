@@ -111,10 +111,3 @@ def read(data: Mapping[str, Any], tool: type[Arguments], builder: RecipeBuilder)
     if args.max_grad_norm > 0 and args.max_grad_norm != float("inf"):
         builder.put("clip", {"global_norm": args.max_grad_norm}, ("max_grad_norm",))
     _lengths(args, builder)
-
-
-def convert(arguments: Mapping[str, Any]) -> RecipeBuilder:
-    """Stock Trainer's arguments. `Recipe.from_training_arguments` makes a recipe of the result."""
-    builder = RecipeBuilder()
-    read(arguments, Arguments, builder)
-    return builder

@@ -64,7 +64,7 @@ def _axolotl_rates(args: Axolotl, builder: RecipeBuilder) -> Rules:
     rules: Rules = [((key,), rule), *no_decay(optional=True)]
     for at, data in enumerate(args.lr_groups):
         path, before = ("lr_groups", at), len(builder.problems.found)
-        group = builder.read(RateGroup, builder.pick(data, RateGroup.model_fields, path), path)
+        group = builder.read_block(RateGroup, data, path)
         if len(builder.problems.found) == before:
             match = {"regex": "|".join(map(re.escape, group.modules))}
             rules.append((path, _rule(group.name, match, optimizer={"lr": group.lr})))

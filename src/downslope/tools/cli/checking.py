@@ -8,23 +8,25 @@ import click
 from torch import nn
 
 from downslope.config.recipe import Recipe
-from downslope.errors import ConfigError, StepError
+from downslope.errors import ConfigError
 from downslope.explanation import Explanation
 from downslope.optimizer import build
 from downslope.tables import table
 from downslope.tools.cli.models import load_model, trust_option
 from downslope.tools.cli.output import json_option, print_json
 from downslope.tools.cli.rates import rates, try_option_schedules
-from downslope.tools.cli.recipe_options import file_argument, length_options
+from downslope.tools.cli.recipe_options import (
+    file_argument,
+    length_options,
+    with_placeholder_lengths,
+)
 
 _COLUMNS = "name", "shape", "role", "group", "storage", "reason"
 """Of a parameter. Its back end is not known without its device."""
 
 
 def _checked(recipe: Recipe, model: nn.Module | None) -> tuple[list[str], Explanation | None]:
-    # Lengths may still come from the training script, so the schedules are tried on dummy ones.
-    known, notes = recipe.settings, list(recipe.notes)
-    whole = recipe.with_length(known.total_steps or 10**6, known.steps_per_epoch or 100)
+    whole, notes = with_placeholder_lengths(recipe), list(recipe.notes)
     rates(whole, [0, 1])
     try_option_schedules(whole)
     try:
@@ -34,12 +36,9 @@ def _checked(recipe: Recipe, model: nn.Module | None) -> tuple[list[str], Explan
         notes.append(str(error))
     if model is None:
         return notes, None
-    try:
-        # The weights are on the meta device, where no particular back end can be asked for.
-        portable = {key: value for key, value in whole.to_dict().items() if key != "backend"}
-        return notes, build(model, portable).explain()
-    except StepError as error:
-        raise ConfigError.at((), str(error)) from None
+    # The weights are on the meta device, where no particular back end can be asked for.
+    portable = {key: value for key, value in whole.to_dict().items() if key != "backend"}
+    return notes, build(model, portable).explain()
 
 
 def _parameters(found: Explanation) -> list[dict[str, Any]]:

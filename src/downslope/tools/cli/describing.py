@@ -9,13 +9,12 @@ from downslope.algorithms.options import TRANSFORMS
 from downslope.algorithms.registry import ALGORITHMS, built_in_type, optimizer_types
 from downslope.compat.names import find_type
 from downslope.config import presets
-from downslope.config.recipe import Recipe
+from downslope.config.recipe import Recipe, as_json_data
 from downslope.config.schema import json_schema
 from downslope.errors import ConfigError, choices
 from downslope.schedules.registry import find_schedule, schedule_types
 from downslope.tools import reference
 from downslope.tools.cli.output import json_option, print_json
-from downslope.tools.compare.records import as_json as recipe_as_json
 from downslope.validation import Block
 
 _Description = tuple[dict[str, Any], list[str]]
@@ -30,7 +29,7 @@ def _preset(name: str) -> _Description:
     path = presets.path_of(name)
     data = {"type": name, "kind": "preset", "description": presets.summaries()[name]}
     text = path.read_text("utf-8").rstrip()
-    return data | {"recipe": recipe_as_json(Recipe.load(path))}, [f"{name} (preset)", "", text]
+    return data | {"recipe": as_json_data(Recipe.load(path))}, [f"{name} (preset)", "", text]
 
 
 def _type(kind: str, name: str, model: type[Block], implied: dict[str, Any]) -> _Description:

@@ -1,7 +1,6 @@
 """The commands. Each exits with 1 for a bad recipe, and with 2 for a bad command line."""
 
 import inspect
-import json
 import math
 import shutil
 import sys
@@ -12,9 +11,9 @@ import click
 
 from downslope.algorithms.registry import ALGORITHMS, optimizer_types
 from downslope.config import files, presets
-from downslope.config.recipe import Recipe
+from downslope.config.recipe import Recipe, as_json_data
 from downslope.config.schema import json_schema
-from downslope.errors import ConfigError
+from downslope.errors import ConfigError, Problem, StepError
 from downslope.schedules.lengths import Span
 from downslope.schedules.registry import find_schedule, schedule_types
 from downslope.tables import table
@@ -30,9 +29,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ConfigError, OSError) as error:
-            if isinstance(error, ConfigError) and ctx.meta.get("json"):
-                print_json({"ok": False, "problems": [p._asdict() for p in error.problems]})
+        except (ConfigError, StepError, OSError) as error:
+            if not isinstance(error, OSError) and ctx.meta.get("json"):
+                problems = getattr(error, "problems", [Problem((), str(error))])
+                print_json({"ok": False, "problems": [it._asdict() for it in problems]})
                 ctx.exit(1)
             raise click.ClickException(str(error)) from None
 
@@ -91,7 +91,7 @@ def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> N
         raise click.UsageError("the output would replace FILE; choose another name")
     recipe = Recipe.load(file)
     if as_json:
-        print_json({"recipe": json.loads(recipe.dumps("json")), "notes": recipe.notes})
+        print_json({"recipe": as_json_data(recipe), "notes": recipe.notes})
         return
     kind = to or (files.format_of(output) if output else "yaml")
     notes = ["".join(c if c.isprintable() else " " for c in note) for note in recipe.notes]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from downslope.config.blocks import OptimizerBlock
-from downslope.config.parsing import rule_block
+from downslope.config.parsing import rule_blocks
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
@@ -19,9 +19,7 @@ _Line = tuple[str, OptimizerBlock, float, Schedule | None, Path]
 def _lines(recipe: Recipe) -> Iterator[_Line]:
     """A rule that combines is shown on top of the main block."""
     lines: list[_Line] = [("main", recipe.optimizer, 1, recipe.schedule, ("schedule",))]
-    others = [rule.optimizer for rule in recipe.groups]
-    for at, rule in enumerate(recipe.groups):
-        block = rule_block(rule.optimizer, ("groups", at, "optimizer"), recipe.optimizer, others)
+    for at, (rule, block) in enumerate(zip(recipe.groups, rule_blocks(recipe), strict=True)):
         path: Path = ("groups", at, "schedule") if rule.schedule else ("schedule",)
         name = f"groups[{at}] ({rule.name or rule.match})"
         lines.append((name, block, rule.lr_scale, rule.schedule or recipe.schedule, path))
@@ -29,13 +27,8 @@ def _lines(recipe: Recipe) -> Iterator[_Line]:
     for name, block, scale, schedule, path in lines:
         yield f"{name}{layer}: {block.type}", block, scale, schedule, path
         if block.fallback:
-            yield (
-                f"{name}{layer}, fallback: {block.fallback.type}",
-                block.fallback,
-                scale,
-                schedule,
-                path,
-            )
+            label = f"{name}{layer}, fallback: {block.fallback.type}"
+            yield label, block.fallback, scale, schedule, path
 
 
 def try_option_schedules(recipe: Recipe) -> None:

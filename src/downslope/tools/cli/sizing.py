@@ -10,13 +10,13 @@ from torch import nn
 
 from downslope.config import presets
 from downslope.config.recipe import Recipe
-from downslope.errors import ConfigError, StepError
 from downslope.gradients.modes import MODES
 from downslope.memory import Memory
 from downslope.optimizer import build
 from downslope.tables import table
 from downslope.tools.cli.models import load_model, trust_option
 from downslope.tools.cli.output import json_option, print_json
+from downslope.tools.cli.recipe_options import with_placeholder_lengths
 
 _TYPES = "adamw", "adamw_8bit", "adamw_4bit", "adafactor"
 _HOST = "host is what offload needs in the host's memory. The peak and the budget leave it out."
@@ -46,9 +46,8 @@ def _recipes(names: Sequence[str], modes: Sequence[str]) -> Iterator[tuple[str, 
 
 
 def _predict(model: nn.Module, recipe: Recipe, device: torch.device, accumulating: bool) -> Memory:
-    known = recipe.settings  # Lengths do not change the memory, but schedules need them.
-    recipe = recipe.with_length(known.total_steps or 10**6, known.steps_per_epoch or 1000)
-    return build(model, recipe).memory(device=device, accumulating=accumulating)
+    optimizer = build(model, with_placeholder_lengths(recipe))
+    return optimizer.memory(device=device, accumulating=accumulating)
 
 
 def _record(name: str, recipe: Recipe, memory: Memory, budget: int | None) -> dict[str, Any]:
@@ -144,13 +143,9 @@ def command(
     if dtype:
         model.to(getattr(torch, dtype))
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    try:
-        records = [
-            _record(name, it, _predict(model, it, place, accumulating), budget)
-            for name, it in chosen
-        ]
-    except StepError as error:
-        raise ConfigError.at((), str(error)) from None
+    records = [
+        _record(name, it, _predict(model, it, place, accumulating), budget) for name, it in chosen
+    ]
     params = list(model.parameters())
     report = {
         "weights": sum(param.numel() for param in params),

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from downslope.algorithms.options import Positive, PositiveCount
-from downslope.config.recipe import Recipe, RecipeSource, plateaus
+from downslope.config.recipe import Recipe, RecipeSource, as_json_data, plateaus
 from downslope.errors import ConfigError
 from downslope.tools.compare import records, runs
 from downslope.tools.compare import task as tasks
@@ -145,7 +145,7 @@ def compare(
     earlier = records.read(page.with_suffix(".json"), config) if page else []
     factors = {name: _factors(task, name, recipe, settings) for name, recipe in named.items()}
     planned = [
-        Run(name, factor, seed, records.as_json(scaled(recipe, factor)))
+        Run(name, factor, seed, as_json_data(scaled(recipe, factor)))
         for seed in range(settings.seeds)
         for name, recipe in named.items()
         for factor in factors[name]

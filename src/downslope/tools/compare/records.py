@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from downslope.config.files import write_file
-from downslope.config.recipe import Recipe
+from downslope.config.recipe import as_json_data
 from downslope.errors import ConfigError
 from downslope.tools.compare.comparison import Comparison
 from downslope.tools.compare.runs import Run
@@ -45,7 +45,7 @@ def as_data(comparison: Comparison) -> dict[str, Any]:
     ]
     return {
         "complete": len(comparison.runs) == comparison.planned,
-        "winner": winner and as_json(winner),
+        "winner": winner and as_json_data(winner),
         "ranking": ranking,
         "runs": list(map(asdict, comparison.runs)),
     }
@@ -56,9 +56,3 @@ def write(path: Path, config: dict[str, Any], comparison: Comparison, earlier: l
     data = {"format_version": FORMAT_VERSION, "config": config, **as_data(comparison)}
     data["earlier_runs"] = list(map(asdict, earlier))
     write_file(path, json.dumps(data, indent=1, allow_nan=False))
-
-
-def as_json(recipe: Recipe) -> dict[str, Any]:
-    """A recipe as it comes back from a JSON file."""
-    data: dict[str, Any] = json.loads(recipe.dumps("json"))
-    return data

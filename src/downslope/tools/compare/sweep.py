@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from downslope.config.blocks import OptimizerBlock
-from downslope.config.parsing import rule_block
+from downslope.config.parsing import rule_blocks
 from downslope.config.recipe import Recipe
 
 
@@ -26,10 +26,8 @@ def scaled(recipe: Recipe, factor: float) -> Recipe:
     """The recipe at another rate. It states each rate that is not inherited, defaults included."""
     data, main = recipe.to_dict(), recipe.optimizer
     data["optimizer"] = _scaled_block(data["optimizer"], main, factor, inherits=False)
-    others = [rule.optimizer for rule in recipe.groups]
-    for rule in data.get("groups", ()):
+    for rule, block in zip(data.get("groups", ()), rule_blocks(recipe), strict=True):
         if "optimizer" in rule:
-            block = rule_block(rule["optimizer"], (), main, others)
             inherits = rule["optimizer"].get("type", main.type) == main.type
             rule["optimizer"] = _scaled_block(rule["optimizer"], block, factor, inherits=inherits)
     return Recipe.load(data)
