@@ -13,7 +13,7 @@ from downslope.config.option_schedules import schedules_for
 from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.routes import RoutedGroup
-from downslope.schedules.bound import BASE
+from downslope.schedules.bound import INITIAL_LR
 from downslope.schedules.scheduler import Scheduler
 from downslope.validation import plain
 
@@ -54,5 +54,5 @@ def _resizes(way: RoutedGroup, options: Options) -> bool:
 
 def _has_callbacks_rate(given: UserGroup, way: RoutedGroup) -> bool:
     """A trainer's callback knows of no schedule, and gives the rate that it wants now."""
-    is_stated = "lr" in given.block.stated and not (given.schedule or BASE in given.extras)
+    is_stated = "lr" in given.block.stated and not (given.schedule or INITIAL_LR in given.extras)
     return is_stated and plain(way.block.values()["lr"]) == plain(given.block.values()["lr"])

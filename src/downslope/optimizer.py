@@ -22,7 +22,7 @@ from downslope.config.blocks import parse_block
 from downslope.config.groups import entries_in, steps_taken
 from downslope.config.option_schedules import idle_schedules
 from downslope.config.parameters import Params, as_groups, read_group
-from downslope.config.parsing import ALONE
+from downslope.config.parsing import LBFGS_ALONE
 from downslope.config.reasons import Reasons
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.config.routing import Router
@@ -185,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ConfigError.at((*path, "params", at), message)
         wrapped = [block.algorithm.wraps for block in (given.block, self.recipe.optimizer)]
         if any(wrapped) and (self.param_groups or not all(wrapped)):
-            raise ConfigError.at(path, ALONE)
+            raise ConfigError.at(path, LBFGS_ALONE)
         routed = self._router.route(given, path)
         make = partial(new_groups, self.recipe, self._engine.scheduler, given)
         steps = steps_taken(self.param_groups, self.state)

@@ -78,8 +78,8 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
                 "only a whole state dict of ours can be cut; load it, and save it"
             )
         config = GroupConfig(group, ("param_groups", at))
-        if objection := check_flat(config):
-            raise CheckpointError(f"group {at} cannot be cut, as {objection}. Use FSDP2 or zero")
+        if problem := check_flat(config):
+            raise CheckpointError(f"group {at} cannot be cut, as {problem}. Use FSDP2 or zero")
         group[FLAT] = {"rank": rank, "world_size": world_size, "shapes": {}}
         for key in filter(state.__contains__, group["params"]):
             entry = {name: whole(value) for name, value in state[key].items()}

@@ -88,7 +88,7 @@ def restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Grou
             new[key] = value.model_dump()
         elif isinstance(new.get(key), list | str) and key not in config.users_keys:
             new[key] = value
-    if "ema" in config.stateful and "ema" in ours:  # Like `paged`, it is a matter of this machine.
+    if "ema" in config.stateful and "ema" in ours:  # Its `paged` is kept, like the group's.
         paged = transform_option(GroupConfig(group, ()).options, "ema").paged
         new |= {"ema": config.stateful["ema"].model_dump() | {"paged": paged}}
         config = GroupConfig(new, ("param_groups", at))

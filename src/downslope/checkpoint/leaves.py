@@ -18,12 +18,12 @@ from downslope.distributed.gathering import empty_on_host
 _LEAVES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, np.generic)
 
 
-class _Form(NamedTuple):
+class _TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class _Taking(pickle.Pickler):
+class _LeafPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.found: dict[int, tuple[int, Any]] = {}
@@ -34,7 +34,7 @@ class _Taking(pickle.Pickler):
         return None
 
 
-class _Putting(pickle.Unpickler):
+class _LeafUnpickler(pickle.Unpickler):
     leaves: Sequence[Any]
 
     def persistent_load(self, pid: Any) -> Any:
@@ -46,7 +46,7 @@ class Leaves:
 
     def __init__(self, value: Any) -> None:
         file = io.BytesIO()
-        pickler = _Taking(file)
+        pickler = _LeafPickler(file)
         pickler.dump(value)
         self._rest = file.getvalue()
         self.values = [leaf for _, leaf in pickler.found.values()]
@@ -55,17 +55,17 @@ class Leaves:
         """These with only the shape and dtype of each tensor, to tell another rank what comes."""
         outline = copy(self)
         outline.values = [
-            _Form(tuple(it.shape), it.dtype) if isinstance(it, torch.Tensor) else it
+            _TensorSpec(tuple(it.shape), it.dtype) if isinstance(it, torch.Tensor) else it
             for it in self.values
         ]
         return outline
 
     def rooms(self) -> list[Any]:
         """An outline's values, with an empty tensor on the host for each that is to come."""
-        return [empty_on_host(*it) if isinstance(it, _Form) else it for it in self.values]
+        return [empty_on_host(*it) if isinstance(it, _TensorSpec) else it for it in self.values]
 
     def replaced(self, leaves: Sequence[Any]) -> Any:
         """A copy of the value, with these in their places."""
-        unpickler = _Putting(io.BytesIO(self._rest))
+        unpickler = _LeafUnpickler(io.BytesIO(self._rest))
         unpickler.leaves = leaves
         return unpickler.load()

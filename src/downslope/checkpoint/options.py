@@ -8,7 +8,7 @@ from downslope.algorithms.options import PLACES, TRANSFORMS, WIDTHS, transform_n
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, group_names
 from downslope.errors import ConfigError, choices
-from downslope.schedules.bound import BASE, SCALE, initial_key, initial_value
+from downslope.schedules.bound import INITIAL_LR, LR_SCALE, initial_key, initial_value
 from downslope.schedules.scheduler import Scheduler, has_schedule
 from downslope.validation import brief, is_number, plain
 
@@ -50,7 +50,7 @@ def _unscheduled(group: Mapping[str, Any]) -> Values:
     group = {name: options.model_fields[name].default for name in transform_names(options)} | {
         **group
     }
-    return {SCALE: plain(group.get(SCALE, 1))} | {
+    return {LR_SCALE: plain(group.get(LR_SCALE, 1))} | {
         name: copy(initial_value(group, name))
         for name in options.offered()
         if name in group and name not in (*WIDTHS, *PLACES)
@@ -92,7 +92,7 @@ def note_moved(
 def started_with(new: Group, saved: Mapping[str, Any]) -> Values:
     """The options with which the checkpoint's run began, given the group as it was restored."""
     values, noted = _unscheduled(new), saved.get(STARTED_WITH)
-    if BASE not in saved and not has_schedule(new):  # Only this optimizer has a scheduler.
+    if INITIAL_LR not in saved and not has_schedule(new):  # Only this optimizer has a scheduler.
         values["lr"] = plain(new["lr"])
     for name, value in noted.items() if isinstance(noted, Mapping) else ():
         if name in values and (type(value := plain(value)) is not dict or name in TRANSFORMS):
@@ -106,7 +106,7 @@ def differences(
 ) -> list[str]:
     """The options that the load would change, and that no scheduler or edit accounts for."""
     cycled = scheduler.cycles_momentum(group) or scheduler.cycles_momentum(new)
-    restored = _unscheduled(new) | ({"lr": started["lr"]} if BASE in group else {})
+    restored = _unscheduled(new) | ({"lr": started["lr"]} if INITIAL_LR in group else {})
     built, live, theirs, began = (
         _comparable(it, cycled=cycled)
         for it in (stated.built, _unscheduled(group), restored, started)
@@ -152,9 +152,11 @@ def warning_about(groups: Sequence[Group], found: Sequence[list[str]]) -> str | 
 def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> None:
     """Put the built options into a restored group. Its place in any schedule stays."""
     reached, rate = plain(new["lr"]), stated.built["lr"]
-    follows_outside = BASE in group and not has_schedule(group)
-    scales = follows_outside and all(map(is_number, (reached, rate, started["lr"], new[BASE])))
-    first = new.get(BASE)
+    follows_outside = INITIAL_LR in group and not has_schedule(group)
+    scales = follows_outside and all(
+        map(is_number, (reached, rate, started["lr"], new[INITIAL_LR]))
+    )
+    first = new.get(INITIAL_LR)
     unused = set(transform_names(ALGORITHMS[stated.type].options)).difference(group, new)
     for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.
@@ -162,8 +164,8 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
         if initial_key(name) in new:
             new[initial_key(name)] = value
     if scales and started["lr"]:  # Most of torch's schedulers go on from the last rate.
-        new |= {"lr": reached * (rate / started["lr"]), BASE: first * (rate / started["lr"])}
-    if new[SCALE] == 1 and SCALE not in group:
-        del new[SCALE]
+        new |= {"lr": reached * (rate / started["lr"]), INITIAL_LR: first * (rate / started["lr"])}
+    if new[LR_SCALE] == 1 and LR_SCALE not in group:
+        del new[LR_SCALE]
     if "name" in group:
         new["name"] = group["name"]

@@ -130,7 +130,7 @@ def _outline(file: BinaryIO) -> Any:
         return None
 
 
-def _is_the_machines(error: Exception) -> bool:
+def _is_system_error(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno not in (None, errno.EINVAL)  # Damage can ask for a place before 0.
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
@@ -142,7 +142,7 @@ def read(file: BinaryIO, *, lazily: bool) -> Any:
         if (outline := _outline(file)) is None or not lazily:
             return _torch_load(file, "cpu")
     except Exception as error:
-        if _is_the_machines(error):
+        if _is_system_error(error):
             raise
         message = f"{file.name} is damaged, or holds more than plain data ({type(error).__name__})"
         raise CheckpointError(f"{message}. Use another checkpoint") from error

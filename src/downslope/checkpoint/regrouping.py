@@ -1,4 +1,8 @@
-"""Lets a checkpoint resume that was saved when a rule without a type could change an algorithm."""
+"""Resumes checkpoints whose groups follow the older routing.
+
+Under that routing, a rule without a `type` that named a role, such as `embedding`, took those
+parameters from the fallback and gave them to the main algorithm, such as Muon.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

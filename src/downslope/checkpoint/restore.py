@@ -172,7 +172,7 @@ def _choose_options(
     engine: Engine,
     options: OptionSource | None,
 ) -> None:
-    """The state was read by the checkpoint's options. Others act on it as an edit would."""
+    """Apply `options`. The recipe's act on the loaded state as an edit of the groups would."""
     found, stuck = [], []
     for at, (group, new, saved) in enumerate(zip(groups, result.groups, saved_groups, strict=True)):
         stated, started = result.stated[at], started_with(new, saved)

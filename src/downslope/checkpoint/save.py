@@ -23,7 +23,7 @@ SAVED_BITS = "saved_bits"
 
 @contextmanager
 def bound_for_host(engine: Engine | None) -> Iterator[None]:
-    """A block whose state dicts make no copy that stays on a device."""
+    """In this block, any copies that `state_dict()` makes go to the host."""
     if engine is None:
         yield
         return
@@ -41,7 +41,7 @@ def _to_host(value: Any) -> Any:
 
 
 def on_one_device(entries: Sequence[dict[str, Any]]) -> None:
-    """torch.distributed.checkpoint resumes from a full state dict only if all but scalars are.
+    """Put the tensors on one device, as torch.distributed.checkpoint needs a full state dict's.
 
     Percentile clipping's history is small, and joins the rest. Paged state may not fit the device,
     so beside it the rest is copied to the host.
@@ -66,7 +66,7 @@ def on_one_device(entries: Sequence[dict[str, Any]]) -> None:
 def finish(
     packed: dict[str, Any], groups: Sequence[Group], engine: Engine, state: State, bits: int | None
 ) -> None:
-    """Note what is pending, and part the entries from the live ones, whose keys come and go."""
+    """Export each entry as a dict of its own, at `bits` if given, and list the pending keys."""
     packed["state"] = {
         key: copy(entry) if isinstance(entry, dict) else entry
         for key, entry in packed["state"].items()

@@ -1,7 +1,7 @@
 """Decides which rank writes a sharded checkpoint, and makes sure that the file will lack nothing.
 
-Ranks that device meshes join have one file, which the first of them writes. Other such teams, as
-pipeline stages are, have theirs. Teams may share a path only if they are replicas.
+Ranks that share device meshes form a team with one file, which its first rank writes. Each pipeline
+stage is such a team. Two teams may share a path only if they are replicas.
 """
 
 import zlib
@@ -38,7 +38,7 @@ _EXPERTS = (
 Named = list[tuple[str, Tensor]]
 
 
-class _Claim(NamedTuple):
+class _RankInfo(NamedTuple):
     """What a rank tells the others."""
 
     path: Path
@@ -57,10 +57,8 @@ def _tensors(optimizer: Any) -> Named:
     found: Named = []
     for at, position, param in members(optimizer.param_groups):
         if not torch.nn.parameter.is_lazy(param):
-            entry, name = (
-                optimizer.state.get(param, {}),
-                label(optimizer.param_groups, at, position),
-            )
+            entry = optimizer.state.get(param, {})
+            name = label(optimizer.param_groups, at, position)
             state = (entry[key] for key in sorted(entry, key=str))
             floats = (x for x in state if isinstance(x, Tensor) and x.is_floating_point())
             found += [(name, x) for x in (param, *floats) if x is param or x.dim()]
@@ -77,25 +75,22 @@ def _sample(tensor: Tensor) -> Tensor:
     return row.nan_to_num_(0, 0, 0)
 
 
-def _compare(tensors: Named, ranks: Sequence[int], home: str) -> str | None:
+def _compare(tensors: Named, ranks: Sequence[int], device_type: str) -> str | None:
     """On the first rank: how two of them differ in a piece of which the file has only one."""
     tensors = [it for it in tensors if len(_holders(it[1])) < len(ranks)]
     if not tensors:
         return None
-    rows, me, world = (
-        torch.stack([_sample(x) for _, x in tensors]),
-        dist.get_rank(),
-        dist.group.WORLD,
-    )
+    rows = torch.stack([_sample(x) for _, x in tensors])
+    me, world = dist.get_rank(), dist.group.WORLD
     if me != ranks[0]:
-        send_or_broadcast(rows, world, home, me, ranks[0])
+        send_or_broadcast(rows, world, device_type, me, ranks[0])
         return None
     seen: dict[Any, tuple[int, Tensor]] = {}
     problem = None
     for rank in ranks:
         if rank != me:
             rows = torch.empty_like(rows)
-            send_or_broadcast(rows, world, home, rank, me)
+            send_or_broadcast(rows, world, device_type, rank, me)
         for at, (name, _) in enumerate(tensors):
             values = rows[at, 2:]
             other, known = seen.setdefault((at, *rows[at, :2].tolist()), (rank, values))
@@ -140,14 +135,16 @@ def choose_writer(optimizer: Any, shards: Sequence[Tensor], path: Path, zero_gro
         (name, x.shape, x.dtype, (it := Sharding.of(x)) and (it.placements, it.mesh.shape))
         for name, x in (*tensors, *(("", shard) for shard in shards))
     ]
-    claims = all_gather_objects(world, _Claim(path, min(team), zlib.crc32(repr(outline).encode())))
+    infos = all_gather_objects(
+        world, _RankInfo(path, min(team), zlib.crc32(repr(outline).encode()))
+    )
     roots: list[int] = []
-    for rank, claim in enumerate(claims):
-        roots.append(rank if claim.first == rank else roots[claim.first])
-    path = claims[roots[me]].path
-    ranks = [rank for rank, root in enumerate(roots) if claims[root].path == path]
+    for rank, info in enumerate(infos):
+        roots.append(rank if info.first == rank else roots[info.first])
+    path = infos[roots[me]].path
+    ranks = [rank for rank, root in enumerate(roots) if infos[root].path == path]
     with failing_together(world):
-        if claims[me].outline != claims[ranks[0]].outline or team.difference(ranks):
+        if infos[me].outline != infos[ranks[0]].outline or team.difference(ranks):
             _refuse(f"rank {me} has other tensors than the ranks that share its path", path)
         _refuse(_declared_clash(getattr(optimizer, "_engine", None), roots, ranks), path)
         for shard in shards:
@@ -155,6 +152,6 @@ def choose_writer(optimizer: Any, shards: Sequence[Tensor], path: Path, zero_gro
                 message = f"a DTensor of shape {tuple(shard.shape)} on rank {me} {problem}"
                 raise CheckpointError(f"{message}; leave it out, or gather it first")
     with failing_together(world):
-        homes = [mesh.device_type for mesh in meshes] or [x.device.type for _, x in tensors]
-        _refuse(_compare(tensors, ranks, homes[0] if homes else "cpu"), path)
+        device_types = [mesh.device_type for mesh in meshes] or [x.device.type for _, x in tensors]
+        _refuse(_compare(tensors, ranks, device_types[0] if device_types else "cpu"), path)
     return ranks[0]

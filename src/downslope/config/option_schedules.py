@@ -7,7 +7,7 @@ from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.routes import RoutedGroup
 from downslope.errors import Problem, warn_at
-from downslope.schedules.bound import BASE, SHARE, initial_key
+from downslope.schedules.bound import INITIAL_LR, RULE_SCALE, initial_key
 from downslope.schedules.native import min_lr_of
 from downslope.schedules.options import OptionSchedule, numbers_in
 from downslope.schedules.scheduler import Scheduler
@@ -18,18 +18,20 @@ def _states(block: Mapping[str, Any], name: str) -> bool:
     return name in block or name in (block.get("fallback") or ())
 
 
-def schedules_for(recipe: Recipe, given: UserGroup, way: RoutedGroup) -> dict[str, OptionSchedule]:
+def schedules_for(
+    recipe: Recipe, given: UserGroup, routed: RoutedGroup
+) -> dict[str, OptionSchedule]:
     """The recipe's, then the group's, then its rules', for the options that its algorithm has.
 
     Stated ends do not switch on an option that a later one of these has set to 0.
     """
-    main, numbers = recipe.optimizer, numbers_in(way.block.options)
-    is_fallback = main.fallback and way.block.type == main.fallback.type
+    main, numbers = recipe.optimizer, numbers_in(routed.block.options)
+    is_fallback = main.fallback and routed.block.type == main.fallback.type
     layers = [
         ({}, recipe.option_schedules),
         ({"fallback": main.stated.get("fallback")} if is_fallback else {}, {}),
         (given.block.stated, given.option_schedules),
-        *((recipe.groups[at].optimizer, recipe.groups[at].option_schedules) for at in way.rules),
+        *((recipe.groups[at].optimizer, recipe.groups[at].option_schedules) for at in routed.rules),
     ]
     found = {}
     for key, own in numbers.items():
@@ -72,8 +74,8 @@ def idle_schedules(
     above: dict[float, bool] = {}
     for group in groups:
         if (rates := scheduler.schedule_of(group)) and (floor := min_lr_of(rates)):
-            own = floor * group.get(SHARE, 1)
-            is_above = group[BASE] > own or bool(getattr(rates, "peak", None))
+            own = floor * group.get(RULE_SCALE, 1)
+            is_above = group[INITIAL_LR] > own or bool(getattr(rates, "peak", None))
             above[floor] = above.get(floor, False) or is_above
     for floor in (floor for floor, is_above in above.items() if not is_above):
         yield f"min_lr is {floor:g}, and no group's rate is above that, so none falls. Lower it"

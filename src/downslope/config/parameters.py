@@ -18,7 +18,12 @@ from downslope.config.settings import Settings
 from downslope.config.transforms import users_keys
 from downslope.errors import ConfigError, Path, choices, nearest, warn_at
 from downslope.schedules.base import Schedule
-from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
+from downslope.schedules.options import (
+    OPTION_SCHEDULES,
+    OptionSchedules,
+    check_names,
+    parse_option_schedules,
+)
 from downslope.schedules.registry import parse_schedule
 from downslope.schedules.scheduler import is_progress
 from downslope.validation import Problems, brief, plain
@@ -97,7 +102,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         if key == "schedule":
             with problems.gather():
                 schedule = None if value is None else parse_schedule(value, (*path, key))
-        elif key == KEY:
+        elif key == OPTION_SCHEDULES:
             with problems.gather():
                 options = parse_option_schedules(value, (*path, key))
         elif key in _ALSO_USERS_KEYS and key not in own:
@@ -122,7 +127,9 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         block = parse_block(stated, path, main)
     problems.check()
     if options:
-        check_names(options, (*path, KEY), [it.options for it in (block, block.fallback) if it])
+        check_names(
+            options, (*path, OPTION_SCHEDULES), [it.options for it in (block, block.fallback) if it]
+        )
     if unused := [key for key in extras if key in of_any and key not in users]:
         message = f"{block.type} has no option {' or '.join(unused)}, so that has no effect on it"
         remedy = "Leave it out, or give the group a type that has it"

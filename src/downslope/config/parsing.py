@@ -13,15 +13,21 @@ from downslope.config.matching import Match
 from downslope.config.settings import Clip, RuleSettings, Settings
 from downslope.errors import ConfigError, Path, choices
 from downslope.schedules.base import Schedule
-from downslope.schedules.options import KEY, OptionSchedules, check_names, parse_option_schedules
+from downslope.schedules.options import (
+    OPTION_SCHEDULES,
+    OptionSchedules,
+    check_names,
+    parse_option_schedules,
+)
 from downslope.schedules.registry import parse_schedule
-from downslope.schedules.scheduler import OWN_RATE
+from downslope.schedules.scheduler import SETS_OWN_RATE
 from downslope.validation import Problems, brief, is_null, validate
 
-ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
-SECTIONS = ("groups", "schedule", KEY, "clip", *Settings.model_fields)
+LBFGS_ALONE = "lbfgs works on all parameters at once; make it the main type, with a single group"
+SECTIONS = ("groups", "schedule", OPTION_SCHEDULES, "clip", *Settings.model_fields)
 """The keys of a recipe beside `optimizer`."""
-SAY_NOTHING = {"match", "combine", "optional"}
+MATCHING_KEYS = {"match", "combine", "optional"}
+"""The keys of a rule that only pick parameters. A rule needs at least one other."""
 
 
 class GroupRule(NamedTuple):
@@ -56,7 +62,9 @@ class ParsedRecipe:
     option_schedules: OptionSchedules = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({KEY: {}} | state)  # A pickle may be from before that section.
+        vars(self).update(
+            {OPTION_SCHEDULES: {}} | state
+        )  # A pickle may be from before that section.
 
 
 def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems: Problems) -> None:
@@ -104,7 +112,7 @@ def _schedule(data: Mapping[str, Any], path: Path, problems: Problems) -> Schedu
 
 def _option_schedules(data: Mapping[str, Any], path: Path, problems: Problems) -> OptionSchedules:
     with problems.gather():
-        return parse_option_schedules(data.get(KEY), (*path, KEY))
+        return parse_option_schedules(data.get(OPTION_SCHEDULES), (*path, OPTION_SCHEDULES))
     return {}
 
 
@@ -115,10 +123,10 @@ def _check_scheduled_options(recipe: ParsedRecipe) -> None:
     problems, blocks = Problems(), [recipe.optimizer, *rule_blocks(recipe)]
     among = [it.options for block in blocks for it in (block, block.fallback) if it]
     with problems.gather():
-        check_names(recipe.option_schedules, (KEY,), among)
+        check_names(recipe.option_schedules, (OPTION_SCHEDULES,), among)
     for at, rule in enumerate(recipe.groups):
         with problems.gather():
-            check_names(rule.option_schedules, ("groups", at, KEY), among)
+            check_names(rule.option_schedules, ("groups", at, OPTION_SCHEDULES), among)
     problems.check()
 
 
@@ -157,7 +165,7 @@ def _rule(
     rules: Sequence[Any], at: int, main: OptimizerBlock | None, problems: Problems
 ) -> GroupRule | None:
     data, path = rules[at], ("groups", at)
-    if not isinstance(data, Mapping) or "match" not in data or data.keys() <= SAY_NOTHING:
+    if not isinstance(data, Mapping) or "match" not in data or data.keys() <= MATCHING_KEYS:
         expected = "expected match, with optimizer or schedule, or an lr_scale or a name"
         problems.add(path, f"got {brief(data)}; {expected}")
         return None
@@ -182,7 +190,7 @@ def _rule(
             block = _rule_block(given, (*path, "optimizer"), main, below)
             stated = block.stated
             if block.algorithm.wraps:
-                problems.add((*path, "optimizer"), ALONE)
+                problems.add((*path, "optimizer"), LBFGS_ALONE)
     with problems.gather():
         match = validate(Match, data["match"], (*path, "match"))
         return GroupRule(match, stated, schedule, **dict(own), option_schedules=options)
@@ -236,7 +244,7 @@ def parse_recipe(data: Any) -> ParsedRecipe:
     schedule = _schedule(sections, (), problems)
     options = _option_schedules(sections, (), problems)
     if schedule is not None and main is not None and main.values()["lr"] is None:
-        problems.add(("schedule",), f"{main.type} {OWN_RATE}")
+        problems.add(("schedule",), f"{main.type} {SETS_OWN_RATE}")
     if not isinstance(rules, list | tuple):
         problems.add(("groups",), f"got {brief(rules)}; expected a list of rules")
         rules = ()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from downslope.config.parsing import SAY_NOTHING, GroupRule, ParsedRecipe
+from downslope.config.parsing import MATCHING_KEYS, GroupRule, ParsedRecipe
 from downslope.config.settings import Settings
 from downslope.schedules.options import schedules_as_data
 from downslope.schedules.plateau import Plateau
@@ -58,8 +58,8 @@ class Recipe(ParsedRecipe):
             | rule.settings()
             for rule in self.groups
         ]
-        for rule in (rule for rule in rules if rule.keys() <= SAY_NOTHING):
-            rule["lr_scale"] = 1.0  # It may be there only to keep later rules away.
+        for rule in (rule for rule in rules if rule.keys() <= MATCHING_KEYS):
+            rule["lr_scale"] = 1.0  # The rule may exist only to hide parameters from later ones.
         sections = _stated(
             optimizer=self.optimizer.stated,
             groups=rules,

@@ -9,8 +9,8 @@ from torch import Tensor
 from downslope.config.blocks import OptimizerBlock
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import BASE, SHARE
-from downslope.schedules.scheduler import OWN_RATE
+from downslope.schedules.bound import INITIAL_LR, RULE_SCALE
+from downslope.schedules.scheduler import SETS_OWN_RATE
 
 
 class Route(NamedTuple):
@@ -56,10 +56,12 @@ class RoutedGroup(NamedTuple):
         if self.scale == 1:
             return options
         if options["lr"] is None:
-            raise ConfigError.at(self.scale_path, f"{self.block.type} {OWN_RATE}")
+            raise ConfigError.at(self.scale_path, f"{self.block.type} {SETS_OWN_RATE}")
         if isinstance(options["lr"], Tensor) and self.schedule is None:
             message = "would copy the rate, which is a tensor that you may change; give a number"
             raise ConfigError.at(self.scale_path, message)
         if self.schedule is not None:
-            options[SHARE] = self.scale
-        return options | {key: options[key] * self.scale for key in ("lr", BASE) if key in options}
+            options[RULE_SCALE] = self.scale
+        return options | {
+            key: options[key] * self.scale for key in ("lr", INITIAL_LR) if key in options
+        }

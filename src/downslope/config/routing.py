@@ -7,12 +7,12 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from downslope.config import fallback
+from downslope.config.model_info import ModelInfo
 from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.roles import ParamInfo
 from downslope.config.routes import RoutedGroup
 from downslope.config.splitting import GroupSplit
-from downslope.config.survey import Survey
 from downslope.errors import ConfigError, Path
 from downslope.validation import Problems
 
@@ -20,32 +20,33 @@ from downslope.validation import Problems
 class Router:
     """Routes the groups of one optimizer, by its recipe and what is known of its model."""
 
-    _survey = Survey()
-    _doubts: tuple[str, ...] = ()
-    _main_trains, _idle = False, ""
-
     def __init__(self, recipe: Recipe, model: nn.Module | None) -> None:
-        self._recipe, self._survey = recipe, Survey(model)
+        self._recipe, self._model_info = recipe, ModelInfo(model)
         self._seen: list[ParamInfo] = []
         self._matched, self._taken = Counter[int](), Counter[int]()
+        self._warnings: tuple[str, ...] = ()
+        self._main_trains = False
+        """Whether a main algorithm with a fallback, such as Muon, has any parameter of its own."""
+        self._idle = ""
+        """The warning to give if it has none."""
 
     def ties(self) -> Callable[[Tensor], bool]:
         """Tells whether the model, as it is now, is known to have a parameter in several places."""
-        self._survey.follow()
-        return lambda param: len((self._survey.info(param) or ParamInfo()).names) > 1
+        self._model_info.refresh()
+        return lambda param: len((self._model_info.info(param) or ParamInfo()).names) > 1
 
     def route(self, given: UserGroup, path: Path) -> list[RoutedGroup]:
         """Split a group: what no rule takes comes first, and a fallback follows its algorithm."""
-        if not all(map(self._survey.info, given.params)):
-            self._survey.follow()
-        self._survey.inspect(given.module)
-        split = GroupSplit(self._recipe, self._survey, given, path)
+        if not all(map(self._model_info.info, given.params)):
+            self._model_info.refresh()
+        self._model_info.inspect(given.module)
+        split = GroupSplit(self._recipe, self._model_info, given, path)
         self._seen += split.infos
         for matches, key in zip(split.matches, split.keys, strict=True):
             self._matched.update(matches)
             self._taken.update(key.rules)
         groups = split.groups()
-        self._doubts = (*self._doubts, *split.warnings(groups))
+        self._warnings = (*self._warnings, *split.warnings(groups))
         for key, group in groups.items():
             if not given.typed and group.trains and split.blocks[key.rules].fallback:
                 self._main_trains |= not key.falls_back
@@ -58,7 +59,7 @@ class Router:
         if not given.block.fallback or self._recipe.settings.layer_decay != 1:
             return []
         try:
-            split = GroupSplit(self._recipe, self._survey, given, path, implies=True)
+            split = GroupSplit(self._recipe, self._model_info, given, path, implies=True)
             return list(split.groups().values())
         except ConfigError:  # The recipe was refused then, so there is no such checkpoint.
             return []
@@ -78,10 +79,10 @@ class Router:
                 problems.add(("groups", at, "match"), f"({rule.match}) {message}")
         problems.check()
         if self._idle and not self._main_trains:
-            self._doubts = (self._idle,)
+            self._warnings = (self._idle,)
 
     def warn(self) -> None:
         """Give the warnings about what was routed since the last call."""
-        doubts, self._doubts = self._doubts, ()
-        for message in dict.fromkeys(doubts):
+        messages, self._warnings = self._warnings, ()
+        for message in dict.fromkeys(messages):
             warnings.warn(message, stacklevel=2)

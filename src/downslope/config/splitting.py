@@ -7,11 +7,11 @@ from torch.nn.parameter import is_lazy
 
 from downslope.config import fallback
 from downslope.config.blocks import OptimizerBlock, parse_block
+from downslope.config.model_info import ModelInfo
 from downslope.config.parameters import UserGroup
 from downslope.config.recipe import Recipe
 from downslope.config.roles import ParamInfo
 from downslope.config.routes import Route, RoutedGroup
-from downslope.config.survey import Survey
 from downslope.distributed.sharding import is_flat
 from downslope.errors import ConfigError, Path
 
@@ -33,21 +33,29 @@ class GroupSplit:
     """
 
     def __init__(
-        self, recipe: Recipe, survey: Survey, given: UserGroup, path: Path, *, implies: bool = False
+        self,
+        recipe: Recipe,
+        model_info: ModelInfo,
+        given: UserGroup,
+        path: Path,
+        *,
+        implies: bool = False,
     ) -> None:
         self._recipe, self._given, self._path, self._implies = recipe, given, path, implies
         self._rules = () if given.typed else recipe.groups
         self._decay = 1.0 if given.typed else recipe.settings.layer_decay
-        above = survey.layers_above() if self._decay != 1 else {}
+        above = model_info.layers_above() if self._decay != 1 else {}
         self._top = max(above.values(), default=0)
         self.infos: list[ParamInfo] = []
         self.matches: list[list[int]] = []
         self.keys: list[_Key] = []
-        self._whys: list[str | None] = []
+        self._fallback_reasons: list[str | None] = []
         self.blocks: dict[tuple[int, ...], OptimizerBlock] = {}
         """By the rules that apply. They hold only types until the parameters are sorted."""
         for position, param in enumerate(given.params):
-            info = survey.info(param) or ParamInfo([given.names[position]] if given.names else [])
+            info = model_info.info(param) or ParamInfo(
+                [given.names[position]] if given.names else []
+            )
             ndim = self._ndim(position, info)
             matches = list(self._matching(info, ndim))
             first = next((at for at in matches if not self._rules[at].combine), -1)
@@ -58,12 +66,12 @@ class GroupSplit:
             if self.blocks[rules].fallback:
                 if is_lazy(param) and not info.roles:
                     raise self._shapeless(position)
-                asker = first if implies else self.typed_by(rules)
-                asked = asker >= 0 and self._rules[asker].match.role is not None
+                typed_rule = first if implies else self.typed_by(rules)
+                asked = typed_rule >= 0 and self._rules[typed_rule].match.role is not None
                 why = fallback.why_fallback(info, ndim, asked) or self._why_unselected(rules)
             self.infos.append(info)
             self.matches.append(matches)
-            self._whys.append(why)
+            self._fallback_reasons.append(why)
             self.keys.append(_Key(rules, bool(why), above.get(id(param), 0)))
         self._with_matrices = {
             at
@@ -183,7 +191,7 @@ class GroupSplit:
         return group._replace(name=".".join([str(own), *names] if own else names))
 
     def _reason(self, position: int) -> str:
-        key, why = self.keys[position], self._whys[position]
+        key, why = self.keys[position], self._fallback_reasons[position]
         steps = ["its group's type" if self._given.typed else "the main block"] * (key.rules[0] < 0)
         for at, rule in ((at, self._rules[at]) for at in key.rules if at >= 0):
             scale = f" (lr_scale {rule.lr_scale:g})" if rule.lr_scale != 1 else ""
@@ -203,10 +211,10 @@ class GroupSplit:
             if group.trains and self.blocks[key.rules].fallback and not key.falls_back
         }
         for key, group in groups.items():
-            block, asker = self.blocks[key.rules], self.typed_by(key.rules)
+            block, typed_rule = self.blocks[key.rules], self.typed_by(key.rules)
             if not (key.falls_back and group.trains):
                 continue
-            if asker not in busy and (asker >= 0 or self._given.typed):
+            if typed_rule not in busy and (typed_rule >= 0 or self._given.typed):
                 yield fallback.idle_warning(block, group.options())
             elif message := fallback.rate_warning(block, rate_is_later=self._rate_is_later(key)):
                 yield message

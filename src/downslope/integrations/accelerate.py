@@ -16,12 +16,12 @@ from downslope.distributed.sharding import fsdp_modules
 from downslope.errors import ConfigError, StepError
 from downslope.integrations.backward import routed_backward, sums_gradients, takes_gradients
 from downslope.integrations.monitoring import log_to_trackers
-from downslope.integrations.sharded_resume import expecting
+from downslope.integrations.sharded_resume import loading_sharded
 from downslope.integrations.shared import (
     Hook,
     before_state_dict,
-    fitted,
-    has_modes,
+    fit_to_trainer,
+    has_eval_weights,
     keeps_state_on_host,
     resume_with,
 )
@@ -60,7 +60,7 @@ def prepare(
         steps_at_each_end = accelerator.gradient_state.sync_with_dataloader
         whole = epochs * per_epoch if steps_at_each_end else epochs * len(loader) // accumulation
         total_steps = math.ceil(whole)
-    ours = build(model, fitted(recipe, total_steps, per_epoch, accumulation))
+    ours = build(model, fit_to_trainer(recipe, total_steps, per_epoch, accumulation))
     prepared, optimizer = accelerator.prepare(model, ours)
     expose(optimizer)
     log_to_trackers(accelerator, ours)
@@ -68,16 +68,18 @@ def prepare(
         accelerator.load_state = resume_with(ours, options)(accelerator.load_state)
     if keeps_state_on_host(ours):  # With several GPUs, it would read all state into each one.
         accelerator.load_state = partial(accelerator.load_state, map_location="cpu")
-    if has_modes(ours):
-        _Follower(model, ours)
+    if has_eval_weights(ours):
+        _EvalWeightsSwitch(model, ours)
         if fsdp_modules(prepared):
-            _announce_checkpoints(accelerator, prepared, ours)
+            _wrap_checkpoint_loading(accelerator, prepared, ours)
     if takes_gradients(ours):
         route_backward(accelerator)
     return prepared, optimizer, loader
 
 
-def _announce_checkpoints(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> None:
+def _wrap_checkpoint_loading(
+    accelerator: Accelerator, model: nn.Module, optimizer: Optimizer
+) -> None:
     original = accelerator.load_state
 
     def load_state(input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -85,13 +87,13 @@ def _announce_checkpoints(accelerator: Accelerator, model: nn.Module, optimizer:
         if folder is None:  # Accelerate takes the last one that it has named.
             named = Path(accelerator.project_dir or "").glob("checkpoints/checkpoint_[0-9]*")
             folder = max(named, key=lambda it: (len(it.name), it.name), default="")
-        with expecting(Path(folder).expanduser(), model, optimizer):
+        with loading_sharded(Path(folder).expanduser(), model, optimizer):
             return original(input_dir, *args, **kwargs)
 
     accelerator.load_state = load_state
 
 
-class _Exposing(AcceleratedOptimizer):
+class _ForwardingOptimizer(AcceleratedOptimizer):
     """Accelerate's wrapper, with the public members and the arguments that only ours has."""
 
     def __getattr__(self, name: str) -> Any:
@@ -112,7 +114,7 @@ class _Exposing(AcceleratedOptimizer):
 def expose(wrapper: Any) -> None:
     """Make the members of our optimizer reachable through Accelerate's wrapper of it."""
     if type(wrapper) is AcceleratedOptimizer:
-        wrapper.__class__ = _Exposing
+        wrapper.__class__ = _ForwardingOptimizer
 
 
 def route_backward(accelerator: Accelerator, *, accumulates: bool = False) -> None:
@@ -132,14 +134,14 @@ def _backward(
     accumulates |= accelerator.gradient_accumulation_steps > 1 or not accelerator.sync_gradients
     optimizers = [it.optimizer for it in accelerator._optimizers]
     if any(map(sums_gradients, optimizers)):
-        # Under the host's `no_sync`, FSDP2 would keep whole gradients on every rank.
+        # Under Accelerate's `no_sync`, FSDP2 would keep whole gradients on every rank.
         for part in (it for model in accelerator._models for it in fsdp_modules(model)):
             part.set_requires_gradient_sync(True, recurse=False)
     with routed_backward(optimizers, accumulates=accumulates):
         original(*args, **kwargs)
 
 
-class _Follower:
+class _EvalWeightsSwitch:
     """Accelerate has no loop of its own, so the model's use tells which weights it needs.
 
     It stands in for the model's `train`. Every checkpoint is made at the evaluation weights, so

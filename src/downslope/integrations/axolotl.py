@@ -62,7 +62,7 @@ def _is_rate(value: Any, rate: float) -> bool:
         return False
 
 
-def _axolotls_own(cfg: Any) -> OptimizerBlock:
+def _axolotl_optimizer(cfg: Any) -> OptimizerBlock:
     """An optimizer that transformers lacks, whose keys do not reach the trainer's arguments."""
     if cfg.get("optimizer") not in synonyms():
         message = f"{brief(cfg.get('optimizer'))} is axolotl's own; use one of transformers'"
@@ -113,6 +113,6 @@ class Plugin(BasePlugin):
             )
             trainer.args.warmup_steps = unset["warmup_steps"]
         elif trainer.optimizer_cls_and_kwargs:
-            block, trainer.optimizer_cls_and_kwargs = _axolotls_own(cfg), None
+            block, trainer.optimizer_cls_and_kwargs = _axolotl_optimizer(cfg), None
         convert(trainer, recipe, cfg.get("downslope_options"))
         trainer._block = block

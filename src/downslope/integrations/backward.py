@@ -1,4 +1,4 @@
-"""Makes a host's own backward call serve the gradient modes."""
+"""Makes a trainer's own backward call work with the gradient modes."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from downslope.optimizer import Optimizer
 
 
 def takes_gradients(optimizer: Optimizer) -> bool:
-    """Whether it takes the gradients during backward, so that the host cannot read them."""
+    """Whether it takes the gradients during backward, so that the trainer cannot read them."""
     return optimizer.recipe.settings.gradients != "keep"
 
 
@@ -24,8 +24,8 @@ def sums_gradients(optimizer: torch.optim.Optimizer) -> bool:
     return optimizer.recipe.settings.gradients not in ("keep", "release")
 
 
-def leave_gradients_alone(optimizers: Iterable[Optimizer]) -> None:
-    """Until the host's next backward pass, nobody else's may update the weights."""
+def detach_gradient_hooks(optimizers: Iterable[Optimizer]) -> None:
+    """Until the trainer's next backward pass, nobody else's may update the weights."""
     for optimizer in optimizers:
         optimizer._gradients.detach()
 
@@ -33,7 +33,7 @@ def leave_gradients_alone(optimizers: Iterable[Optimizer]) -> None:
 def routed_backward(
     optimizers: Sequence[torch.optim.Optimizer], *, accumulates: bool
 ) -> AbstractContextManager[Any]:
-    """A block for the host's backward call. `optimizers` are all that the host has."""
+    """A block for the trainer's backward call. `optimizers` are all that the trainer has."""
     active = [it for it in optimizers if _has_trainable_weights(it)]
     ours = [it for it in active if isinstance(it, Optimizer) and takes_gradients(it)]
     for optimizer in ours:
@@ -47,15 +47,15 @@ def routed_backward(
             "while several optimizers have trainable weights, since it cannot tell which will "
             "step; freeze the others' weights as toggle_optimizer does, or use gradients: compress"
         )
-    return _Released(releasing, obstacle) if releasing else nullcontext()
+    return _BackwardRedirect(releasing, obstacle) if releasing else nullcontext()
 
 
 def _has_trainable_weights(optimizer: torch.optim.Optimizer) -> bool:
     return any(it.requires_grad for group in optimizer.param_groups for it in group["params"])
 
 
-class _Released(TorchFunctionMode):
-    """Turns `loss.backward()` into the optimizer's, after all that the host does to the loss.
+class _BackwardRedirect(TorchFunctionMode):
+    """Turns `loss.backward()` into the optimizer's, after all that the trainer does to the loss.
 
     With an obstacle, the gradients are kept until `step`, which is right for any loop.
     """

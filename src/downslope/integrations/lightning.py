@@ -18,15 +18,15 @@ from downslope.config.parameters import Params
 from downslope.config.recipe import Recipe, RecipeSource
 from downslope.engine.outcome import Outcome
 from downslope.errors import ConfigError, StepError
-from downslope.integrations.backward import leave_gradients_alone, routed_backward
+from downslope.integrations.backward import detach_gradient_hooks, routed_backward
 from downslope.integrations.lightning_rates import (
     follow_callbacks,
     serve_fine_tuning,
     start_from_set_rates,
 )
 from downslope.integrations.monitoring import numbered, step_logs
-from downslope.integrations.sharded_resume import expecting
-from downslope.integrations.shared import before_state_dict, fitted, watched_metric
+from downslope.integrations.sharded_resume import loading_sharded
+from downslope.integrations.shared import before_state_dict, fit_to_trainer, watched_metric
 from downslope.optimizer import Optimizer, build
 
 __all__ = ["configure"]
@@ -63,14 +63,14 @@ def configure(
     if mode != "keep" and isinstance(trainer.strategy, DeepSpeedStrategy):
         raise ConfigError.at("gradients", f"{mode} cannot serve DeepSpeed; use DDP or FSDP2")
     if _knows_lengths(trainer):
-        recipe = fitted(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
+        recipe = fit_to_trainer(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
     watched_metric(recipe, _METRIC)
     optimizer = build(module if params is None else params, recipe)
     optimizer._resumes_with = options
     callbacks = trainer.callbacks
-    if not any(isinstance(callback, _Companion) for callback in callbacks):
-        callbacks.append(_Companion())
-    callbacks.sort(key=lambda it: not isinstance(it, _Companion))  # A tuner puts its own first.
+    if not any(isinstance(callback, _Callback) for callback in callbacks):
+        callbacks.append(_Callback())
+    callbacks.sort(key=lambda it: not isinstance(it, _Callback))  # A tuner puts its own first.
     return optimizer
 
 
@@ -93,7 +93,7 @@ def _ours(trainer: Trainer) -> list[Optimizer]:
     return [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, Optimizer)]
 
 
-class _Companion(Callback):
+class _Callback(Callback):
     """It comes first, so that checkpoints and other callbacks see its work done.
 
     Between two training batches the module may hold evaluation weights. A checkpoint then has
@@ -105,19 +105,19 @@ class _Companion(Callback):
         self._outcomes_before: list[Outcome] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Companion, ()
+        return _Callback, ()
 
-    def _rest(self, trainer: Trainer, *_: Any) -> None:
+    def _use_eval_weights(self, trainer: Trainer, *_: Any) -> None:
         for optimizer in () if self._in_batch else _ours(trainer):
             if optimizer.state:  # The rate finder saves before any step, and then steps without us.
                 optimizer.eval()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._rest(trainer)
-        leave_gradients_alone(_ours(trainer))
+        self._use_eval_weights(trainer)
+        detach_gradient_hooks(_ours(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for handle in before_state_dict(pl_module, lambda: self._rest(trainer)):
+        for handle in before_state_dict(pl_module, lambda: self._use_eval_weights(trainer)):
             self._undo.enter_context(handle)
         strategy: Any = trainer.strategy
 
@@ -132,14 +132,14 @@ class _Companion(Callback):
             strategy.load_optimizer_state_dict = load
             self._undo.callback(delattr, strategy, "load_optimizer_state_dict")
         if strategy.restore_checkpoint_after_setup:  # As the sharding strategies do.
-            self._announce_checkpoints(trainer)
+            self._wrap_checkpoint_loading(trainer)
         self._route_backward(trainer)
         for optimizer in _ours(trainer):
             follow_callbacks(trainer, optimizer, self._undo)
         serve_fine_tuning(trainer, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The finders have run by now."""
+        """The learning-rate and batch-size finders have run by now."""
         resized = any(isinstance(it, BatchSizeFinder) for it in trainer.callbacks)
         for optimizer in _ours(trainer):
             start_from_set_rates(optimizer)
@@ -148,14 +148,14 @@ class _Companion(Callback):
                 optimizer.recipe = engine.recipe = optimizer.recipe.with_length(*_lengths(trainer))
                 engine.scheduler.refit(engine.recipe.settings, optimizer.param_groups)
 
-    def _announce_checkpoints(self, trainer: Trainer) -> None:
+    def _wrap_checkpoint_loading(self, trainer: Trainer) -> None:
         strategy: Any = trainer.strategy
         original = strategy.load_checkpoint
 
         def load_checkpoint(checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 for optimizer in _ours(trainer):
-                    stack.enter_context(expecting(checkpoint_path, strategy.model, optimizer))
+                    stack.enter_context(loading_sharded(checkpoint_path, strategy.model, optimizer))
                 return original(checkpoint_path, *args, **kwargs)
 
         strategy.load_checkpoint = load_checkpoint
@@ -173,7 +173,7 @@ class _Companion(Callback):
 
         plugin.backward = backward
         self._undo.callback(setattr, plugin, "backward", original)
-        self._undo.callback(lambda: leave_gradients_alone(_ours(trainer)))
+        self._undo.callback(lambda: detach_gradient_hooks(_ours(trainer)))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._in_batch, self._step_before = True, trainer.global_step
@@ -212,7 +212,7 @@ class _Companion(Callback):
             self._observe(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._rest(trainer)
+        self._use_eval_weights(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """A tuner's `fit` ends here, without `on_fit_end`."""
@@ -222,4 +222,4 @@ class _Companion(Callback):
         self._in_batch = False
         self._undo.close()
         with suppress(StepError):  # A step that failed midway has no evaluation weights.
-            self._rest(trainer)
+            self._use_eval_weights(trainer)

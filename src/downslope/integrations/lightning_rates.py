@@ -12,9 +12,9 @@ from downslope.checkpoint.options import Stated
 from downslope.config.groups import Group
 from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
-from downslope.schedules.bound import BASE, initial_key, write
+from downslope.schedules.bound import INITIAL_LR, initial_key, write
 from downslope.schedules.scheduler import (
-    FACTOR,
+    CALLBACK_SCALE,
     has_schedule,
     is_progress,
     share_schedules,
@@ -25,7 +25,7 @@ from downslope.validation import plain
 
 
 def follow_callbacks(trainer: Trainer, optimizer: Optimizer, undo: ExitStack) -> None:
-    """Until `undo` closes, a rate that is set is the next step's, and a new scheduler rules."""
+    """Until `undo` closes, callbacks may set a rate, or replace the schedule by a scheduler."""
     scheduler = optimizer._engine.scheduler
 
     def has_scheduler() -> bool:
@@ -42,14 +42,14 @@ def follow_callbacks(trainer: Trainer, optimizer: Optimizer, undo: ExitStack) ->
     undo.enter_context(
         optimizer.register_state_dict_pre_hook(lambda it: scheduler.follow(it.param_groups))
     )
-    hook = partial(_take_groups_back, optimizer.param_groups)
+    hook = partial(_restore_recipe_groups, optimizer.param_groups)
     undo.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
 
 
 def start_from_set_rates(optimizer: Optimizer) -> None:
     """A rate that was set before training, as the rate finder's, is the one to warm up to."""
     for group in filter(was_set, optimizer.param_groups):
-        group[BASE] = plain(group["lr"])
+        group[INITIAL_LR] = plain(group["lr"])
         optimizer._engine.scheduler.reset_rate(group)
 
 
@@ -82,14 +82,14 @@ def _fine_tune(
     try:
         original(callback, module, epoch, optimizer)
         if isinstance(callback, BackboneFinetuning) and len(groups) == len(before):
-            _raise_whole_backbone(module, groups, before)
+            _rescale_backbone(module, groups, before)
     finally:
         for at in (at for at, rate in shown.items() if plain(groups[at]["lr"]) == rate):
             scheduler.reset_rate(groups[at])
     scheduler.follow(groups)
 
 
-def _raise_whole_backbone(module: Any, groups: list[Group], before: list[Any]) -> None:
+def _rescale_backbone(module: Any, groups: list[Group], before: list[Any]) -> None:
     """The callback sets the last group's rate, but rules may have split the backbone.
 
     The rate is for its first part, which holds what no rule took. The rest keep their ratios.
@@ -101,18 +101,20 @@ def _raise_whole_backbone(module: Any, groups: list[Group], before: list[Any]) -
             write(groups[at], {"lr": now * (before[at] / first)})
 
 
-def _take_groups_back(built: list[Group], optimizer: Any, checkpoint: Mapping[str, Any]) -> None:
+def _restore_recipe_groups(
+    built: list[Group], optimizer: Any, checkpoint: Mapping[str, Any]
+) -> None:
     """In a resume, a fine-tuning callback puts the old run's groups in place of the recipe's."""
     groups, saved = optimizer.param_groups, checkpoint.get("param_groups", ())
     if groups is built or not len(built) <= len(groups) == len(saved):
         return
     late = zip(groups[len(built) :], saved[len(built) :], strict=True)
-    built += [_following(group, theirs, built[0], saved[0]) for group, theirs in late]
+    built += [_rebased(group, theirs, built[0], saved[0]) for group, theirs in late]
     optimizer.param_groups = built
     optimizer._gradients.attach()
 
 
-def _following(group: Group, saved: Group, first: Group, saved_first: Group) -> Group:
+def _rebased(group: Group, saved: Group, first: Group, saved_first: Group) -> Group:
     """A group that a callback had added, changed as the recipe has changed the first group."""
     if not saved.get("type") == saved_first.get("type") == first["type"]:
         return group
@@ -122,7 +124,7 @@ def _following(group: Group, saved: Group, first: Group, saved_first: Group) -> 
         values["lr"] = own["lr"] * (new["lr"] / old["lr"])
     if share_schedules(saved, saved_first):
         if has_schedule(saved) and not has_schedule(first):
-            values["lr"] *= saved.get(FACTOR, 1)
+            values["lr"] *= saved.get(CALLBACK_SCALE, 1)
         bases = {initial_key(key) for key in values}
         group = {key: group[key] for key in group if not (is_progress(key) or key in bases)}
         group |= {key: x for key, x in first.items() if is_progress(key) or key in bases}

@@ -36,10 +36,10 @@ def _with_training_weights(checkpoint: Path) -> set[str]:
 
 
 @contextmanager
-def expecting(
+def loading_sharded(
     checkpoint: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer
 ) -> Iterator[None]:
-    """A block in which a host loads this checkpoint, which need not be a sharded one."""
+    """A block in which a trainer loads this checkpoint, which need not be a sharded one."""
     configs = optimizer._engine.configs(optimizer.param_groups)
     if not optimizer.state and any(it.stateful for it in configs):
         optimizer.eval()  # It then allocates them, for every parameter.

@@ -16,7 +16,7 @@ from downslope.optimizer import Optimizer
 from downslope.schedules.lengths import RunLength
 
 
-def fitted(
+def fit_to_trainer(
     source: RecipeSource, total_steps: int | None, steps_per_epoch: int | None, accumulation: int
 ) -> Recipe:
     """The recipe with a trainer's lengths and accumulation."""
@@ -56,7 +56,7 @@ def watched_metric(recipe: Recipe, default: str, *, greater_is_better: bool = Fa
 
 @contextmanager
 def resume_with(optimizer: Optimizer, options: OptionSource | None) -> Iterator[None]:
-    """A block in which a host's call of `load_state_dict` has these `options`."""
+    """A block in which a trainer's call of `load_state_dict` has these `options`."""
     before, optimizer._resumes_with = optimizer._resumes_with, options
     try:
         yield
@@ -64,7 +64,7 @@ def resume_with(optimizer: Optimizer, options: OptionSource | None) -> Iterator[
         optimizer._resumes_with = before
 
 
-def has_modes(optimizer: Optimizer) -> bool:
+def has_eval_weights(optimizer: Optimizer) -> bool:
     """Whether any parameter has evaluation weights of its own."""
     return any("train_mode" in group for group in optimizer.param_groups)
 

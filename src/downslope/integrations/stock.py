@@ -17,7 +17,7 @@ from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError
 from downslope.integrations.arguments import changed
 from downslope.optimizer import Optimizer
-from downslope.schedules.bound import BASE
+from downslope.schedules.bound import INITIAL_LR
 
 
 def overrider(kind: type, method: str) -> type | None:
@@ -58,21 +58,21 @@ def build_like(
         raise ConfigError.at("create_optimizer", f"{message}; pass a recipe that does")
     groups = [_stated(group, args) for group in theirs.param_groups]
     if any("state_bits" in rule.optimizer for rule in recipe.groups):
-        groups = _with_wide_embeddings(groups, model)
+        groups = _with_32bit_embeddings(groups, model)
     names = {param: name for name, param in model.named_parameters()}
     if all(param in names for group in groups for param in group["params"]):
         groups = [it | {"params": [(names[p], p) for p in it["params"]]} for it in groups]
     return Optimizer(groups, replace(recipe, groups=(), schedule=None))
 
 
-def catch_up(trainer: transformers.Trainer, total_steps: int | None) -> None:
+def rebuild_scheduler(trainer: transformers.Trainer, total_steps: int | None) -> None:
     """Replace a loaded scheduler, which holds the checkpoint's rates, by one of the arguments."""
     groups, loaded = trainer.optimizer.param_groups, trainer.lr_scheduler
-    if BASE not in groups[0]:  # It follows a metric, and goes on from the groups' rates.
+    if INITIAL_LR not in groups[0]:  # It follows a metric, and goes on from the groups' rates.
         loaded._last_lr = [group["lr"] for group in groups]
         return
     for group in groups:
-        group["lr"] = group[BASE]
+        group["lr"] = group[INITIAL_LR]
     trainer.lr_scheduler = None
     trainer.create_scheduler(total_steps)
     with warnings.catch_warnings():
@@ -93,7 +93,7 @@ def _stated(group: Group, args: TrainingArguments) -> Group:
     }
 
 
-def _with_wide_embeddings(groups: list[Group], model: nn.Module) -> list[Group]:
+def _with_32bit_embeddings(groups: list[Group], model: nn.Module) -> list[Group]:
     """Under bitsandbytes, Trainer keeps the state of embeddings at 32 bits."""
     wide = {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}
     rest = [it | {"params": [p for p in it["params"] if p not in wide]} for it in groups]

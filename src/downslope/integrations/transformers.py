@@ -19,12 +19,17 @@ from downslope.config.recipe import Recipe, RecipeSource
 from downslope.errors import ConfigError
 from downslope.integrations.accelerate import expose, route_backward
 from downslope.integrations.arguments import add_conflicts, as_arguments, changed, report_unused
-from downslope.integrations.backward import leave_gradients_alone, takes_gradients
+from downslope.integrations.backward import detach_gradient_hooks, takes_gradients
 from downslope.integrations.monitoring import step_logs
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
-from downslope.integrations.sharded_resume import expecting
-from downslope.integrations.shared import fitted, keeps_state_on_host, resume_with, watched_metric
-from downslope.integrations.stock import build_like, catch_up, overrider, recipe_of
+from downslope.integrations.sharded_resume import loading_sharded
+from downslope.integrations.shared import (
+    fit_to_trainer,
+    keeps_state_on_host,
+    resume_with,
+    watched_metric,
+)
+from downslope.integrations.stock import build_like, overrider, rebuild_scheduler, recipe_of
 from downslope.optimizer import Optimizer, build
 from downslope.schedules.torch_interface import PassiveScheduler
 from downslope.validation import Problems
@@ -73,7 +78,7 @@ class _LastRates(PassiveScheduler):
         return list(self.optimizer.last_rates) or [rate or 0.0 for rate in super().get_last_lr()]
 
 
-class _Companion(TrainerCallback):
+class _Callback(TrainerCallback):
     def on_train_begin(
         self, _: Any, state: Any, *__: Any, optimizer: Any = None, **___: Any
     ) -> None:
@@ -115,17 +120,17 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         _check_new(self)
         self.recipe = _checked(self, given)
-        self._follow(given, options)
+        self._set_up(given, options)
 
-    def _follow(self, given: Recipe | None, options: OptionSource | None) -> None:
+    def _set_up(self, given: Recipe | None, options: OptionSource | None) -> None:
         self.args = copy.copy(self.args)
-        self.add_callback(_Companion)
+        self.add_callback(_Callback)
         self._has_recipe, self._options = given is not None, options
         self._block: OptimizerBlock | None = None
-        """The optimizer, if a host names it in keys of its own that the arguments lack."""
+        """The optimizer, if axolotl names it in keys of its own that the arguments lack."""
         self._own: Optimizer | None = None
         self._lengths: tuple[int | None, int | None] = None, None
-        self._ran: dict[str, Any] = {}
+        self._reported_args: dict[str, Any] = {}
         """What the arguments would say of the last run, had they described it."""
         self._reporting = ExitStack()
 
@@ -138,11 +143,11 @@ class Trainer(transformers.Trainer):
         finally:
             self._options = usual
             self._reporting.close()
-            leave_gradients_alone(filter(None, [self._own]))
+            detach_gradient_hooks(filter(None, [self._own]))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """A backward pass in an evaluation updates nothing."""
-        leave_gradients_alone(filter(None, [self._own]))
+        detach_gradient_hooks(filter(None, [self._own]))
         return super().evaluate(*args, **kwargs)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
@@ -166,7 +171,7 @@ class Trainer(transformers.Trainer):
             if self.optimizer and not is_ours:
                 warnings.warn("the recipe replaces the optimizer that was set", stacklevel=2)
             report_unused(self.args, self.recipe)
-            own = build(trained, fitted(self.recipe, *self._lengths, accumulation))
+            own = build(trained, fit_to_trainer(self.recipe, *self._lengths, accumulation))
         elif self._own and is_ours:  # As stock Trainer does, it goes on with the one that it has.
             if self._own.recipe.clip != self.recipe.clip:
                 message = "has changed since the optimizer was made; set trainer.optimizer = None"
@@ -202,23 +207,27 @@ class Trainer(transformers.Trainer):
         prepared = super()._prepare_for_training(*args, **kwargs)
         assert self._own is not None
         expose(self.optimizer)
-        self._ran = {"learning_rate": self.args.learning_rate}
-        self._ran |= as_arguments(self._own.recipe) if self._has_recipe else {}
+        self._reported_args = {"learning_rate": self.args.learning_rate}
+        self._reported_args |= as_arguments(self._own.recipe) if self._has_recipe else {}
         rate = base_rates(self._own)[0]
-        if rate and self._first_rate and self._ran["learning_rate"]:  # It may be a checkpoint's.
-            scaled = self._ran["learning_rate"] * (rate / self._first_rate)
-            self._ran["learning_rate"] = float(f"{scaled:.15g}")
-        self._reporting.enter_context(changed(self.args, self._ran))
+        if (
+            rate and self._first_rate and self._reported_args["learning_rate"]
+        ):  # It may be a checkpoint's.
+            scaled = self._reported_args["learning_rate"] * (rate / self._first_rate)
+            self._reported_args["learning_rate"] = float(f"{scaled:.15g}")
+        self._reporting.enter_context(changed(self.args, self._reported_args))
         return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self._own is not None
-        loading = expecting(checkpoint, self.model, self._own) if checkpoint else nullcontext()
+        loading = (
+            loading_sharded(checkpoint, self.model, self._own) if checkpoint else nullcontext()
+        )
         with loading, resume_with(self._own, self._options):
             if not self._load_on_the_host(checkpoint):
                 super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and self._options == "recipe" and not self._has_recipe:
-            catch_up(self, self._lengths[0])
+            rebuild_scheduler(self, self._lengths[0])
 
     def _load_on_the_host(self, checkpoint: str | None) -> bool:
         """With several GPUs, Trainer would read all offloaded or paged state into each one."""
@@ -268,12 +277,12 @@ class Trainer(transformers.Trainer):
             self._own.eval()
             if self.args.should_save:
                 save_record(output_dir or self.args.output_dir, self._record(self._own))
-        with changed(self.args, self._ran):
+        with changed(self.args, self._reported_args):
             super().save_model(output_dir, *args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Its hyperparameters are those that ran, and it ends with the recipe."""
-        with changed(self.args, self._ran):
+        with changed(self.args, self._reported_args):
             super().create_model_card(*args, **kwargs)
         if self._own is not None and self.is_world_process_zero():
             add_to_card(self.args.output_dir, self._record(self._own))
@@ -322,4 +331,4 @@ def convert(trainer: Any, recipe: RecipeSource | None, options: OptionSource | N
     trainer.__class__ = type(theirs.__name__, (Trainer, theirs), {"__module__": __name__})
     ours = cast(Trainer, trainer)
     ours.recipe = checked
-    ours._follow(given, options)
+    ours._set_up(given, options)

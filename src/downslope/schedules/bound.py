@@ -13,8 +13,13 @@ from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.native import min_lr_of
 from downslope.validation import brief, is_number, plain
 
-BASE, STEP, SCALE = "initial_lr", "schedule_step", "lr_scale"
-SHARE = "schedule_share"
+INITIAL_LR = "initial_lr"
+"""A group's base rate, under torch's name for it."""
+STEP = "schedule_step"
+"""The steps that a group's schedules have taken."""
+LR_SCALE = "lr_scale"
+"""A torch-style group's own multiplier on its schedule."""
+RULE_SCALE = "schedule_share"
 """What rules and layer decay have multiplied into a group's base rate, if anything. The schedule
 works from the rate without it, so that the rates it states, such as `min_lr`, are scaled too."""
 
@@ -57,7 +62,7 @@ class BoundSchedule:
 
     def start(self, base: float) -> dict[str, Any]:
         """The progress of a group before its first step."""
-        return {BASE: base, STEP: 0, **(self.plateau.start() if self.plateau else {})}
+        return {INITIAL_LR: base, STEP: 0, **(self.plateau.start() if self.plateau else {})}
 
     def observed(self, progress: Mapping[str, Any], metric: float) -> dict[str, float]:
         """What changes in the progress when a metric is observed."""
@@ -74,8 +79,8 @@ class BoundSchedule:
 
     def point(self, progress: Mapping[str, Any]) -> Point:
         """The point of the step that comes next."""
-        base, step = float(progress[BASE]), progress[STEP]
-        share = progress.get(SHARE, 1)
+        base, step = float(progress[INITIAL_LR]), progress[STEP]
+        share = progress.get(RULE_SCALE, 1)
         rate, momentum = self.at(base / share if share else base, step)
         rate *= share
         if not -1e-12 * base <= rate < math.inf:
@@ -90,8 +95,8 @@ class BoundSchedule:
     def changes(self, group: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str, Any]:
         """What a parameter group must hold for the step that comes next."""
         rate, momentum = self.point(progress)
-        if SCALE in group:
-            rate *= _scale(group[SCALE])
+        if LR_SCALE in group:
+            rate *= _scale(group[LR_SCALE])
         if momentum is None:
             return {"lr": rate}
         if "betas" in group:
@@ -106,7 +111,9 @@ def _scale(given: Any) -> float:
     """A torch-style group's own multiplier on its schedule, as timm has it."""
     scale = plain(given)
     if isinstance(scale, bool) or not (is_number(scale) and 0 <= scale < math.inf):
-        raise ConfigError.at(("param_groups", SCALE), f"got {brief(given)}; expected a number >= 0")
+        raise ConfigError.at(
+            ("param_groups", LR_SCALE), f"got {brief(given)}; expected a number >= 0"
+        )
     return float(scale)
 
 

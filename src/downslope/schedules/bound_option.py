@@ -68,7 +68,7 @@ class BoundOption:
             raise ConfigError.at(self.given.path, message) from None
         return value
 
-    def rehearse(
+    def check_values(
         self, group: Mapping[str, Any], options: Options, resizes: Callable[[Options], bool] | None
     ) -> None:
         """Try steps from all over the run, so that a value which is refused shows now."""

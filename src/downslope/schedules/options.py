@@ -16,7 +16,7 @@ from downslope.schedules.registry import find_schedule, parse_schedule
 from downslope.schedules.sequence import Sequence
 from downslope.validation import Block, Problems, as_data, brief, is_null, plain, validate
 
-KEY = "option_schedules"
+OPTION_SCHEDULES = "option_schedules"
 _FOR_RATES = {
     "min_lr": "is for rates; give the last value as to",
     "momentum": "is for the rate's schedule; give the momentum a schedule of its own here",

@@ -11,9 +11,9 @@ from downslope.algorithms.options import Options
 from downslope.errors import CheckpointError, ConfigError, Path
 from downslope.schedules.base import Schedule
 from downslope.schedules.bound import (
-    BASE,
-    SCALE,
-    SHARE,
+    INITIAL_LR,
+    LR_SCALE,
+    RULE_SCALE,
     STEP,
     BoundSchedule,
     initial_key,
@@ -26,10 +26,10 @@ from downslope.validation import brief, is_number, plain
 
 Group = dict[str, Any]
 GroupUpdates = list[tuple[Group, dict[str, Any]]]
-OWN_RATE = "sets its own rate under relative_step; set that to false and give an lr"
+SETS_OWN_RATE = "sets its own rate under relative_step; set that to false and give an lr"
 _SCHEDULE_ID, _SCHEDULED_LR = "schedule_id", "schedule_lr"
 _OPTION_IDS, _SCHEDULED_OPTIONS = "schedule_option_ids", "schedule_option_values"
-FACTOR, _PAUSED = "schedule_factor", "schedule_paused"
+CALLBACK_SCALE, _PAUSED = "schedule_factor", "schedule_paused"
 """A group has these only once a trainer's callback has set its rate, or taken it over."""
 
 
@@ -104,7 +104,7 @@ class Scheduler:
         changes, bound = dict(progress), self._bound(group)
         if bound and _PAUSED not in group:
             changes |= bound.changes(group, group | changes)
-            changes["lr"] *= group.get(FACTOR, 1)
+            changes["lr"] *= group.get(CALLBACK_SCALE, 1)
         if options := list(self._options_of(group)):
             for option in options:
                 changes[option.name] = option.value(group | changes)
@@ -114,16 +114,18 @@ class Scheduler:
     def attach(self, group: Group, schedule: Schedule, path: Path, others: Sequence[Group]) -> None:
         """Put a new group on a schedule, as far along as the `others` are."""
         if group["lr"] is None:
-            raise ConfigError.at(path, f"{group['type']} {OWN_RATE}")
+            raise ConfigError.at(path, f"{group['type']} {SETS_OWN_RATE}")
         known = [bound.schedule for bound in self._schedules]
         if schedule not in known:
             self._schedules.append(BoundSchedule(schedule, self._run, path))
             self._schedules[-1].warn_of_long_warmup()
         index = group[_SCHEDULE_ID] = [*known, schedule].index(schedule)
-        progress = self._schedules[index].start(float(group[BASE if BASE in group else "lr"]))
+        progress = self._schedules[index].start(
+            float(group[INITIAL_LR if INITIAL_LR in group else "lr"])
+        )
         progress[STEP] = max((other.get(STEP, 0) for other in others), default=0)
         for other in (other for other in others if other.get(_SCHEDULE_ID) == index):
-            progress.update({key: other[key] for key in progress if key != BASE})
+            progress.update({key: other[key] for key in progress if key != INITIAL_LR})
         if isinstance(rate := group["lr"], Tensor):  # Groups may share one, but not their rates.
             group["lr"] = rate.detach().clone()
         apply([(group, self._update(group, progress))])
@@ -153,7 +155,7 @@ class Scheduler:
             group[_OPTION_IDS] = (*group.get(_OPTION_IDS, ()), index)
             group.setdefault(new.base_key, getattr(options, new.name))
             group.setdefault(STEP, step)
-            self._options[index].rehearse(group, options, resizes)
+            self._options[index].check_values(group, options, resizes)
         apply([(group, self._update(group, {}))] if schedules else [])
 
     def refit(self, run: RunLength, groups: Sequence[Group]) -> None:
@@ -174,9 +176,9 @@ class Scheduler:
                 group[_PAUSED] = True
                 apply([(group, {})])
             elif was_set(group) and _PAUSED not in group:
-                self.go_on_from(group, group["lr"])
+                self.continue_from(group, group["lr"])
 
-    def go_on_from(self, group: Group, rate: Any) -> None:
+    def continue_from(self, group: Group, rate: Any) -> None:
         """Scale a group's schedule so that its next step has this rate.
 
         Where the schedule is at 0, as when a warmup starts, the rate is the one to head for.
@@ -187,24 +189,24 @@ class Scheduler:
                 ("param_groups", "lr"), f"got {brief(rate)}; expected a number >= 0"
             )
         if scheduled := bound.changes(group, group)["lr"]:
-            apply([(group, {"lr": rate, FACTOR: rate / scheduled})])
+            apply([(group, {"lr": rate, CALLBACK_SCALE: rate / scheduled})])
         else:
-            group.pop(FACTOR, None)
-            apply([(group, self._update(group, {BASE: float(rate)}))])
+            group.pop(CALLBACK_SCALE, None)
+            apply([(group, self._update(group, {INITIAL_LR: float(rate)}))])
 
     def join_at_own_rate(self, group: Group, first: Group) -> None:
         """Take a new group's rate as that of its next step, and keep its ratio to the first's."""
-        rate = group[BASE]
+        rate = group[INITIAL_LR]
         if not (rate or plain(first["lr"])):
             warnings.warn(
                 "a group was added at a rate of 0 while the schedule is at 0, so it will not "
-                f"train. To give it a share of another group's rate, take that from {BASE}",
+                f"train. To give it a share of another group's rate, take that from {INITIAL_LR}",
                 stacklevel=3,
             )
         if group[_SCHEDULE_ID] == first.get(_SCHEDULE_ID) and group["lr"]:
-            group.pop(SHARE, None)
-            group |= {key: first[key] for key in (BASE, SHARE) if key in first}
-        self.go_on_from(group, rate * plain(group.get(SCALE, 1)) if group["lr"] else rate)
+            group.pop(RULE_SCALE, None)
+            group |= {key: first[key] for key in (INITIAL_LR, RULE_SCALE) if key in first}
+        self.continue_from(group, rate * plain(group.get(LR_SCALE, 1)) if group["lr"] else rate)
 
     def reset_rate(self, group: Group) -> None:
         """Give a group the rate that its schedule has for it."""
@@ -212,7 +214,11 @@ class Scheduler:
 
     def base_rate(self, group: Group) -> float:
         """The rate that a group's schedule works from, with its own multipliers."""
-        return float(group[BASE]) * float(group.get(SCALE, 1)) * float(group.get(FACTOR, 1))
+        return (
+            float(group[INITIAL_LR])
+            * float(group.get(LR_SCALE, 1))
+            * float(group.get(CALLBACK_SCALE, 1))
+        )
 
     def before_step(self, groups: Sequence[Group]) -> GroupUpdates:
         """Check that nothing else has set what the schedules do. Returns what changes after."""
@@ -223,7 +229,7 @@ class Scheduler:
                     ("param_groups", at, "lr"),
                     f"is {brief(group['lr'])}, but the recipe's schedule set "
                     f"{group[_SCHEDULED_LR]}. Remove the outside scheduler, or pass "
-                    f"optimizer.scheduler in its place. To change the rate yourself, set {BASE}",
+                    f"optimizer.scheduler in its place. To change the rate yourself, set {INITIAL_LR}",
                 )
             if _OPTION_IDS in group:
                 self._check_options(group, at)
@@ -258,7 +264,14 @@ class Scheduler:
         for group in _scheduled(groups):
             group.pop(_PAUSED, None)
             bound = self._bound(group)
-            apply([(group, self._update(group, bound.start(group[BASE]) if bound else {STEP: 0}))])
+            apply(
+                [
+                    (
+                        group,
+                        self._update(group, bound.start(group[INITIAL_LR]) if bound else {STEP: 0}),
+                    )
+                ]
+            )
 
     def resume(self, group: Group, saved: Mapping[str, Any], steps: int) -> None:
         """Put a restored copy of a group where its checkpoint was.
@@ -273,14 +286,14 @@ class Scheduler:
             return
         progress: dict[str, Any] = {}
         if bound := self._bound(group):
-            progress = bound.start(plain(saved.get(BASE, saved.get("lr", group[BASE]))))
-            for key, start in ((FACTOR, 1.0), (_PAUSED, 1.0)):
+            progress = bound.start(plain(saved.get(INITIAL_LR, saved.get("lr", group[INITIAL_LR]))))
+            for key, start in ((CALLBACK_SCALE, 1.0), (_PAUSED, 1.0)):
                 group.pop(key, None)
                 progress |= {key: start} if key in saved else {}
         progress[STEP] = steps
         for key, start in progress.items():
             value = progress[key] = plain(saved.get(key, start))
-            is_count = type(start) is int and key != BASE
+            is_count = type(start) is int and key != INITIAL_LR
             fits = is_number(value) and (isinstance(value, int) or not is_count)
             if key == "plateau_best" and fits and math.isinf(value):
                 progress[key] = start  # Nothing was observed yet, and the mode may have changed.

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from downslope.algorithms.options import Count
 from downslope.errors import CheckpointError, ConfigError, choices, squeezed
 from downslope.schedules.base import Share, Warmup
-from downslope.schedules.bound import BASE, STEP, BoundSchedule, write
+from downslope.schedules.bound import INITIAL_LR, STEP, BoundSchedule, write
 from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.registry import parse_schedule, schedule_types
 from downslope.schedules.scheduler import has_schedule
@@ -81,10 +81,13 @@ class ScheduleLR(_BaseScheduler):
         """A group that has no progress of its own joins the first."""
         groups = self.optimizer.param_groups
         own = [] if fresh else progress[: len(groups)]
-        own += [progress[0] | {BASE: float(g.get(BASE, g["lr"]))} for g in groups[len(own) :]]
+        own += [
+            progress[0] | {INITIAL_LR: float(g.get(INITIAL_LR, g["lr"]))}
+            for g in groups[len(own) :]
+        ]
         changes = [self._schedule.changes(*pair) for pair in zip(groups, own, strict=True)]
         for group, change, entry in zip(groups, changes, own, strict=True):
-            write(group, change | {BASE: entry[BASE]})
+            write(group, change | {INITIAL_LR: entry[INITIAL_LR]})
         self._progress = own
 
     def step(self, epoch: None = None) -> None:  # type: ignore[override]
@@ -161,9 +164,11 @@ def _wrap(config: Mapping[str, Any], base: LRScheduler | None) -> LRScheduler:
         raise ConfigError.at("type", f"unknown warmup {name!r}. {choices(name, _WARMUPS)}")
     if base is None:
         raise ConfigError.at("base_scheduler", f"is missing; {name} wraps a scheduler, so pass one")
-    o = validate(_WarmupOptions, {key: config[key] for key in config if key != "type"})
-    warmup = validate(Warmup, {"type": kinds[0], "steps": o.warmup_iters, "ratio": o.warmup_ratio})
-    return WarmupScheduler(base, warmup, o.warmup_iters)
+    given = validate(_WarmupOptions, {key: config[key] for key in config if key != "type"})
+    warmup = validate(
+        Warmup, {"type": kinds[0], "steps": given.warmup_iters, "ratio": given.warmup_ratio}
+    )
+    return WarmupScheduler(base, warmup, given.warmup_iters)
 
 
 def build_scheduler(

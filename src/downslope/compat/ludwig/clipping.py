@@ -27,11 +27,11 @@ def read(section: Mapping[str, Any], whole_batch: bool, path: Path, builder: Rec
             path, "null turns clipping off. Ludwig clips the global norm at 0.5 all the same"
         )
         return
-    o = builder.read_block(_Clipping, data, path)
-    stages = [f"{key} {limit:g}" for key, limit in o if limit]
+    clipping = builder.read_block(_Clipping, data, path)
+    stages = [f"{key} {limit:g}" for key, limit in clipping if limit]
     if len(stages) > 1:
         builder.note(path, f"{' and '.join(stages)} each act. In Ludwig, only the first does")
-    norm = min(filter(None, (o.clipglobalnorm, o.clipnorm)), default=None)
-    limits = {"global_norm": norm, "value": o.clipvalue}
+    norm = min(filter(None, (clipping.clipglobalnorm, clipping.clipnorm)), default=None)
+    limits = {"global_norm": norm, "value": clipping.clipvalue}
     if stages:
         builder.put("clip", {key: limit for key, limit in limits.items() if limit}, path)

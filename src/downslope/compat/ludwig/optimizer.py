@@ -59,20 +59,20 @@ class _Muon(Block):
 
 
 def _options(
-    name: str, stored: bool, given: dict[str, Any], path: Path, builder: RecipeBuilder
+    name: str, is_bitsandbytes: bool, given: dict[str, Any], path: Path, builder: RecipeBuilder
 ) -> dict[str, Any]:
-    """A block's options over Ludwig's defaults. `stored` is for the 8-bit and paged types."""
+    """A block's options over Ludwig's defaults. Its 8-bit and paged types are bitsandbytes'."""
     given = {key: copy(value) for key, value in given.items() if key not in ("type", "lr")}
     if "block_wise" in given:
         del given["block_wise"]
         builder.note((*path, "block_wise"), "is not used: 8-bit state is always block-wise here")
     if name not in _KEYS:
         return given
-    known = _KEYS[name].split() + ["percentile_clipping"] * stored
+    known = _KEYS[name].split() + ["percentile_clipping"] * is_bitsandbytes
     options = _DEFAULTS.get(name, {}) | builder.pick(given, known, path)
-    if stored and name == "adam":
+    if is_bitsandbytes and name == "adam":
         options["decoupled_weight_decay"] = True
-    if stored or name in ("lamb", "lars"):
+    if is_bitsandbytes or name in ("lamb", "lars"):
         for key, fixed in _IGNORED_BY_BNB.get(name, {}).items():
             if options.get(key, fixed) != fixed:
                 builder.note(
@@ -83,12 +83,12 @@ def _options(
 
 def _put_muon(block: dict[str, Any], path: Path, builder: RecipeBuilder) -> dict[str, Any]:
     """Ludwig routes by dimensions alone, which needs no model. Returns the rule's own options."""
-    o = builder.read(_Muon, block, path)
+    muon = builder.read(_Muon, block, path)
     vectors = {
         "type": block["type"].lower().replace("muon", "sgd"),
-        "nesterov": o.nesterov and o.momentum > 0,
+        "nesterov": muon.nesterov and muon.momentum > 0,
     }
-    builder.put("optimizer", block | {"momentum": o.momentum} | vectors, path)
+    builder.put("optimizer", block | {"momentum": muon.momentum} | vectors, path)
     return block | {"weight_decay": 0.0, "adjust_lr_fn": "sqrt_max", "fallback": None}
 
 

@@ -76,55 +76,66 @@ class _Keys:
         return self.builder.read_scattered(model, self.given, self.origin)
 
 
-def _plateau(o: _Plateau, keys: _Keys) -> dict[str, Any]:
-    if not o.reduce_on_plateau:
+def _plateau(options: _Plateau, keys: _Keys) -> dict[str, Any]:
+    if not options.reduce_on_plateau:
         for key, field in _Plateau.model_fields.items():
-            if getattr(o, key) != field.default:
+            if getattr(options, key) != field.default:
                 keys.note(key, "is not used, as reduce_on_plateau is 0")
         return {}
-    metric, falls = o.reduce_eval_metric, o.reduce_eval_metric.endswith(_LOWER_IS_BETTER)
+    metric, falls = (
+        options.reduce_eval_metric,
+        options.reduce_eval_metric.endswith(_LOWER_IS_BETTER),
+    )
     if not falls and metric not in _HIGHER_IS_BETTER.split():
         hint = choices(metric, ["loss", *_HIGHER_IS_BETTER.split()])
         message = f"unknown metric {brief(metric)}. {hint}; or one of Ludwig's errors and losses"
         keys.builder.problems.add(keys.origin("reduce_eval_metric"), message)
-    message = f"call optimizer.observe with the {o.reduce_eval_split} {metric} at each evaluation"
-    if o.reduce_on_plateau > 1:
+    message = (
+        f"call optimizer.observe with the {options.reduce_eval_split} {metric} at each evaluation"
+    )
+    if options.reduce_on_plateau > 1:
         message += ". Each reduction counts once; Ludwig applies the earlier ones twice for a batch"
     keys.note("reduce_on_plateau", message)
     keys.builder.origins["schedule", "plateau", "factor"] = keys.origin("reduce_on_plateau_rate")
     return {
         "mode": "min" if falls else "max",
-        "factor": o.reduce_on_plateau_rate,
-        "patience": o.reduce_on_plateau_patience,
-        "max_reductions": o.reduce_on_plateau,
+        "factor": options.reduce_on_plateau_rate,
+        "patience": options.reduce_on_plateau_patience,
+        "max_reductions": options.reduce_on_plateau,
         "metric": metric,
     }
 
 
-def _curve(o: Ludwig, keys: _Keys) -> dict[str, Any]:
+def _curve(options: Ludwig, keys: _Keys) -> dict[str, Any]:
     """The keys that act under this decay. Saved files have all the others, at their defaults."""
-    used = ("decay", *DECAY_KEYS.get(o.decay or "", ()), *(() if o.own_warmup else WARMUP_KEYS))
-    changed = [key for key in _CURVE_KEYS if getattr(o, key) != Ludwig.model_fields[key].default]
+    used = (
+        "decay",
+        *DECAY_KEYS.get(options.decay or "", ()),
+        *(() if options.own_warmup else WARMUP_KEYS),
+    )
+    changed = [
+        key for key in _CURVE_KEYS if getattr(options, key) != Ludwig.model_fields[key].default
+    ]
     for key in changed:
         if key not in used:
-            keys.note(key, f"is not used with decay: {o.decay or 'null'}")
-    if o.decay == "polynomial" and (o.warmup_fraction or o.warmup_evaluations):
+            keys.note(key, f"is not used with decay: {options.decay or 'null'}")
+    if options.decay == "polynomial" and (options.warmup_fraction or options.warmup_evaluations):
         keys.note("decay", "falls from the end of the warmup. Ludwig subtracts the warmup twice")
-    if o.decay == "one_cycle" and o.max_lr is None:
+    if options.decay == "one_cycle" and options.max_lr is None:
         keys.note(
             "decay",
             "peaks at the learning rate. Without max_lr, Ludwig peaks at the learning rate over "
             "div_factor and final_div_factor",
         )
-    shares = o.wsd_warmup_fraction + o.wsd_stable_fraction + o.wsd_decay_fraction
-    if o.decay == "wsd" and not math.isclose(shares, 1):
+    shares = options.wsd_warmup_fraction + options.wsd_stable_fraction + options.wsd_decay_fraction
+    if options.decay == "wsd" and not math.isclose(shares, 1):
         keys.note("wsd_decay_fraction", "is not used: as in Ludwig, the decay takes what is left")
-    return {key: getattr(o, key) for key in changed if key in used}
+    return {key: getattr(options, key) for key in changed if key in used}
 
 
-def _lengths(o: Ludwig, run: Trainer, k: int) -> dict[str, int]:
+def _lengths(options: Ludwig, run: Trainer, k: int) -> dict[str, int]:
     """The trainer's keys that the curve depends on."""
-    names = ["steps_per_checkpoint", "checkpoints_per_epoch"] if o.needs_interval else []
+    names = ["steps_per_checkpoint", "checkpoints_per_epoch"] if options.needs_interval else []
     names += ["train_steps"] if (run.train_steps or 0) % k else []
     return {name: getattr(run, name) for name in names if getattr(run, name)}
 
@@ -138,18 +149,23 @@ def read(
 ) -> None:
     """Put the schedule into the recipe, if the rate ever changes."""
     keys = _Keys(section, path, builder)
-    o, reductions = keys.read(Ludwig), keys.read(_Plateau)
-    acts = o.decay or o.warmup_fraction or o.warmup_evaluations or reductions.reduce_on_plateau
+    options, reductions = keys.read(Ludwig), keys.read(_Plateau)
+    acts = (
+        options.decay
+        or options.warmup_fraction
+        or options.warmup_evaluations
+        or reductions.reduce_on_plateau
+    )
     if acts and optimizer.get("type") == "adafactor" and "lr" not in optimizer:
         builder.note(keys.path, "is not used: under relative_step, adafactor sets its own rate")
         return
     schedule: dict[str, Any] = {}
-    if curve := _curve(o, keys):
-        lengths = _lengths(o, run, builder.recipe.get("accumulation_steps", 1))
+    if curve := _curve(options, keys):
+        lengths = _lengths(options, run, builder.recipe.get("accumulation_steps", 1))
         schedule = {"type": Ludwig.name, "interval": "micro_batch", **curve, **lengths}
         builder.origins |= {("schedule", key): keys.origin(key) for key in curve}
         builder.origins |= {("schedule", key): (*path, key) for key in lengths}
-    if o.decay == "one_cycle" and optimizer.get("type") in _WITHOUT_MOMENTUM:
+    if options.decay == "one_cycle" and optimizer.get("type") in _WITHOUT_MOMENTUM:
         schedule["cycle_momentum"] = False
         keys.note("decay", "cycles the rate alone. Ludwig refuses an optimizer without momentum")
     if plateau := _plateau(reductions, keys):

@@ -37,11 +37,11 @@ class _Clip(Block):
 
 
 def _put_clip(data: Any, path: Path, builder: RecipeBuilder) -> None:
-    o = builder.read_block(_Clip, data, path)
-    if "max_norm" in o.model_fields_set:
-        order = {} if o.norm_type == 2 else {"norm_type": o.norm_type}
-        builder.put("clip", {"global_norm": o.max_norm, **order}, path)
-    if o.error_if_nonfinite:
+    clip = builder.read_block(_Clip, data, path)
+    if "max_norm" in clip.model_fields_set:
+        order = {} if clip.norm_type == 2 else {"norm_type": clip.norm_type}
+        builder.put("clip", {"global_norm": clip.max_norm, **order}, path)
+    if clip.error_if_nonfinite:
         builder.put("nonfinite", "raise", (*path, "error_if_nonfinite"))
 
 

@@ -38,13 +38,13 @@ class _Warmup(Block):
     warmup_ratio: Share = 0.1
 
 
-def _strategy(o: _Stepping, options: Options, builder: RecipeBuilder) -> str:
+def _strategy(given: _Stepping, options: Options, builder: RecipeBuilder) -> str:
     if options.hook == "NoneLrSchedulerHook":
         return "no"
-    if o.by_epoch is None:
-        return o.lr_strategy
-    strategy = "by_epoch" if o.by_epoch else "by_step"
-    if "lr_strategy" in options.origins and strategy != o.lr_strategy:
+    if given.by_epoch is None:
+        return given.lr_strategy
+    strategy = "by_epoch" if given.by_epoch else "by_step"
+    if "lr_strategy" in options.origins and strategy != given.lr_strategy:
         builder.note(options.origins["lr_strategy"], "is not used: as in ModelScope, by_epoch wins")
     return strategy
 
@@ -64,15 +64,15 @@ def _warmup(block: Mapping[str, Any], options: Options, builder: RecipeBuilder) 
     if options.hook == "NoneLrSchedulerHook":
         builder.note(path, "is not used: as in ModelScope, this hook leaves the scheduler alone")
         return {}
-    o = builder.read_block(_Warmup, data, path)
-    if not getattr(o, "warmup_iters", 0):
+    given = builder.read_block(_Warmup, data, path)
+    if not getattr(given, "warmup_iters", 0):
         return {}
     if squeezed(str(block.get("type"))) == "cosineannealingwarmrestarts":
         builder.note(path, "ends after warmup_iters. Over this scheduler, ModelScope's never ends")
-    elif _may_decay_before(block, o.warmup_iters):
+    elif _may_decay_before(block, given.warmup_iters):
         builder.note(path, "keeps any decay that falls inside it. ModelScope forgets that")
-    kind = o.type.removesuffix("Warmup").lower()
-    return {"type": kind, "steps": o.warmup_iters, "ratio": o.warmup_ratio, "overlap": True}
+    kind = given.type.removesuffix("Warmup").lower()
+    return {"type": kind, "steps": given.warmup_iters, "ratio": given.warmup_ratio, "overlap": True}
 
 
 def _plateau(
@@ -116,12 +116,12 @@ def read(section: Mapping[str, Any], k: int, train: Path, builder: RecipeBuilder
     options = _HOOK.options(section, block.pop("options", None), train, builder)
     if options.values.get("lr_strategy") is False:  # What YAML makes of `no`.
         options.values["lr_strategy"] = "no"
-    o = options.read(_Stepping, builder)
-    strategy, observes = _strategy(o, options, builder), name == "reducelronplateau"
+    given = options.read(_Stepping, builder)
+    strategy, observes = _strategy(given, options, builder), name == "reducelronplateau"
     for key in filter(block.__contains__, ("last_epoch", "verbose")):
         del block[key]
         builder.note((*path, key), "is not used")
-    if o.metric_key and not observes:
+    if given.metric_key and not observes:
         builder.note(options.origins["metric_key"], "is not used: it is for ReduceLROnPlateau")
     if strategy == "no":
         builder.note(path, "is never stepped, so the rate stays at its first value")
@@ -130,7 +130,7 @@ def read(section: Mapping[str, Any], k: int, train: Path, builder: RecipeBuilder
     plateau = {}
     if observes:
         if strategy != "no":
-            plateau["plateau"] = _plateau(block, o.metric_key, path, builder)
+            plateau["plateau"] = _plateau(block, given.metric_key, path, builder)
         block = {"type": "constant"}
     if warmup := _warmup(block, options, builder):
         block["warmup"] = warmup

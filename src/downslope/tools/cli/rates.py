@@ -8,9 +8,9 @@ from downslope.config.parsing import rule_blocks
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, Path
 from downslope.schedules.base import Schedule
-from downslope.schedules.bound import SHARE, STEP, BoundSchedule
+from downslope.schedules.bound import RULE_SCALE, STEP, BoundSchedule
 from downslope.schedules.options import numbers_in
-from downslope.schedules.scheduler import OWN_RATE, Scheduler
+from downslope.schedules.scheduler import SETS_OWN_RATE, Scheduler
 
 _Line = tuple[str, OptimizerBlock, float, Schedule | None, Path]
 """A label, a block with the factor on its rate, and a schedule with its place in the recipe."""
@@ -52,9 +52,9 @@ def rates(recipe: Recipe, steps: list[int]) -> dict[str, list[float]]:
         group["lr"] = group["lr"] and group["lr"] * scale
         if schedule is not None:
             if group["lr"] is None:
-                raise ConfigError.at(path, f"{block.type} {OWN_RATE}")
+                raise ConfigError.at(path, f"{block.type} {SETS_OWN_RATE}")
             bound = BoundSchedule(schedule, recipe.settings, path)
-            start = bound.start(group["lr"]) | {SHARE: scale}
+            start = bound.start(group["lr"]) | {RULE_SCALE: scale}
             found[name] = [bound.changes(group, start | {STEP: step})["lr"] for step in steps]
         elif group["lr"] is not None:
             found[name] = [group["lr"]] * len(steps)

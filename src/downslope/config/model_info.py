@@ -11,7 +11,7 @@ from downslope.config.roles import ParamInfo, inspect_model
 from downslope.errors import ConfigError
 
 
-class Survey:
+class ModelInfo:
     """The names, roles and depths of the parameters. A copy of it knows nothing."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
@@ -21,7 +21,7 @@ class Survey:
         self.inspect(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Survey, ()
+        return ModelInfo, ()
 
     def inspect(self, module: nn.Module | None) -> None:
         """Learn of a module's parameters."""
@@ -32,7 +32,7 @@ class Survey:
             owner = reduce(lambda at, name: cast(nn.Module, at._modules[name]), path, module)
             self._known[id(param)] = weakref.ref(owner), info
 
-    def follow(self) -> None:
+    def refresh(self) -> None:
         """Give what is known of each parameter to any that has replaced it, as its shard does."""
         known, self._known = self._known, {}
         for reference, info in known.values():
