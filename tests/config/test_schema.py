@@ -68,7 +68,7 @@ RECIPES = st.one_of(
         lambda option: {"optimizer": "sgd", **option}
     ),
 )
-BETWEEN_OPTIONS = ("needs ", "relative_step", "global_norm only", "repeats the type")
+BETWEEN_OPTIONS = ("needs ", "relative_step", "only to global_norm", "is redundant with")
 
 
 @pytest.mark.filterwarnings("ignore:growth_rate")

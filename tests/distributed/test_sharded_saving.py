@@ -151,7 +151,7 @@ def zero_state_dicts(folder):
     saved = torch.load(folder / "run.pt")["optimizer"]
     assert_equal(saved["state"], one.state_dict(state_bits=16)["state"])
     torchs = ZeroRedundancyOptimizer(make_model().parameters(), torch.optim.AdamW)
-    with pytest.raises(ds.CheckpointError, match="this rank's share"):
+    with pytest.raises(ds.CheckpointError, match="this rank's shard"):
         ds.save(torchs, folder / "run.pt")
 
 

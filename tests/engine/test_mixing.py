@@ -129,7 +129,7 @@ def test_rules_split_given_groups_but_leave_typed_ones():
         ([rule()], "is empty"),
         ([rule({"betas": 3}, ndim=1)], r"groups\[0\].optimizer.betas"),
         ([rule("lbfgs", ndim=1)], "single group"),
-        ([{"match": {"ndim": 1}}], "with optimizer or schedule"),
+        ([{"match": {"ndim": 1}}], "one of optimizer, schedule"),
     ],
 )
 def test_a_bad_rule(rules, words):

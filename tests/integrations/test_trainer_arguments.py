@@ -145,7 +145,7 @@ class TestWithoutRecipe:
 
         with pytest.raises(ds.ConfigError, match="makes its own SGD"):
             equip(make(Theirs, tmp_path)).train()
-        with pytest.raises(ds.ConfigError, match="Mine does not call ours"):
+        with pytest.raises(ds.ConfigError, match="Mine overrides it"):
             make(Mine, tmp_path).train()
 
     def test_embeddings_keep_wide_state_as_under_bitsandbytes(self, tmp_path):

@@ -217,7 +217,7 @@ class TestTrainer:
         assert not isinstance(trainer, Trainer)
         with pytest.raises(ds.ConfigError, match="instance"):
             equip(transformers.Trainer, ADAMW)
-        with pytest.raises(ds.ConfigError, match="follows a recipe already"):
+        with pytest.raises(ds.ConfigError, match="equip it only once"):
             equip(equip(self.stock(tmp_path), ADAMW), ADAMW)
 
     def test_release_does_not_retry_after_running_out_of_memory(self, tmp_path):
@@ -324,7 +324,7 @@ class TestLightning:
     def test_deepspeed_is_refused(self):
         module = mock.Mock(trainer=mock.Mock(gradient_clip_val=None, callbacks=[]))
         module.trainer.strategy = mock.Mock(DeepSpeedStrategy)
-        with pytest.raises(ds.ConfigError, match="release cannot serve DeepSpeed"):
+        with pytest.raises(ds.ConfigError, match="release does not work with DeepSpeed"):
             configure(module, ADAMW | RELEASE)
 
     def test_a_backward_pass_in_validation_updates_nothing(self):

@@ -95,9 +95,9 @@ def test_cosine_with_a_floor_is_torchs():
 def test_min_lr_is_the_end_as_a_rate_and_a_tiny_end_is_reported(kind):
     expected = rates({"type": kind, "end": 0.2})
     assert rates({"type": kind, "min_lr": 0.02}) == pytest.approx(expected)
-    with pytest.warns(UserWarning, match="1e-05 times the rate.*write min_lr"):
+    with pytest.warns(UserWarning, match="1e-05 times the rate.*use min_lr"):
         ds.Recipe.load({"type": "sgd", "schedule": {"type": kind, "end": 1e-5}})
-    with pytest.raises(ds.ConfigError, match="min_lr: gives the last rate again"):
+    with pytest.raises(ds.ConfigError, match="min_lr: sets the final rate"):
         rates({"type": kind, "end": 0.2, "min_lr": 0.02})
 
 
@@ -126,7 +126,7 @@ def test_a_floor_holds_against_a_plateau_and_raises_no_rate():
     optimizer.observe(1.0)
     optimizer.observe(1.0)
     assert optimizer.scheduler.get_last_lr() == [0.05, 0.01]
-    with pytest.warns(UserWarning, match="min_lr is 0.05, and no group's rate is above"):
+    with pytest.warns(UserWarning, match="min_lr is 0.05, and no group's lr is above"):
         ds.SGD([first], 0.01, schedule=schedule)
 
 

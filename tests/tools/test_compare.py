@@ -207,7 +207,7 @@ def unfair(_, counter=itertools.count()):  # noqa: B008
         ([SGD], {"data": []}, {}, "data: has no batches"),
         ([SGD], {"loss": lambda model, batch: model(batch[0])}, {}, "one number"),
         ([SGD], {"data": unfair}, {}, "would not be fair"),
-        ([SGD | {"schedule": {"type": "OneCycleLR", "max_lr": 1}}], {}, {}, "sets the rate"),
+        ([SGD | {"schedule": {"type": "OneCycleLR", "max_lr": 1}}], {}, {}, "ignores lr"),
     ],
 )
 def test_bad_input(recipes, changes, options, message):

@@ -215,7 +215,7 @@ def test_lbfgs_refuses_them():
 
 
 def test_a_key_like_one_of_theirs_stays_the_programs_own():
-    with pytest.warns(UserWarning, match="caution: is no option.*cautious"):
+    with pytest.warns(UserWarning, match="caution: is not an option.*cautious"):
         assert ds.AdamW([{"params": doubles(), "caution": True}]).param_groups[0]["caution"]
 
 

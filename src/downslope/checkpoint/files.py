@@ -46,8 +46,9 @@ def save(
     engine, group = getattr(inner, "_engine", None), getattr(inner, "process_group", None)
     if group is not None and not hasattr(inner, "gathered_on"):
         raise CheckpointError(
-            f"a {type(inner).__name__} has only this rank's share of the state; use zero to build "
-            "the optimizer, or consolidate its state_dict and save that"
+            f"a {type(inner).__name__} has only this rank's shard of the state; build the "
+            "optimizer with downslope.zero, or call consolidate_state_dict() and save "
+            "its state_dict() with torch.save"
         )
     declared = [group, *(getattr(engine, name, None) for name in ("partition", "expert_group"))]
     declared, path = [it for it in declared if it is not None], Path(path)
@@ -130,7 +131,7 @@ def load(
         if not (isinstance(content, dict) and "optimizer" in content):
             content = {"optimizer": content}
         if not isinstance(extra := content.get("extra") or {}, Mapping):
-            message = f"{path} was not written by save; use load_state_dict on its content"
-            raise CheckpointError(message)
+            message = f"{path} was not written by downslope.save"
+            raise CheckpointError(f"{message}; use load_state_dict on its content")
         optimizer.load_state_dict(content["optimizer"], **keywords)
     return dict(extra)

@@ -75,11 +75,13 @@ def shard_state(state_dict: Mapping[str, Any], rank: int, world_size: int) -> di
     for at, group in enumerate(shard["param_groups"]):
         if "type" not in group or FLAT in group:
             raise CheckpointError(
-                "only a whole state dict of ours can be cut; load it, and save it"
+                "shard_state takes only an unsharded state dict of downslope's. Join flat shards "
+                "with join_state; load another library's into a downslope optimizer first"
             )
         config = GroupConfig(group, ("param_groups", at))
         if problem := check_flat(config):
-            raise CheckpointError(f"group {at} cannot be cut, as {problem}. Use FSDP2 or zero")
+            message = f"group {at} cannot be cut into flat shards, as {problem}"
+            raise CheckpointError(f"{message}. Use FSDP2 or downslope.zero")
         group[FLAT] = {"rank": rank, "world_size": world_size, "shapes": {}}
         for key in filter(state.__contains__, group["params"]):
             entry = {name: whole(value) for name, value in state[key].items()}
@@ -133,7 +135,7 @@ def join_state(shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
                     entry[name] = deepcopy(first)
     if lost := parts[0][1].keys() - joined["state"].keys():
         raise CheckpointError(
-            f"parameter {min(lost)} had no state when it was cut; cut after a step"
+            f"parameter {min(lost)} had no state when it was sharded; call shard_state after a step"
         )
     return joined
 

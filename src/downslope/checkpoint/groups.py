@@ -121,5 +121,5 @@ def check_sizes(theirs: GroupConfig, new: Group, state: Mapping[Tensor, Any], at
         if resizes_slots(theirs.algorithm, theirs.options, changed, shapes):
             raise CheckpointError(
                 f"group {at} has {name}={value!r}, but the checkpoint's state has the size for "
-                f"{getattr(theirs.options, name)!r}. Put that in the recipe, or start afresh"
+                f"{getattr(theirs.options, name)!r}. Put that in the recipe, or start a new run"
             )

@@ -10,7 +10,10 @@ from downslope.errors import CheckpointError
 from downslope.state.tensors import check_dense
 from downslope.validation import brief
 
-REMEDY = "Build the optimizer as it was built then, or pass strict=False to leave out what differs"
+_REMEDY = (
+    "Build the optimizer with the same parameters as when it was saved, or pass strict=False to "
+    "load only those that match"
+)
 
 
 def parts_of(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
@@ -79,7 +82,7 @@ def saved_ids(
     elif len(ids) != count:
         problem = f"has {count} parameters, but {len(ids)} in the checkpoint"
     if problem and strict:
-        raise CheckpointError(f"{where} {problem}. {REMEDY}")
+        raise CheckpointError(f"{where} {problem}. {_REMEDY}")
     return found
 
 
@@ -91,10 +94,10 @@ def _by_name(wanted: list[str], by_name: dict[str, Any], in_full: bool) -> tuple
             found[at] = _by_ending(name, by_name)
     if None in found:
         absent = wanted[found.index(None)]
-        return found, f"has {absent!r}, but the checkpoint's has only {brief(list(by_name))}"
+        return found, f"has {absent!r}, but the checkpoint's group has only {brief(list(by_name))}"
     used = set(found)
     extra = [name for name, key in by_name.items() if key not in used]
-    return found, f"lacks {extra[0]!r}, which the checkpoint's has" if extra else ""
+    return found, f"lacks {extra[0]!r}, which the checkpoint's group has" if extra else ""
 
 
 def _by_ending(name: str, by_name: Mapping[str, Any]) -> Any:

@@ -153,10 +153,8 @@ def keep_built(group: Group, new: Group, stated: Stated, started: Values) -> Non
     """Put the built options into a restored group. Its place in any schedule stays."""
     reached, rate = plain(new["lr"]), stated.built["lr"]
     follows_outside = INITIAL_LR in group and not has_schedule(group)
-    scales = follows_outside and all(
-        map(is_number, (reached, rate, started["lr"], new[INITIAL_LR]))
-    )
-    first = new.get(INITIAL_LR)
+    first: Any = new.get(INITIAL_LR)
+    scales = follows_outside and all(map(is_number, (reached, rate, started["lr"], first)))
     unused = set(transform_names(ALGORITHMS[stated.type].options)).difference(group, new)
     for name, value in (it for it in stated.built.items() if it[0] not in unused):
         # A tensor stays the user's own.

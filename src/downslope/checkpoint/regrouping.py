@@ -11,9 +11,9 @@ from downslope.checkpoint.matching import parts_of
 from downslope.config.groups import Group
 
 REGROUPED = (
-    "in this checkpoint, a rule without a type had given parameters to another algorithm, such as "
-    "an embedding to Muon. They stay there, so that the run resumes; see explain(). State that "
-    "type in the rule to resume without this warning"
+    "this checkpoint is from an earlier downslope, where a rule without a type could move "
+    "parameters to another algorithm, such as an embedding to Muon. They keep that algorithm, so "
+    "that the run resumes; see explain(). State that type in the rule to silence this warning"
 )
 
 

@@ -76,7 +76,7 @@ def restore(
     if len(saved_groups) != len(groups):
         raise CheckpointError(
             f"the optimizer has {len(groups)} parameter groups, but the checkpoint has "
-            f"{len(saved_groups)}. Build the optimizer as it was built then"
+            f"{len(saved_groups)}. Build the optimizer with the same groups as when it was saved"
         )
     other = deepcopy(other_state(saved_groups, saved_state))
     result, steps = Restored([], {}, other, [], stated_for(groups, stated), []), 0

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from downslope.compat.names import why_lacking
 from downslope.errors import did_you_mean
 
-_LAMB = "steps by another rule than ours. Use LAMB, with any state_bits, and tune lr afresh"
+_LAMB = "has another update formula than ours. Use LAMB, with any state_bits, and tune lr again"
 UNLIKE = {
     "LAMB8bit": _LAMB,
     "LAMB32bit": _LAMB,

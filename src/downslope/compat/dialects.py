@@ -58,7 +58,7 @@ def convert(data: Mapping[str, Any]) -> RecipeBuilder | None:
             if not (foreign := dialect.foreign_key(data, name)):
                 return _read_file(dialect, data, builder)
             if not found:
-                reason = f"is not {dialect.TOOL}'s, so the {name} section is another tool's"
+                reason = f"is not a {dialect.TOOL} key, so the {name} section is another tool's"
                 return _refuse(builder, foreign, reason)
     if found:
         arguments, mark = found
@@ -68,7 +68,7 @@ def convert(data: Mapping[str, Any]) -> RecipeBuilder | None:
     for dialect in () if native else (modelscope, ludwig):
         if shared := dialect.section_marker(data):
             if foreign := dialect.foreign_key(data, None):
-                reason = f"is not {dialect.TOOL}'s, and {shared[0]} is not a native recipe's"
+                reason = f"is not a {dialect.TOOL} key, and {shared[0]} is not a native recipe key"
                 return _refuse(builder, foreign, reason)
             builder.note(shared, f"makes this a {dialect.TOOL} section, with that tool's defaults")
             dialect.read_section(data, (), builder)

@@ -69,7 +69,7 @@ def report_strays(
     for key in strays:
         hint = did_you_mean(key, known, 0.7)
         if not has_rate and any(rates({key: block[key]})):
-            message = "would be dropped for the default rate; move it to where the tool reads it"
+            message = "would be ignored, and the default rate used; move it to the tool's own key"
             builder.problems.add((*path, str(key)), message + hint)
         else:
             builder.warn((*path, str(key)), f"is not used{hint}")

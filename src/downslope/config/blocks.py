@@ -108,7 +108,7 @@ def parse_block(data: Any, path: Path, parent: OptimizerBlock | None = None) -> 
         check_one_average(algorithm, options, path)
         is_paged = options.paged or getattr(transform_option(options, "ema"), "paged", False)
         if stated.get("page_dir") and not is_paged:
-            problems.add((*path, "page_dir"), "needs paged; set that, or leave this out")
+            problems.add((*path, "page_dir"), "needs paged: true; set that, or remove it")
         check_cautious_decay(algorithm, options, path, stated="cautious_decay" in stated)
     problems.check()
     # A tensor stays the user's own, so that they can go on changing it in place.
@@ -151,7 +151,7 @@ def _fallback(data: Any, path: Path, parent: OptimizerBlock) -> OptimizerBlock |
     stated = {"type": default_fallback(parent.algorithm), **stated}
     algorithm = ALGORITHMS[find_type(stated["type"], (*path, "type"))[0]]
     if algorithm.fallback or algorithm.wraps:
-        raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be one; use adamw")
+        raise ConfigError.at((*path, "type"), f"{algorithm.name} cannot be a fallback; use adamw")
     values, shared = parent.values(), ["maximize"]
     if algorithm.name == default_fallback(parent.algorithm):
         shared += parent.algorithm.shared_with_fallback(parent.options)

@@ -15,9 +15,9 @@ _SMALLEST_VOCABULARY = 5000
 
 
 def why_fallback(info: ParamInfo, ndim: int, role_was_asked_for: bool) -> str | None:
-    """Why a parameter is no hidden matrix, if it is not."""
+    """Why a parameter is not a hidden matrix, or None if it is one."""
     if ndim < 2:
-        return "it is no matrix"
+        return "it is not a matrix"
     if role_was_asked_for or not info.roles:
         return None
     if info.tied:

@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
         reason = getattr(error, "strerror", error)
         raise ConfigError.at((), f"cannot read the file: {reason}. Check the path") from None
     if len(content) > MAX_SIZE:
-        raise ConfigError.at((), "the file is over 1 MB, which no recipe is; check the path")
+        raise ConfigError.at((), "the file is over 1 MB, too large for a recipe; check the path")
     return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
 
 

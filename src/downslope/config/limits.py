@@ -7,7 +7,7 @@ from downslope.errors import ConfigError, Path
 
 MAX_SIZE = 2**20
 MAX_DEPTH = 32
-TOO_DEEP = f"the content is nested over {MAX_DEPTH} deep, which no recipe is"
+TOO_DEEP = f"the content is nested over {MAX_DEPTH} deep; check that this is a recipe"
 
 
 def walk(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -25,6 +25,6 @@ def check_size(data: Any) -> None:
     """Refuse too many values, too deep a nesting, and integers that Python will not print."""
     for count, (path, value) in enumerate(walk(data)):
         if count > 2 * MAX_SIZE:
-            raise ConfigError.at((), "the content has over a million values, which no recipe has")
+            raise ConfigError.at((), "the content has over a million values; is it a recipe?")
         if isinstance(value, int) and value.bit_length() > 2000:
             raise ConfigError.at(path, "is a number of over 600 digits; give a smaller one")

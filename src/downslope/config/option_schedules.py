@@ -48,8 +48,8 @@ def schedules_for(
         usual = numbers_in(main.options).get(key)
         if is_restated and firsts and own not in (*firsts, *lasts, usual):
             message = (
-                f"replaces a group's own {own:g}. Give that group a schedule for {key}, or null "
-                "for none; or leave from out, to start at each group's value"
+                f"replaces a group's own {own:g}. Give that group its own schedule for {key}, or "
+                "null for none; or remove 'from', to start at each group's own value"
             )
             warn_at((*schedule.path, "from"), message)
         found[key] = schedule
@@ -70,7 +70,7 @@ def idle_schedules(
                 acting.append((key, schedule))
     for path in dict.fromkeys(it.path for key, it in stated if it and (key, it) not in acting):
         message = "does nothing: in every group the option is 0, absent, or on another schedule"
-        yield str(Problem(path, f"{message}. Give it a value, or give from and to"))
+        yield str(Problem(path, f"{message}. Give it a value, or give 'from' and 'to'"))
     above: dict[float, bool] = {}
     for group in groups:
         if (rates := scheduler.schedule_of(group)) and (floor := min_lr_of(rates)):
@@ -78,4 +78,4 @@ def idle_schedules(
             is_above = group[INITIAL_LR] > own or bool(getattr(rates, "peak", None))
             above[floor] = above.get(floor, False) or is_above
     for floor in (floor for floor, is_above in above.items() if not is_above):
-        yield f"min_lr is {floor:g}, and no group's rate is above that, so none falls. Lower it"
+        yield f"min_lr is {floor:g}, and no group's lr is above it, so none decays. Lower min_lr"

@@ -33,7 +33,7 @@ _WRAPPERS_KEYS = ("rho", "alpha", "max_lr")
 """Options of some algorithm that SAM, Lookahead, schedulers and their kin put into any group."""
 _ALSO_USERS_KEYS = ("layer_decay", "gradients", "monitor")
 """Keys of a recipe that a program may also keep in its groups, for its own use."""
-_WHOLE = "holds for the whole optimizer; pass it there instead"
+_WHOLE = "applies to the whole optimizer; move it from the group to the recipe or the constructor"
 
 
 class UserGroup(NamedTuple):
@@ -121,7 +121,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
         elif key not in ("params", "param_names") and not is_progress(key):
             extras[key] = value
             if _is_misspelled(key, transforms):  # A program may keep such a key for its own use.
-                message = f"is no option, so it has no effect. {choices(key, transforms)}"
+                message = f"is not an option, so it has no effect. {choices(key, transforms)}"
                 warn_at((*path, key), message)
     with problems.gather():
         block = parse_block(stated, path, main)
@@ -139,7 +139,7 @@ def read_group(group: Any, main: OptimizerBlock, path: Path) -> UserGroup:
     follows = algorithm.fallback and is_muon if extras.get("use_muon") else not algorithm.fallback
     if "use_muon" in extras and not follows:
         wanted = "muon" if extras["use_muon"] else "adamw"
-        message = f"has no effect, so the group is {block.type}'s; give it type: {wanted} instead"
+        message = f"has no effect, so the group uses {block.type}; give it type: {wanted} instead"
         warn_at((*path, "use_muon"), message)
     typed, listed = "type" in group, module is None and not isinstance(group, _Ungrouped)
     return UserGroup(params, names, module, block, typed, schedule, options, extras, listed)

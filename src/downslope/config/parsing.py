@@ -62,9 +62,8 @@ class ParsedRecipe:
     option_schedules: OptionSchedules = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {OPTION_SCHEDULES: {}} | state
-        )  # A pickle may be from before that section.
+        """A pickle may be from before `option_schedules`."""
+        vars(self).update({OPTION_SCHEDULES: {}} | state)
 
 
 def _check_keys(data: Mapping[Any, Any], valid: list[str], path: Path, problems: Problems) -> None:
@@ -166,7 +165,7 @@ def _rule(
 ) -> GroupRule | None:
     data, path = rules[at], ("groups", at)
     if not isinstance(data, Mapping) or "match" not in data or data.keys() <= MATCHING_KEYS:
-        expected = "expected match, with optimizer or schedule, or an lr_scale or a name"
+        expected = "expected match, with at least one of optimizer, schedule, lr_scale and name"
         problems.add(path, f"got {brief(data)}; {expected}")
         return None
     own, others = RuleSettings(), [it for it in rules[:at] if isinstance(it, Mapping)]

@@ -62,6 +62,5 @@ class RoutedGroup(NamedTuple):
             raise ConfigError.at(self.scale_path, message)
         if self.schedule is not None:
             options[RULE_SCALE] = self.scale
-        return options | {
-            key: options[key] * self.scale for key in ("lr", INITIAL_LR) if key in options
-        }
+        rates = filter(options.__contains__, ("lr", INITIAL_LR))
+        return options | {key: options[key] * self.scale for key in rates}

@@ -32,7 +32,7 @@ class Clip(Block):
     @model_validator(mode="after")
     def _order_needs_a_norm(self) -> Self:
         if self.norm_type != 2 and self.global_norm is None:
-            raise ConfigError.at("norm_type", "applies to global_norm only; give that too")
+            raise ConfigError.at("norm_type", "applies only to global_norm; set global_norm too")
         return self
 
 

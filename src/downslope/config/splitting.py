@@ -53,9 +53,8 @@ class GroupSplit:
         self.blocks: dict[tuple[int, ...], OptimizerBlock] = {}
         """By the rules that apply. They hold only types until the parameters are sorted."""
         for position, param in enumerate(given.params):
-            info = model_info.info(param) or ParamInfo(
-                [given.names[position]] if given.names else []
-            )
+            names = [given.names[position]] if given.names else []
+            info = model_info.info(param) or ParamInfo(names)
             ndim = self._ndim(position, info)
             matches = list(self._matching(info, ndim))
             first = next((at for at in matches if not self._rules[at].combine), -1)
@@ -104,7 +103,7 @@ class GroupSplit:
         return 1 if {"norm", "bias"}.intersection(info.roles) else 2
 
     def _shapeless(self, position: int) -> ConfigError:
-        message = "has no shape yet, and the recipe goes by shape; run a forward pass first"
+        message = "has no shape yet, and the recipe needs its shape; run a forward pass first"
         return ConfigError.at((*self._path, "params", position), message)
 
     def _matching(self, info: ParamInfo, ndim: int) -> Iterator[int]:
@@ -156,8 +155,8 @@ class GroupSplit:
             owner, block = self.blocks[key.rules], groups[key].block
             where = (*self._path, "params", position)
             if is_flat(param) and not owner.algorithm.elementwise:
-                message = f"is a flat shard, but {owner.type} is not elementwise. Use FSDP2 or zero"
-                raise ConfigError.at(where, message)
+                message = f"is a flat shard, but {owner.type} is not elementwise"
+                raise ConfigError.at(where, f"{message}. Use FSDP2 or downslope.zero")
             shape = None if is_lazy(param) else tuple(param.shape)
             if shape is not None and (problem := block.algorithm.check_shape(block.options, shape)):
                 what = f"{name or 'the parameter'} has shape {shape}"

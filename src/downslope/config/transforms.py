@@ -40,7 +40,7 @@ def check_one_average(algorithm: Algorithm[Any], options: Options, path: Path) -
     if len(names) > 1:
         raise ConfigError.at(
             (*path, names[1]),
-            f"cannot go with {names[0]}, which evaluates with an average of the weights already; "
+            f"cannot go with {names[0]}, which already averages the weights for evaluation; "
             f"use one of them, or set {names[1]} to false here",
         )
 
@@ -60,7 +60,7 @@ def _why_users(name: str, group: Mapping[str, Any]) -> str | None:
     try:
         validate(Options, {name: value})
     except ConfigError as error:
-        return f"As our option it is refused: {error}"
+        return f"To use it as downslope's option, correct it: {error}"
     return None
 
 

@@ -54,7 +54,7 @@ def _nodes(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(node, ScalarNode):
         return
     if len(path) >= MAX_DEPTH:
-        raise _error(f"{TOO_DEEP}, or an alias contains itself", node.start_mark)
+        raise _error(f"{TOO_DEEP}, and that no alias contains itself", node.start_mark)
     for at, item in enumerate(node.value):
         if isinstance(node, MappingNode):
             yield from _nodes(item[0], (*path, _name(item[0])))
@@ -69,7 +69,7 @@ def _locate(root: Any) -> tuple[Lines, list[Problem]]:
     problems, size = [], 0
     for path, node in _nodes(root):
         if (size := size + max(4, len(node.value))) > 2 * MAX_SIZE:
-            raise _error("the aliases expand to over 1 MB, which no recipe is", node.start_mark)
+            raise _error("the aliases expand to over 1 MB, too large for a recipe", node.start_mark)
         lines.setdefault(path, node.start_mark.line + 1)
         seen: dict[str, int] = {}
         for key, value in node.value if isinstance(node, MappingNode) else ():

@@ -18,6 +18,7 @@ from downslope.integrations.backward import routed_backward, sums_gradients, tak
 from downslope.integrations.monitoring import log_to_trackers
 from downslope.integrations.sharded_resume import loading_sharded
 from downslope.integrations.shared import (
+    NO_DEEPSPEED,
     Hook,
     before_state_dict,
     fit_to_trainer,
@@ -49,9 +50,9 @@ def prepare(
     """
     check_source(options)
     if epochs is not None and total_steps is not None:
-        raise ConfigError.at("epochs", "gives the length again, beside total_steps; keep one")
+        raise ConfigError.at("epochs", "sets the run's length, and so does total_steps; keep one")
     if accelerator.distributed_type == "DEEPSPEED":
-        raise ConfigError.at("accelerator", "DeepSpeed steps in its own way; use DDP or FSDP2")
+        raise ConfigError.at("accelerator", NO_DEEPSPEED)
     loader, accumulation = accelerator.prepare(loader), accelerator.gradient_accumulation_steps
     per_epoch = steps_in(loader, accumulation)
     if epochs is not None:
@@ -179,8 +180,9 @@ class _EvalWeightsSwitch:
         elif self._model.training and torch.is_grad_enabled():
             if self._loaded == {"weights"} and self._optimizer.state:
                 raise StepError(
-                    "training would go back to the weights from before load_state_dict; load the "
-                    "optimizer's state too, or call optimizer.optimizer.reset_state()"
+                    "the model was loaded without the optimizer, whose state would put the old "
+                    "training weights back; load the optimizer's state too, or call "
+                    "optimizer.optimizer.reset_state()"
                 )
             self._loaded.clear()
             self._optimizer.train()

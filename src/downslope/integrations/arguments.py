@@ -90,7 +90,7 @@ def add_conflicts(args: TrainingArguments, recipe: Recipe, problems: Problems) -
     for name, key in IN_THE_RECIPE.items():
         value, off = getattr(args, name), 0 if name == "max_grad_norm" else dict[str, Any]()
         if value not in (own[name], stock[name], in_use.get(name), None, off):
-            remedy = f"leave it out, and give it there as {key}"
+            remedy = f"remove it, and set {key} in the recipe"
             problems.add(("args", name), f"got {value!r}, but the recipe decides; {remedy}")
 
 

@@ -15,6 +15,7 @@ from downslope.config.blocks import OptimizerBlock
 from downslope.config.recipe import Recipe
 from downslope.errors import ConfigError, choices, nearest
 from downslope.integrations.arguments import IN_THE_RECIPE, as_arguments, defaults
+from downslope.integrations.shared import NO_DEEPSPEED
 from downslope.integrations.transformers import convert
 from downslope.validation import Problems, brief
 
@@ -88,7 +89,7 @@ class Plugin(BasePlugin):
         for key in filter(cfg.get, ("relora", "relora_steps")):
             problems.add((key,), "edits the optimizer's state; leave out either it or the plugin")
         if cfg.get("deepspeed"):
-            problems.add(("deepspeed",), "steps the optimizer in its own way; use DDP or FSDP2")
+            problems.add(("deepspeed",), NO_DEEPSPEED)
         problems.check()
         if (recipe := _recipe(cfg)) is None:
             return
@@ -98,7 +99,7 @@ class Plugin(BasePlugin):
             is_filled_in = cfg.get("use_ray") and value == _FILLED_IN.get(name)
             agrees = name == "learning_rate" and _is_rate(value, rate)
             if not (value is None or is_filled_in or agrees):
-                remedy = f"leave it out, and give it there as {key}"
+                remedy = f"remove it, and set {key} in the recipe"
                 problems.add((name,), f"got {brief(value)}, but {_RECIPE} decides; {remedy}")
         problems.check()
         cfg["learning_rate"] = rate  # axolotl demands one.

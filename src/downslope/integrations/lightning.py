@@ -50,18 +50,16 @@ def configure(
     check_source(options)
     trainer = module.trainer
     if trainer.gradient_clip_val:
-        message = "the recipe decides; leave it out, and give it there under clip"
+        message = "the recipe decides; remove it, and set clip in the recipe"
         raise ConfigError.at("gradient_clip_val", f"got {trainer.gradient_clip_val}, but {message}")
     kinds = tuple(map(type, trainer.callbacks))
     if params is None and any(issubclass(kind, BaseFinetuning) for kind in kinds):
-        message = (
-            "is needed beside a fine-tuning callback; pass the part that trains from the start"
-        )
+        message = "is needed with a fine-tuning callback; pass those that train from the start"
         raise ConfigError.at("params", message)
     recipe = Recipe.load(recipe)
     mode = recipe.settings.gradients
     if mode != "keep" and isinstance(trainer.strategy, DeepSpeedStrategy):
-        raise ConfigError.at("gradients", f"{mode} cannot serve DeepSpeed; use DDP or FSDP2")
+        raise ConfigError.at("gradients", f"{mode} does not work with DeepSpeed; use DDP or FSDP2")
     if _knows_lengths(trainer):
         recipe = fit_to_trainer(recipe, *_lengths(trainer), trainer.accumulate_grad_batches)
     watched_metric(recipe, _METRIC)

@@ -15,6 +15,8 @@ from downslope.errors import ConfigError
 from downslope.optimizer import Optimizer
 from downslope.schedules.lengths import RunLength
 
+NO_DEEPSPEED = "DeepSpeed is not supported, as it takes over the step; use DDP or FSDP2"
+
 
 def fit_to_trainer(
     source: RecipeSource, total_steps: int | None, steps_per_epoch: int | None, accumulation: int
@@ -28,7 +30,8 @@ def fit_to_trainer(
         message = f"is {stated}, but the trainer accumulates {accumulation}; make them equal"
         raise ConfigError.at("accumulation_steps", message)
     for problem in _other_lengths(recipe.settings, total_steps, steps_per_epoch):
-        warnings.warn(f"{problem}, and the schedule follows that. Make them equal", stacklevel=2)
+        message = f"{problem}. The schedule follows the trainer's; make them equal"
+        warnings.warn(message, stacklevel=2)
     return recipe.with_length(total_steps, steps_per_epoch)
 
 

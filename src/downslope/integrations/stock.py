@@ -47,7 +47,7 @@ def build_like(
     # Some values of `optim`, such as GaLore's, come with groups of their own.
     if any("type" in rule.optimizer for rule in recipe.groups):
         if before or overrider(type(trainer), "create_optimizer"):
-            message = "makes groups of its own, beside those of optim; pass a recipe that has both"
+            message = "makes parameter groups, and so does optim; pass a recipe with both as rules"
             raise ConfigError.at("create_optimizer", message)
         return Optimizer(model, replace(recipe, schedule=None))
     with changed(args, {"optim": OptimizerNames.ADAMW_TORCH, "optim_args": None}):
@@ -55,7 +55,7 @@ def build_like(
     trainer.optimizer = before
     if type(theirs) is not torch.optim.AdamW or theirs.state:
         message = f"makes its own {type(theirs).__name__}, which the arguments do not describe"
-        raise ConfigError.at("create_optimizer", f"{message}; pass a recipe that does")
+        raise ConfigError.at("create_optimizer", f"{message}; pass a recipe for it")
     groups = [_stated(group, args) for group in theirs.param_groups]
     if any("state_bits" in rule.optimizer for rule in recipe.groups):
         groups = _with_32bit_embeddings(groups, model)

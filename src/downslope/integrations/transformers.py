@@ -24,6 +24,7 @@ from downslope.integrations.monitoring import step_logs
 from downslope.integrations.record import add_to_card, base_rates, record, save_record
 from downslope.integrations.sharded_resume import loading_sharded
 from downslope.integrations.shared import (
+    NO_DEEPSPEED,
     fit_to_trainer,
     keeps_state_on_host,
     resume_with,
@@ -52,13 +53,15 @@ def _checked(trainer: transformers.Trainer, given: Recipe | None) -> Recipe:
     if given:
         add_conflicts(args, given, problems)
     if trainer.is_deepspeed_enabled:
-        problems.add(("args", "deepspeed"), "steps the optimizer in its own way; use DDP or FSDP2")
+        problems.add(("args", "deepspeed"), NO_DEEPSPEED)
     if recipe.optimizer.algorithm.wraps:
-        problems.add(("optimizer", "type"), "needs a closure, which Trainer has not; use another")
+        message = "needs a closure, which Trainer does not pass; use another type"
+        problems.add(("optimizer", "type"), message)
     if _metric(args, recipe) and args.eval_strategy == "no":
-        problems.add(("args", "eval_strategy"), "is 'no', but the recipe's plateau needs one")
+        message = "is 'no', but the recipe's plateau needs evaluations; use 'steps' or 'epoch'"
+        problems.add(("args", "eval_strategy"), message)
     if args.auto_find_batch_size and recipe.settings.gradients == "release":
-        problem = "would go on from a backward pass that has updated some of the weights"
+        problem = "would retry a backward pass that has already updated some of the weights"
         problems.add(("args", "auto_find_batch_size"), f"{problem}; use gradients: compress")
     problems.check()
     return recipe
@@ -66,7 +69,8 @@ def _checked(trainer: transformers.Trainer, given: Recipe | None) -> Recipe:
 
 def _check_new(trainer: transformers.Trainer) -> None:
     if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
-        raise ConfigError.at("optimizers", "come from the recipe or the arguments; leave them out")
+        message = "cannot be passed, as the recipe or the arguments make them; leave them out"
+        raise ConfigError.at("optimizers", message)
 
 
 class _LastRates(PassiveScheduler):
@@ -190,8 +194,11 @@ class Trainer(transformers.Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """With a recipe, one that only reports."""
         if self._own is None:
-            message = f"of {type(self).__name__} does not call ours; derive that class from "
-            raise ConfigError.at("create_optimizer", f"{message}transformers.Trainer, and equip it")
+            message = (
+                f"{type(self).__name__} overrides it, and does not call downslope's. Derive that "
+                "class from transformers.Trainer instead, and pass the instance to equip()"
+            )
+            raise ConfigError.at("create_optimizer", message)
         if not self._has_recipe:
             return super().create_scheduler(num_training_steps, optimizer)
         self.lr_scheduler = scheduler = _LastRates(self._own)
@@ -207,15 +214,14 @@ class Trainer(transformers.Trainer):
         prepared = super()._prepare_for_training(*args, **kwargs)
         assert self._own is not None
         expose(self.optimizer)
-        self._reported_args = {"learning_rate": self.args.learning_rate}
-        self._reported_args |= as_arguments(self._own.recipe) if self._has_recipe else {}
-        rate = base_rates(self._own)[0]
-        if (
-            rate and self._first_rate and self._reported_args["learning_rate"]
-        ):  # It may be a checkpoint's.
-            scaled = self._reported_args["learning_rate"] * (rate / self._first_rate)
-            self._reported_args["learning_rate"] = float(f"{scaled:.15g}")
-        self._reporting.enter_context(changed(self.args, self._reported_args))
+        reported = {"learning_rate": self.args.learning_rate}
+        reported |= as_arguments(self._own.recipe) if self._has_recipe else {}
+        rate = base_rates(self._own)[0]  # After a resume, it may be the checkpoint's.
+        if rate and self._first_rate and reported["learning_rate"]:
+            scaled = reported["learning_rate"] * (rate / self._first_rate)
+            reported["learning_rate"] = float(f"{scaled:.15g}")
+        self._reported_args = reported
+        self._reporting.enter_context(changed(self.args, reported))
         return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -323,7 +329,7 @@ def convert(trainer: Any, recipe: RecipeSource | None, options: OptionSource | N
     if not isinstance(trainer, transformers.Trainer):
         raise ConfigError.at("trainer", f"got {trainer!r}; pass a transformers.Trainer instance")
     if isinstance(trainer, Trainer):
-        raise ConfigError.at("trainer", "follows a recipe already; give it only one")
+        raise ConfigError.at("trainer", "has downslope's optimizer already; equip it only once")
     check_source(options)
     given, theirs = None if recipe is None else Recipe.load(recipe), type(trainer)
     _check_new(trainer)

@@ -102,8 +102,11 @@ class BoundSchedule:
         if "betas" in group:
             return {"lr": rate, "betas": (momentum, *group["betas"][1:])}
         if "momentum" not in group:
-            message = "cycles the momentum, which this algorithm has not; switch that off"
-            raise ConfigError.at(self.span.path, f"{message} (in torch's, cycle_momentum: false)")
+            message = (
+                "cycles the momentum, but this algorithm has none; remove the schedule's "
+                "momentum, or set cycle_momentum: false in a torch scheduler"
+            )
+            raise ConfigError.at(self.span.path, message)
         return {"lr": rate, "momentum": momentum}
 
 

@@ -135,7 +135,7 @@ class HasLength(Block):
     def _one_length(self) -> Self:
         given = [key for key in ("steps", "epochs", "share") if getattr(self, key) is not None]
         if len(given) > 1:
-            raise ConfigError.at(given[1], f"gives the length again, beside {given[0]}; keep one")
+            raise ConfigError.at(given[1], f"sets the length, and so does {given[0]}; keep one")
         return self
 
     @property

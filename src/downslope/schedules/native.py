@@ -74,11 +74,11 @@ class Ending(Falling):
     @model_validator(mode="after")
     def _has_one_end(self) -> Self:
         if self.end and self.min_lr:
-            raise ConfigError.at("min_lr", "gives the last rate again, beside end; keep one")
+            raise ConfigError.at("min_lr", "sets the final rate, and so does end; keep one")
         if 0 < self.end < _LIKELY_A_RATE:
             warnings.warn(
-                f"{self.name}'s end is a share, so it ends at {self.end:g} times the rate. To end "
-                f"at {self.end:g} itself, write min_lr in its place; in option_schedules, write to",
+                f"{self.name}'s end is a fraction, so it ends at {self.end:g} times the rate. To "
+                f"end at {self.end:g} itself, use min_lr instead, or 'to' in option_schedules",
                 stacklevel=2,
             )
         return self
@@ -128,7 +128,7 @@ class Cosine(Ending):
         if self.period is not None:
             done = restart_progress(tick, _period(span, self.period, "period"), self.growth)
         elif self.growth != 1:
-            raise ConfigError.at((*span.path, "growth"), "needs a period; give the first cycle's")
+            raise ConfigError.at((*span.path, "growth"), "needs a period; set one, or remove it")
         else:
             done = _progress(tick, span.length)
         return half_cosine(1, self.end, done)
@@ -242,9 +242,7 @@ class OneCycle(Falling):
     @model_validator(mode="after")
     def _has_one_end(self) -> Self:
         if self.min_lr and "end_divisor" in self.model_fields_set:
-            raise ConfigError.at(
-                "min_lr", "gives the last rate again, beside end_divisor; keep one"
-            )
+            raise ConfigError.at("min_lr", "sets the final rate, and so does end_divisor; keep one")
         return self
 
     def curve(self, span: Span, lr: float) -> Curve:

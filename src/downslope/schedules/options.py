@@ -18,8 +18,8 @@ from downslope.validation import Block, Problems, as_data, brief, is_null, plain
 
 OPTION_SCHEDULES = "option_schedules"
 _FOR_RATES = {
-    "min_lr": "is for rates; give the last value as to",
-    "momentum": "is for the rate's schedule; give the momentum a schedule of its own here",
+    "min_lr": "applies only to the learning rate; give the final value as 'to'",
+    "momentum": "applies only under schedule; here, give momentum or betas[0] its own entry",
 }
 
 
@@ -107,7 +107,7 @@ def _parse(given: Any, path: Path) -> OptionSchedule:
     for key, share in (("from", "start"), ("to", "start"), ("to", "end")):
         if key in ends and share in shape.model_fields_set:
             raise ConfigError.at(
-                (*path, share), f"is a share, beside {key}; give from and to alone"
+                (*path, share), f"cannot be combined with {key!r}; use only 'from' and 'to'"
             )
     if ends:
         shared = {key: rest[key] for key in ("warmup", "interval") if key in rest}
@@ -120,8 +120,8 @@ def parse_option_schedules(data: Any, path: Path) -> dict[str, OptionSchedule | 
     if is_null(data):
         return {}
     if not isinstance(data, Mapping) or "type" in data:
-        example = "such as {weight_decay: linear}"
-        raise ConfigError.at(path, f"got {brief(data)}; expected a schedule by option, {example}")
+        expected = "a schedule by option name, such as {weight_decay: linear}"
+        raise ConfigError.at(path, f"got {brief(data)}; expected {expected}")
     problems, found = Problems(), dict[str, OptionSchedule | None]()
     for key, given in data.items():
         with problems.gather():
@@ -155,7 +155,7 @@ def check_names(schedules: OptionSchedules, path: Path, among: Collection[Option
     for key in (key for key in schedules if key not in valid):
         held = [getattr(options, key) for options in among if key in options.offered()]
         if key in ("lr", "learning_rate"):
-            message = "is the rate; give its schedule under schedule"
+            message = "is the learning rate; put its schedule under the key 'schedule'"
         elif f"{key}[0]" in valid:
             message = f"has several numbers; name one, as {key}[0]"
         elif key in WIDTHS:

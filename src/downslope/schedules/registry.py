@@ -34,7 +34,7 @@ def register_schedule(kind: S) -> S:
     Use it as a class decorator.
     """
     if not (isinstance(kind, type) and issubclass(kind, Schedule | LRScheduler)):
-        raise ConfigError.at((), f"{kind!r} is no subclass of downslope.Schedule or LRScheduler")
+        raise ConfigError.at((), f"{kind!r} must subclass downslope.Schedule or LRScheduler")
     name = getattr(kind, "name", None) if issubclass(kind, Schedule) else kind.__name__
     if not isinstance(name, str) or not name.isidentifier():
         raise ConfigError.at("name", f"got {name!r}; expected one word")
@@ -90,7 +90,9 @@ def parse_schedule(data: Any, path: Path) -> Schedule:
 def _parse_nested(data: Any) -> Schedule:
     part = parse_schedule(data, ())
     if part.reductions() is not None or "interval" in part.model_fields_set:
-        raise ConfigError.at((), "cannot have a plateau or an interval; give those to the whole")
+        raise ConfigError.at(
+            (), "cannot have a plateau or an interval; set those on the outer schedule"
+        )
     return part
 
 

@@ -26,7 +26,7 @@ from downslope.validation import brief, is_number, plain
 
 Group = dict[str, Any]
 GroupUpdates = list[tuple[Group, dict[str, Any]]]
-SETS_OWN_RATE = "sets its own rate under relative_step; set that to false and give an lr"
+SETS_OWN_RATE = "sets its own rate under relative_step; set relative_step: false, and give an lr"
 _SCHEDULE_ID, _SCHEDULED_LR = "schedule_id", "schedule_lr"
 _OPTION_IDS, _SCHEDULED_OPTIONS = "schedule_option_ids", "schedule_option_values"
 CALLBACK_SCALE, _PAUSED = "schedule_factor", "schedule_paused"
@@ -120,9 +120,7 @@ class Scheduler:
             self._schedules.append(BoundSchedule(schedule, self._run, path))
             self._schedules[-1].warn_of_long_warmup()
         index = group[_SCHEDULE_ID] = [*known, schedule].index(schedule)
-        progress = self._schedules[index].start(
-            float(group[INITIAL_LR if INITIAL_LR in group else "lr"])
-        )
+        progress = self._schedules[index].start(float(group.get(INITIAL_LR, group["lr"])))
         progress[STEP] = max((other.get(STEP, 0) for other in others), default=0)
         for other in (other for other in others if other.get(_SCHEDULE_ID) == index):
             progress.update({key: other[key] for key in progress if key != INITIAL_LR})
@@ -214,11 +212,8 @@ class Scheduler:
 
     def base_rate(self, group: Group) -> float:
         """The rate that a group's schedule works from, with its own multipliers."""
-        return (
-            float(group[INITIAL_LR])
-            * float(group.get(LR_SCALE, 1))
-            * float(group.get(CALLBACK_SCALE, 1))
-        )
+        scales = (float(group.get(key, 1)) for key in (LR_SCALE, CALLBACK_SCALE))
+        return math.prod(scales, start=float(group[INITIAL_LR]))
 
     def before_step(self, groups: Sequence[Group]) -> GroupUpdates:
         """Check that nothing else has set what the schedules do. Returns what changes after."""
@@ -229,7 +224,7 @@ class Scheduler:
                     ("param_groups", at, "lr"),
                     f"is {brief(group['lr'])}, but the recipe's schedule set "
                     f"{group[_SCHEDULED_LR]}. Remove the outside scheduler, or pass "
-                    f"optimizer.scheduler in its place. To change the rate yourself, set {INITIAL_LR}",
+                    "optimizer.scheduler in its place. To change the rate yourself, set initial_lr",
                 )
             if _OPTION_IDS in group:
                 self._check_options(group, at)
@@ -264,14 +259,8 @@ class Scheduler:
         for group in _scheduled(groups):
             group.pop(_PAUSED, None)
             bound = self._bound(group)
-            apply(
-                [
-                    (
-                        group,
-                        self._update(group, bound.start(group[INITIAL_LR]) if bound else {STEP: 0}),
-                    )
-                ]
-            )
+            progress = bound.start(group[INITIAL_LR]) if bound else {STEP: 0}
+            apply([(group, self._update(group, progress))])
 
     def resume(self, group: Group, saved: Mapping[str, Any], steps: int) -> None:
         """Put a restored copy of a group where its checkpoint was.

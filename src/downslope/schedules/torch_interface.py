@@ -108,7 +108,7 @@ class ScheduleLR(_BaseScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "progress" not in state_dict:
-            raise CheckpointError("this is another kind of scheduler's state; build that kind")
+            raise CheckpointError("this state is from another kind of scheduler; build that kind")
         self._set_progress(deepcopy(state_dict["progress"]))
 
 
@@ -191,9 +191,10 @@ def build_scheduler(
         return _wrap(block, base_scheduler)
     schedule = parse_schedule(block, ())
     if optimizer is None:
-        raise ConfigError.at("optimizer", f"is missing; {schedule.name} drives one, so pass one")
+        raise ConfigError.at("optimizer", f"is missing; pass the one for {schedule.name} to drive")
     if base_scheduler is not None:
-        raise ConfigError.at("base_scheduler", f"is for warmups only, and {schedule.name} is none")
+        message = f"is only for the warmup types, not for {schedule.name}; leave it out"
+        raise ConfigError.at("base_scheduler", message)
     if any(map(has_schedule, optimizer.param_groups)):
         message = "has a schedule of its own; use optimizer.scheduler, or leave that schedule out"
         raise ConfigError.at("optimizer", message)

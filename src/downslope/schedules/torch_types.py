@@ -41,7 +41,8 @@ class TorchSchedule(Schedule):
                 message = "must be a plain torch scheduler; for others, use the type sequence"
                 raise ConfigError.at(("schedulers", at), message)
         if self.scheduler is ReduceLROnPlateau and self.plateau is not None:
-            raise ConfigError.at("plateau", "repeats the type; give its options beside the type")
+            message = "is redundant with ReduceLROnPlateau; write its options next to type"
+            raise ConfigError.at("plateau", message)
         self.reductions()
         return self
 

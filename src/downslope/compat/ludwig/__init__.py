@@ -23,7 +23,7 @@ _PARTICULAR = """
 """
 _PARTICULAR_IN_FILE = (*_FEATURES, "model_type", "combiner", "hyperopt")
 _GUESSED = (
-    "these keys are read as Ludwig's, though none is particular to it, so its defaults apply: "
+    "these keys are read as Ludwig's, though other tools have them too, so its defaults apply: "
     "Adam, no weight decay, no schedule, and clipping at 0.5. To confirm that, add type: trainer "
     "beside them. Otherwise write a native recipe, such as {optimizer: {type: adamw, lr: 2e-5}}"
 )

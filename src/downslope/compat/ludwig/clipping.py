@@ -30,7 +30,7 @@ def read(section: Mapping[str, Any], whole_batch: bool, path: Path, builder: Rec
     clipping = builder.read_block(_Clipping, data, path)
     stages = [f"{key} {limit:g}" for key, limit in clipping if limit]
     if len(stages) > 1:
-        builder.note(path, f"{' and '.join(stages)} each act. In Ludwig, only the first does")
+        builder.note(path, f"{' and '.join(stages)} all apply. Ludwig applies only the first")
     norm = min(filter(None, (clipping.clipglobalnorm, clipping.clipnorm)), default=None)
     limits = {"global_norm": norm, "value": clipping.clipvalue}
     if stages:

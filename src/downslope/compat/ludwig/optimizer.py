@@ -75,9 +75,7 @@ def _options(
     if is_bitsandbytes or name in ("lamb", "lars"):
         for key, fixed in _IGNORED_BY_BNB.get(name, {}).items():
             if options.get(key, fixed) != fixed:
-                builder.note(
-                    (*path, key), "acts here. Under Ludwig, bitsandbytes does not apply it"
-                )
+                builder.note((*path, key), "is applied here. Under Ludwig, bitsandbytes ignores it")
     return options
 
 

@@ -57,7 +57,8 @@ def count_workers(file: Mapping[str, Any], builder: RecipeBuilder) -> int:
         workers = max(1, int(stated)) if stated.isdecimal() else 1
     path = ("backend", "trainer", "num_workers")
     if _lookup(file, *path) not in (None, workers):
-        builder.note(path, f"is not used: the rate and accumulation are for this run's {workers}")
+        message = f"is not used: the rate and accumulation follow this run's world size, {workers}"
+        builder.note(path, message)
     return workers
 
 

@@ -82,17 +82,14 @@ def _plateau(options: _Plateau, keys: _Keys) -> dict[str, Any]:
             if getattr(options, key) != field.default:
                 keys.note(key, "is not used, as reduce_on_plateau is 0")
         return {}
-    metric, falls = (
-        options.reduce_eval_metric,
-        options.reduce_eval_metric.endswith(_LOWER_IS_BETTER),
-    )
+    metric = options.reduce_eval_metric
+    falls = metric.endswith(_LOWER_IS_BETTER)
     if not falls and metric not in _HIGHER_IS_BETTER.split():
         hint = choices(metric, ["loss", *_HIGHER_IS_BETTER.split()])
         message = f"unknown metric {brief(metric)}. {hint}; or one of Ludwig's errors and losses"
         keys.builder.problems.add(keys.origin("reduce_eval_metric"), message)
-    message = (
-        f"call optimizer.observe with the {options.reduce_eval_split} {metric} at each evaluation"
-    )
+    split = options.reduce_eval_split
+    message = f"call optimizer.observe with the {split} {metric} at each evaluation"
     if options.reduce_on_plateau > 1:
         message += ". Each reduction counts once; Ludwig applies the earlier ones twice for a batch"
     keys.note("reduce_on_plateau", message)
@@ -108,14 +105,10 @@ def _plateau(options: _Plateau, keys: _Keys) -> dict[str, Any]:
 
 def _curve(options: Ludwig, keys: _Keys) -> dict[str, Any]:
     """The keys that act under this decay. Saved files have all the others, at their defaults."""
-    used = (
-        "decay",
-        *DECAY_KEYS.get(options.decay or "", ()),
-        *(() if options.own_warmup else WARMUP_KEYS),
-    )
-    changed = [
-        key for key in _CURVE_KEYS if getattr(options, key) != Ludwig.model_fields[key].default
-    ]
+    warmup_keys = () if options.own_warmup else WARMUP_KEYS
+    used = ("decay", *DECAY_KEYS.get(options.decay or "", ()), *warmup_keys)
+    fields = Ludwig.model_fields
+    changed = [key for key in _CURVE_KEYS if getattr(options, key) != fields[key].default]
     for key in changed:
         if key not in used:
             keys.note(key, f"is not used with decay: {options.decay or 'null'}")
@@ -150,12 +143,8 @@ def read(
     """Put the schedule into the recipe, if the rate ever changes."""
     keys = _Keys(section, path, builder)
     options, reductions = keys.read(Ludwig), keys.read(_Plateau)
-    acts = (
-        options.decay
-        or options.warmup_fraction
-        or options.warmup_evaluations
-        or reductions.reduce_on_plateau
-    )
+    has_warmup = options.warmup_fraction or options.warmup_evaluations
+    acts = options.decay or has_warmup or reductions.reduce_on_plateau
     if acts and optimizer.get("type") == "adafactor" and "lr" not in optimizer:
         builder.note(keys.path, "is not used: under relative_step, adafactor sets its own rate")
         return

@@ -74,7 +74,7 @@ def read_lengths(
     if k > 1:
         builder.put("accumulation_steps", k, (*path, key))
     if run.batch_size == run.gradient_accumulation_steps == "auto" != run.effective_batch_size:
-        message = "is not used, since batch_size is auto; give that to accumulate gradients"
+        message = "is not used, since batch_size is auto; set batch_size to accumulate gradients"
         builder.note((*path, "effective_batch_size"), message)
     if run.steps_per_checkpoint and run.checkpoints_per_epoch:
         message = "sets the same interval as steps_per_checkpoint; give only one"
@@ -82,7 +82,7 @@ def read_lengths(
     if run.steps_per_checkpoint % k:
         builder.note(
             (*path, "steps_per_checkpoint"),
-            f"is no multiple of the {k} accumulated batches. Ludwig makes an extra update at "
+            f"is not a multiple of the {k} accumulated batches. Ludwig makes an extra update at "
             f"such a checkpoint; here every step stands for {k} batches",
         )
     if run.train_steps is None:

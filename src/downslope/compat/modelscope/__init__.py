@@ -22,7 +22,7 @@ _MARKERS = ("lr_scheduler", "lr_scheduler_hook", "optimizer_hook", *_Lengths.mod
 _KEYS = ("optimizer", *_MARKERS)
 _PARTICULAR = ("lr_scheduler_hook", "optimizer_hook", "train_iters_per_epoch")
 _GUESSED = (
-    "is read as ModelScope's, though no key is particular to it, so the rate moves once an epoch. "
+    "is read as ModelScope's, though other tools have it too, so the rate changes once an epoch. "
     "To confirm that, put the keys under train. In a native recipe, the key is schedule"
 )
 
@@ -90,6 +90,6 @@ def read_section(section: Mapping[str, Any], path: Path, builder: RecipeBuilder)
         if batches % k:
             builder.note(
                 origin,
-                f"is no multiple of cumulative_iters, so an epoch is taken as {steps} steps. "
+                f"is not a multiple of cumulative_iters, so an epoch is taken as {steps} steps. "
                 "ModelScope carries the spare batches into the next epoch",
             )

@@ -22,7 +22,7 @@ _UNSUPPORTED = {
     "asgd": "ASGD is not offered; use SGD, or torch.optim",
     "rprop": "Rprop is not offered; use RMSprop, or torch.optim",
     "sparseadam": "SparseAdam is not offered; use Adam or Adagrad, or torch.optim",
-    "adafactor": "torch's Adafactor is another algorithm than ours; for ours, use a native recipe",
+    "adafactor": "torch's Adafactor differs from downslope's; for ours, use a native recipe",
 }
 
 

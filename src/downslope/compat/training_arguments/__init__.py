@@ -58,7 +58,7 @@ def _other_keys(data: Mapping[str, Any], tool: type[Arguments], builder: RecipeB
             message = f"asks {tool.tool} for {tool.refused[key]}, which we do not offer"
             builder.problems.add((key,), f"{message}; leave it out, or write a native recipe")
         elif key == "downslope_recipe":
-            builder.problems.add((key,), "decides the run; load that recipe in place of this file")
+            builder.problems.add((key,), "overrides the other keys; load that recipe instead")
         elif key in tool.unused:
             builder.warn((key,), f"is not used: {tool.tool} has no use for it with this optimizer")
         elif key == "deepspeed":

@@ -83,7 +83,7 @@ def _layerwise(args: Arguments, path: Path, builder: RecipeBuilder) -> Arguments
     """The tools update in backward, before there is a norm to clip by."""
     builder.put("gradients", "release", path)
     if args.gradient_accumulation_steps != 1:
-        message = f"must be 1, as in {args.tool}, for layerwise updates; or drop those"
+        message = f"must be 1, as in {args.tool}, for layerwise updates; or turn those off"
         builder.problems.add(("gradient_accumulation_steps",), message)
     if args.max_grad_norm > 0:
         report = builder.warn if args.changed("max_grad_norm") else builder.note

@@ -96,9 +96,8 @@ class Keys(TrainerKeys):
                 self.builder.warn((key,), message)
         for key in self._optim_args:
             if key in _OWN_KEYS:
-                self.builder.problems.add(
-                    ("optim_args", key), "has a key of its own; give it there"
-                )
+                own = args.at("optim" if key == "type" else "learning_rate")[0]
+                self.builder.problems.add(("optim_args", key), f"cannot be set here; use {own}")
             elif ("optim_args", key) not in self._taken:
                 message = f"is not used with {args.optim}; a native recipe takes every option"
                 self.builder.warn(("optim_args", key), message)
@@ -129,8 +128,8 @@ def read(args: Arguments, builder: RecipeBuilder) -> tuple[str, dict[str, Any]]:
     algorithm = ALGORITHMS[name]
     passed = other_names(algorithm).trainer
     if algorithm.fallback and not passed:
-        message = f"{args.tool} arguments do not say how our {name} is to run"
-        message += "; write a native recipe, with its rate and its fallback's"
+        message = f"{args.tool} arguments cannot describe {name} and its fallback"
+        message += "; write a native recipe, with a rate for each"
         builder.problems.add(path, message)
     keys = Keys(args, algorithm.options, builder)
     options = (passed or Keys.as_our_own)(keys)

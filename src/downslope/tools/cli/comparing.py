@@ -20,7 +20,7 @@ def _task(given: str) -> Task:
     found = find_in_file(given, "--task")
     task = found() if callable(found) else found
     if not isinstance(task, Task):
-        message = f"{file} has no Task called {name!r}, and no such function that returns one"
+        message = f"{file} has no Task called {name!r}, nor such a function that returns one"
         raise click.BadParameter(message, param_hint="--task")
     return task
 
@@ -37,13 +37,13 @@ def _factors(text: str) -> list[float]:
 @click.command("compare")
 @click.argument("recipes", nargs=-1)
 @click.option("--task", metavar="FILE.py:NAME", help="Your Task, or a function that returns it.")
-@click.option("--steps", type=_COUNT, default=300, show_default=True, help="In each run.")
+@click.option("--steps", type=_COUNT, default=300, show_default=True, help="Steps in each run.")
 @click.option("--sweep", metavar="A,B,...", help="Factors on the rates.  [default: 1/3, 1 and 3]")
 @click.option("--seeds", type=_COUNT, default=1, show_default=True, help="Runs at each rate.")
 @click.option(
-    "--evaluations", type=_COUNT, default=6, show_default=True, help="In each run, after its start."
+    "--evaluations", type=_COUNT, default=6, show_default=True, help="Evaluations in a run."
 )
-@click.option("--eval-batches", type=_COUNT, help="Use so many held-out batches.  [default: all]")
+@click.option("--eval-batches", type=_COUNT, help="Held-out batches to evaluate.  [default: all]")
 @click.option(
     "-o",
     "--output",
@@ -67,7 +67,7 @@ def command(
     """Train with several recipes, and write a report.
 
     RECIPES are type names, files or presets; by default, adamw and all presets. Without --task, a
-    small transformer learns text. After an interruption, the same command goes on.
+    small transformer learns text. After an interruption, repeat the command to resume.
     """
     try:
         found = compare(
@@ -83,7 +83,7 @@ def command(
     except ImportError as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
-        click.echo("\nInterrupted. Finished runs are kept; the same command goes on.", err=True)
+        click.echo("\nInterrupted. Finished runs are kept; repeat the command to resume.", err=True)
         sys.exit(130)
     if as_json:
         print_json(records.as_data(found))

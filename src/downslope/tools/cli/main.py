@@ -76,7 +76,7 @@ def list_types(as_json: bool) -> None:
 @main.command()
 @file_argument
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here.")
-@click.option("--to", type=click.Choice(files.FORMATS), help="By default the output's, or yaml.")
+@click.option("--to", type=click.Choice(files.FORMATS), help="By default as --output, or yaml.")
 @json_option
 def convert(file: Path, output: Path | None, to: str | None, as_json: bool) -> None:
     """Turn FILE into a native recipe.

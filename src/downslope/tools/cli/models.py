@@ -54,7 +54,7 @@ def _from_file(given: str) -> nn.Module:
             )
             raise click.BadParameter(message, param_hint=_HINT) from None
     if not isinstance(found, nn.Module):
-        message = f"{file} has no module called {name!r}, and no such function that returns one"
+        message = f"{file} has no module called {name!r}, nor such a function that returns one"
         raise click.BadParameter(message, param_hint=_HINT)
     return found
 

@@ -110,7 +110,7 @@ def _text(report: dict[str, Any]) -> str:
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
-    help="Of the weights. By default, the model's own.",
+    help="The weights' dtype. By default, the model's own.",
 )
 @click.option(
     "--device",

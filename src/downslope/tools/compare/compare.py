@@ -72,7 +72,7 @@ def _factors(task: Task, name: str, recipe: Recipe, settings: _Settings) -> list
         task, scaled(recipe, factors[-1]), settings.steps
     )
     if not varies and any(rates):
-        message = "has a schedule that sets the rate whatever lr is; use another, or sweep=[1]"
+        message = "has a schedule that ignores lr, so it cannot be swept; change it, or sweep=[1]"
         raise ConfigError.at(("recipes", name), message)
     return factors
 

@@ -56,7 +56,7 @@ def range_test(
     ]
     plain = Recipe.load(data)
     if not (main := getattr(plain.optimizer.options, "lr", None)):
-        raise ConfigError.at(("optimizer", "lr"), "is 0 or unset, so it cannot be raised; give one")
+        raise ConfigError.at(("optimizer", "lr"), "is 0 or unset; a range test needs an lr above 0")
     task = tasks.repeatable(task, (span.steps + 1) * plain.accumulation_steps)
     losses: list[float] = []
     with tasks.seeded(0, task.data):
