@@ -40,7 +40,7 @@ def test_torchs_schedulers_are_discovered(monkeypatch):
         ({"type": "LinearLR", "start_factor": 2}, "LinearLR refuses"),
         ({"type": "LambdaLR", "lr_lambda": "os.system"}, "a Python function"),
         ({"type": "step", "period": 0}, "period: got 0"),
-        ({"type": "linear", "steps": 1, "share": 1}, "again"),
+        ({"type": "linear", "steps": 1, "share": 1}, "sets the length"),
         ({"type": "constant", "warmup": {"step": 5}}, r"warmup.step: unknown.*'steps'"),
         ({"type": "constant", "warmup": {"type": "linear"}}, "warmup.steps: is missing"),
         ({"type": "one_cycle", "steps": 5, "momentum": [0.8, 0.9]}, "cycles the momentum"),
@@ -76,3 +76,19 @@ def test_registering_schedules(monkeypatch):
     assert {"schedule.harmonic", "schedule.Halving"} <= set(ds.json_schema()["$defs"])
     with pytest.raises(ds.ConfigError, match="taken"):
         ds.register_schedule(type("Cosine", (Halving,), {}))
+
+
+def test_a_schedulers_arguments_may_have_the_names_of_shared_keys(monkeypatch):
+    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+
+    @ds.register_schedule
+    class Ramp(torchs.LambdaLR):
+        def __init__(self, optimizer, warmup: int, steps: int = 1, plateau: int = 0):
+            def factor(tick):
+                return min(1, (tick + 1) / warmup) / 2 ** (max(0, tick - plateau) // steps)
+
+            super().__init__(optimizer, factor)
+
+    schedule = {"type": "Ramp", "warmup": 2, "steps": 2, "plateau": 1}
+    assert applied(schedule, 6) == [0.5, 1, 1, 0.5, 0.5, 0.25]
+    assert ds.json_schema()["$defs"]["schedule.Ramp"]["properties"]["warmup"]["type"] == "integer"

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from downslope.config.recipe import Recipe
+from downslope.schedules.base import warmup_of
 from downslope.schedules.training_arguments import Transformers
 from downslope.validation import Problems, plain
 
@@ -46,7 +47,8 @@ def as_arguments(recipe: Recipe) -> dict[str, Any]:
     beta1, beta2, *_ = values.get("betas") or (None, None)
     options = recipe.to_dict()["optimizer"].items()
     schedule = recipe.schedule.as_data() if recipe.schedule else dict[str, Any](type="constant")
-    kind, warmup = schedule.pop("type"), schedule.get("warmup") or {}
+    kind = schedule.pop("type")
+    warmup = schedule.get("warmup", {}) if recipe.schedule and warmup_of(recipe.schedule) else {}
     if isinstance(recipe.schedule, Transformers):
         kind = schedule.pop("shape", recipe.schedule.shape)
     warmups = warmup.get("steps"), warmup.get("share"), (values | schedule).get("warmup_steps")

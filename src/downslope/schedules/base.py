@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from downslope.errors import ConfigError
-from downslope.schedules.lengths import HasLength, Interval, Span
+from downslope.schedules.lengths import HasLength, Interval, Length, Span
 from downslope.schedules.plateau import Plateau
 from downslope.validation import TypeMismatch, is_null, validate
 
@@ -72,7 +72,7 @@ class Schedule(HasLength):
     @field_validator("warmup", mode="before")
     @classmethod
     def _short_warmup(cls, value: Any) -> Any:
-        if is_null(value) or isinstance(value, Mapping | Warmup):
+        if is_null(value) or isinstance(value, Mapping | Warmup) or not _takes_warmup(cls):
             return value
         try:
             return validate(Warmup, {"steps": value})
@@ -83,8 +83,8 @@ class Schedule(HasLength):
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         options = handler.resolve_ref_schema(schema).get("properties", {})
-        if "warmup" in options:
-            *lengths, _ = options["steps"]["anyOf"]
+        if "warmup" in options and _takes_warmup(cls):
+            lengths = TypeAdapter(Length).json_schema()["anyOf"]
             forms = options["warmup"]["anyOf"]
             forms[:0] = [length for length in lengths if length not in forms]
         return schema
@@ -101,10 +101,13 @@ class Schedule(HasLength):
         """What acts on observed metrics."""
         return self.plateau
 
+    def _own_length(self) -> Length | None:
+        return self.stated_length
+
     def whole_curve(self, span: Span, lr: float) -> Curve:
         """The curve with its warmup. After its own length, it stays where it ended."""
-        span = replace(span, own=self.stated_length, own_start=span.start)
-        warmup, length = self.warmup, 0.0
+        span = replace(span, own=self._own_length(), own_start=span.start)
+        warmup, length = warmup_of(self), 0.0
         if warmup is not None and warmup.stated_length is not None:
             length = span.ticks(warmup.stated_length)
             if span.interval == "epoch" and warmup.type == "linear" and warmup.ratio is None:
@@ -124,3 +127,14 @@ class Schedule(HasLength):
     def as_data(self) -> dict[str, Any]:
         """The block as a recipe states it."""
         return {"type": self.name, **super().as_data()}
+
+
+def _takes_warmup(kind: type[Schedule]) -> bool:
+    """False where `warmup` is an argument of a registered scheduler, with a meaning of its own."""
+    annotation = kind.model_fields["warmup"].annotation
+    return Warmup in (annotation, *get_args(annotation))
+
+
+def warmup_of(schedule: Schedule) -> Warmup | None:
+    """The warmup block around a schedule, if it has one."""
+    return schedule.warmup if isinstance(schedule.warmup, Warmup) else None

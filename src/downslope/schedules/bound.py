@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from downslope.errors import ConfigError, Path, warn_at
-from downslope.schedules.base import Curve, Point, Schedule
+from downslope.schedules.base import Curve, Point, Schedule, warmup_of
 from downslope.schedules.lengths import RunLength, Span
 from downslope.schedules.native import min_lr_of
 from downslope.validation import brief, is_number, plain
@@ -48,7 +48,7 @@ class BoundSchedule:
 
     def warn_of_long_warmup(self) -> None:
         """If the run's length is known, and the run would end before the warmup does."""
-        warmup = self.schedule.warmup
+        warmup = warmup_of(self.schedule)
         if warmup is None or warmup.stated_length is None:
             return
         with suppress(ConfigError):

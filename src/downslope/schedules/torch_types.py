@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from downslope.errors import ConfigError
 from downslope.schedules.base import Curve, Point, Schedule
-from downslope.schedules.lengths import Span
+from downslope.schedules.lengths import Length, Span
 from downslope.schedules.plateau import Plateau
 from downslope.validation import validate
 
@@ -52,7 +52,7 @@ class TorchSchedule(Schedule):
 
     def reductions(self) -> Plateau | None:
         if self.scheduler is not ReduceLROnPlateau:
-            return self.plateau
+            return None if "plateau" in self.arguments else self.plateau
         return validate(Plateau, {name: getattr(self, name) for name in self.arguments})
 
     def instance(self, optimizer: torch.optim.Optimizer, span: Span) -> LRScheduler:
@@ -89,6 +89,11 @@ class TorchSchedule(Schedule):
             if "epochs" in self.arguments and self.share is None
             else super().stated_length
         )
+
+    def _own_length(self) -> Length | None:
+        """A scheduler's own argument `steps` or `share` does not end its curve."""
+        taken = (key for key in ("steps", "share") if key in self.arguments)
+        return None if any(getattr(self, key) is not None for key in taken) else self.stated_length
 
     def curve(self, span: Span, lr: float) -> Curve:
         if self.scheduler is ReduceLROnPlateau:
