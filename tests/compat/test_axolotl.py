@@ -190,7 +190,7 @@ def test_a_key_that_the_tool_leaves_unused_warns(data, key):
         (AXOLOTL | {"lr_scheduler_type": "linear"}, "lr_scheduler_type: .*'lr_scheduler'"),
         (AXOLOTL | {"lr_groups": [{"name": "q", "lr": 1}]}, r"lr_groups\[0\].modules: is missing"),
         (AXOLOTL | {"trl": {"critic_lr": 1e-6}}, "trl.critic_lr: is a rate"),
-        (AXOLOTL | {"downslope_recipe": "lion"}, "downslope_recipe: decides"),
+        (AXOLOTL | {"downslope_recipe": "lion"}, "downslope_recipe: overrides"),
         (FACTORY | {"use_badam": True}, "use_badam: asks LLaMA-Factory for BAdam"),
         (FACTORY | {"vision_lr": 1e-6}, "vision_lr: is not among"),
         (FACTORY | {"wieght_decay": 0.1}, "wieght_decay: .*'weight_decay'"),

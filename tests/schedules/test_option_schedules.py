@@ -215,7 +215,7 @@ def test_muon_and_its_fallback_each_take_the_options_that_they_have():
         ({"betas": "linear"}, r"name one, as betas\[0\]"),
         ({"betas[2]": "linear"}, "unknown option"),
         ({"weight_dekay": "linear"}, "Did you mean 'weight_decay'"),
-        ({"lr": "linear"}, "under schedule"),
+        ({"lr": "linear"}, "under the key 'schedule'"),
         ({"state_bits": "linear"}, "how the state is stored"),
         ({"type": "linear"}, "a schedule by option"),
         ({"eps": 3}, "a schedule's name or a mapping"),

@@ -17,6 +17,7 @@ from downslope.schedules.bound import (
     STEP,
     BoundSchedule,
     initial_key,
+    initial_value,
     write,
 )
 from downslope.schedules.bound_option import BoundOption
@@ -120,7 +121,7 @@ class Scheduler:
             self._schedules.append(BoundSchedule(schedule, self._run, path))
             self._schedules[-1].warn_of_long_warmup()
         index = group[_SCHEDULE_ID] = [*known, schedule].index(schedule)
-        progress = self._schedules[index].start(float(group.get(INITIAL_LR, group["lr"])))
+        progress = self._schedules[index].start(float(initial_value(group, "lr")))
         progress[STEP] = max((other.get(STEP, 0) for other in others), default=0)
         for other in (other for other in others if other.get(_SCHEDULE_ID) == index):
             progress.update({key: other[key] for key in progress if key != INITIAL_LR})
