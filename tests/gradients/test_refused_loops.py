@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,6 +24,9 @@ OUTSIDE = {
     "assign": lambda model: setattr(model.first.weight.grad, "data", torch.ones(256, 256)),
     "numpy": lambda model: model.first.weight.grad.cpu().numpy(),
     "list": lambda model: model.first.weight.grad.tolist(),
+    "dlpack": lambda model: np.from_dlpack(model.first.weight.grad),
+    "address": lambda model: model.first.weight.grad.data_ptr(),
+    "apply": lambda model: model.first.weight.grad.apply_(abs),
     "torch": lambda model: torch.optim.SGD([model.first.weight], lr=1.0).step(),
 }
 
@@ -79,6 +83,37 @@ def test_a_batch_cannot_be_dropped_after_its_update():
     model.first.weight.grad = None
     with pytest.raises(ds.StepError, match="was cleared"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda it: it.state.clear(),
+        lambda it: setattr(it, "state", type(it.state)(dict)),
+        lambda it: it.reset_state(),
+    ],
+)
+def test_state_that_is_replaced_after_backward(replace):
+    model, optimizer = build("release")
+    model(batch(0)).backward()
+    replace(optimizer)
+    with pytest.raises(ds.StepError, match="state was replaced between"):
+        optimizer.step()
+
+
+def test_a_hook_that_steps_during_backward():
+    model, optimizer = build("release")
+    model.first.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with pytest.raises(ds.StepError, match="remove the hook"):
+        model(batch(0)).backward()
+
+
+def test_a_gradient_that_is_logged_after_the_step():
+    model, optimizer = build("release")
+    model(batch(0)).backward()
+    optimizer.step()
+    with pytest.raises(ds.StepError, match="release has freed this gradient"):
+        model.first.weight.grad.norm()
 
 
 def test_a_rate_that_is_set_after_backward():

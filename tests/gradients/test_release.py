@@ -10,6 +10,7 @@ import torch._functorch.config
 from torch import nn
 
 import downslope as ds
+from downslope.gradients.stand_in import has_whole_gradient
 
 from support.helpers import assert_equal, assert_same_optimizer, params_of
 from support.loops import Model, batch, build, one_step, trained
@@ -78,7 +79,7 @@ def test_no_two_large_gradients_are_alive_at_once(recipe):
     finally:
         gc.enable()
     assert most == [0] * (16 if "clip" in recipe else 8)
-    assert all(param.grad is None for param in model.parameters())
+    assert not any(map(has_whole_gradient, model.parameters()))
 
 
 @pytest.mark.parametrize(

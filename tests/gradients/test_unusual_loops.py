@@ -1,6 +1,7 @@
 """Loops that are not the textbook's still give the result of `keep`."""
 
 import copy
+import gc
 import signal
 
 import pytest
@@ -144,3 +145,48 @@ def test_a_sum_that_is_zeroed_in_place_gets_new_noise():
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
     assert_same_optimizer(optimizer, trained("compress"))
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_wrapper_sees_which_weights_the_step_has_moved(micro_batches):
+    model, optimizer = build("release")
+    moved = set()
+
+    def after_the_step(*_):  # As Lookahead picks its weights.
+        moved.update(name for name, it in model.named_parameters() if it.grad is not None)
+
+    optimizer.register_step_post_hook(after_the_step)
+    one_step(model, optimizer, 0, micro_batches)
+    assert moved == {"embed.weight", "first.weight", "first.bias", "shared.weight", "shared.bias"}
+    assert all(it.grad is None for it in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda _: None, lambda it: it.zero_grad(set_to_none=False), lambda it: it.double().float()],
+)
+def test_a_released_gradient_does_not_carry_over(between):
+    model, optimizer = build("release")
+    for number in range(3):
+        model(batch(number)).backward()
+        optimizer.step()
+        between(model)
+    assert_same_optimizer(optimizer, trained("keep"))
+    del optimizer
+    gc.collect(0)
+    assert all(it.grad is None for it in model.parameters())
+
+
+@pytest.mark.parametrize("mode", ["release", "compress", "offload"])
+def test_weights_are_shared_and_copied_before_zero_grad(mode):
+    weight = torch.zeros(64, 128, requires_grad=True)  # Unlike a Parameter's, its copy has `.grad`.
+    optimizer = ds.SGD([weight], lr=1.0, gradients=mode)
+    weight.sum().backward()
+    optimizer.step()
+    weight.grad.share_memory_()
+    twin, twins_optimizer = copy.deepcopy((weight, optimizer))
+    for it, its_optimizer in ((twin, twins_optimizer), (weight, optimizer)):
+        it.sum().backward()
+        its_optimizer.step()
+        expected = torch.full_like(it, -2 if mode == "release" else -3)
+        torch.testing.assert_close(it, expected, rtol=0.02 * (mode == "compress"), atol=0)

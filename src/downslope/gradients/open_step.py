@@ -11,7 +11,9 @@ from downslope.config.groups import Group, State, identity, label, members
 from downslope.distributed.sharding import local, local_gradient
 from downslope.engine.engine import KernelEngine
 from downslope.errors import StepError
+from downslope.gradients.autograd import in_backward
 from downslope.gradients.buckets import GradientBucket
+from downslope.gradients.spent import Spent
 from downslope.gradients.stand_in import (
     IN_A_TRAINER,
     Contents,
@@ -26,6 +28,10 @@ SECOND_PASS = (
     "with gradients: release, a second backward pass before step() would update the weights "
     "twice; put optimizer.accumulating() around all but the last, or use gradients: compress. "
     f"{IN_A_TRAINER}"
+)
+STATE_REPLACED = (
+    "the optimizer's state was replaced between backward and step(), too late for gradients: "
+    "release; do that before backward or after step(), or use gradients: compress"
 )
 _FAILED = (
     "a backward pass failed halfway, after gradients: release had updated some weights; load a "
@@ -56,8 +62,7 @@ class _Progress:
 
 
 class _Released(Contents):
-    mode = "release"
-    remedy = "To read gradients, run backward inside optimizer.accumulating()"
+    mode, remedy = Spent.mode, Spent.remedy
 
     def __init__(self, progress: _Progress) -> None:
         self._progress, self.got_second_gradient, self.was_zeroed = progress, False, False
@@ -93,6 +98,7 @@ class OpenStep:
         loss_scale: float | None,
     ) -> None:
         self._engine, self._groups, self._params = engine, groups, params
+        self._state, self._entry_count = state, len(state)
         self._is_scaled = loss_scale is not None
         self._step = engine.begin(groups, state, loss_scale or 1.0, skips=self._is_scaled)
         self.needs_all_gradients = self._step.needs_all_gradients
@@ -186,6 +192,7 @@ class OpenStep:
                 self._progress.is_finite = not self._step.skips()
             self._engine.awaits_step = self.has_written
             self._weights_after_update = self._weight_fingerprints()
+            self._entry_count = len(self._state)
         self._progress.is_in_pass = self._progress.is_measuring = False
 
     def _weight_fingerprints(self) -> list[object]:
@@ -235,8 +242,13 @@ class OpenStep:
                 "updating, do it inside optimizer.accumulating()"
             )
 
-    def check_before_end(self) -> None:
+    def check_before_end(self, state: State) -> None:
         """Refuse what the loop has changed since backward, and `keep` would have obeyed."""
+        if self.is_in_pass and in_backward():
+            raise StepError(
+                "step() was called during backward, where gradients: release updates the weights "
+                "by itself; remove the hook that calls it, and call step() after backward"
+            )
         self.require_whole_pass()
         if any(self._cleared()):
             raise StepError(
@@ -248,6 +260,8 @@ class OpenStep:
                 "the rate or another option changed between backward and step(), too late for "
                 "gradients: release; set it before backward, or use gradients: compress"
             )
+        if state is not self._state or len(state) < self._entry_count:
+            raise StepError(STATE_REPLACED)
         if self._weight_fingerprints() != self._weights_after_update:
             raise StepError(
                 "a weight was moved or edited between backward and step(), after gradients: "

@@ -2,9 +2,10 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ from downslope.gradients.autograd import (
     retains_graph,
 )
 from downslope.gradients.base import HookedMode
-from downslope.gradients.open_step import SECOND_PASS, OpenStep
+from downslope.gradients.open_step import SECOND_PASS, STATE_REPLACED, OpenStep
+from downslope.gradients.spent import clear_spent, mark_spent
 from downslope.gradients.stand_in import (
     IN_A_TRAINER,
     InDDP,
@@ -57,10 +59,15 @@ class Release(HookedMode):
         """The `id` of each parameter that was trainable in a step that backward opened."""
         self._has_new_params = True
         """Whether this step trains a parameter that no earlier one did. Slow checks then run."""
+        self._was_restarted = False
+        """Whether a load or a reset has cut off a step, since the last `step` or `zero_grad`."""
         self._retains_grads = False
         self._zeroes_unused = False
         self._scalers = Scalers()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] | None = None
+        self._spent = self.params()
+        """Those that may hold the stand-in of a step that has ended. A copy's may, too."""
+        weakref.finalize(self, clear_spent, self._spent).atexit = False
         if self._needs_two_passes():
             allow_second_backward()  # Before the model is compiled.
 
@@ -73,8 +80,17 @@ class Release(HookedMode):
             return "optimizer.backward(loss) runs backward twice: to measure, and then to update."
         return "Backward updates the weights, in one pass."
 
+    def detach(self) -> None:
+        clear_spent(self._spent)
+        super().detach()
+
+    def gradient_is_ready(self, param: Tensor) -> None:
+        clear_spent([param])  # Other devices' threads may be adding to the others.
+        super().gradient_is_ready(param)
+
     @contextmanager
     def accumulating(self) -> Iterator[None]:
+        clear_spent(self._spent)
         self._drop_skipped_step()
         if self._open is not None:
             raise StepError(
@@ -169,6 +185,7 @@ class Release(HookedMode):
     @_disable_dynamo
     def backward(self, loss: Tensor) -> None:
         self.attach()
+        clear_spent(self._spent)
         self._drop_skipped_step()
         if self._open is not None:
             self._open.require_whole_pass()
@@ -261,35 +278,55 @@ class Release(HookedMode):
         if self._open is not None:
             self._open.require_unwritten()
             self._close()
-        self._keeps_gradients, self._zeroes_unused = False, not set_to_none
+        clear_spent(self._spent)
+        self._keeps_gradients = self._was_restarted = False
+        self._zeroes_unused = not set_to_none
         super().before_zero_grad(set_to_none)
 
     def restart(self) -> None:
         if self._open is not None:
+            self._was_restarted = True
             self._close()
 
-    def _close(self) -> None:
+    def _close(self, spent: Sequence[Tensor] = ()) -> None:
+        """End the step. Only the `spent` parameters have anything in `.grad` afterwards."""
+        self._spent += spent
+        marked = set(map(id, spent))
         for param in self.params():
-            param.grad = None
+            if id(param) in marked:
+                mark_spent(param)
+            else:
+                param.grad = None
         self._open, self._keeps_gradients, self.engine.awaits_step = None, False, False
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [it for it in self.params() if it.grad is not None]
+
+    @_disable_dynamo
+    def _step(self, amp: Sequence[Any]) -> None:
+        clear_spent(self._spent)
+        was_restarted, self._was_restarted = self._was_restarted, False
+        if was_restarted and not self._with_gradients():
+            raise StepError(STATE_REPLACED)
+        super()._step(amp)
 
     def _skip(self) -> None:
         super()._skip()
-        self._close()
+        self._close(self._with_gradients())
 
     def _update(self, params: list[Tensor], loss_scale: float) -> None:
         self._drop_skipped_step()
         unused = [it for it in params if it.grad is None] if self._zeroes_unused else []
         unused = [it for it in unused if self.state.get(it, {}).get("step")]
         if self._open is not None:
-            self._open.check_before_end()
+            self._open.check_before_end(self.state)
             step, self._open = self._open, None
             if self._has_new_params:
                 self._stepped |= self._trainable()
             try:
                 step.end(unused)
             finally:
-                self._close()
+                self._close(self._with_gradients() + unused)
             return
         for param in params:
             if (contents := contents_of(param)) is not None:
@@ -297,4 +334,4 @@ class Release(HookedMode):
         for param in unused:
             param.grad = torch.zeros_like(param)
         self.engine.step_all(self.groups, self.state, loss_scale)
-        self._close()
+        self._close(self._with_gradients())

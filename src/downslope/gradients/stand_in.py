@@ -7,7 +7,7 @@ no memory. It serves what autograd, `zero_grad`, GradScaler and DDP ask of it, a
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -130,6 +130,13 @@ def _unwrapped(value: Any) -> Any:
     return value.contents if isinstance(value, StandIn) else value
 
 
+def _refused(name: str) -> Any:
+    def method(self: "StandIn", *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.contents.refusal(name)
+
+    return method
+
+
 class StandIn(Tensor):
     """A tensor with a gradient's shape, dtype and device, and its `contents`."""
 
@@ -160,13 +167,19 @@ class StandIn(Tensor):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.contents = value.contents
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        """Refused."""
-        raise self.contents.refusal("numpy")
+    # These reach for the memory without `__torch_dispatch__`, and some would crash the process.
+    numpy = _refused("numpy")
+    tolist = _refused("tolist")
+    apply_ = _refused("apply_")
+    data_ptr = _refused("data_ptr")
+    __dlpack__ = _refused("DLPack")
 
-    def tolist(self) -> NoReturn:
-        """Refused."""
-        raise self.contents.refusal("tolist")
+    def share_memory_(self) -> Self:
+        """There is no memory to share, so each process has gradients of its own."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        return StandIn(self, self.contents.to(self.device, self.dtype))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
