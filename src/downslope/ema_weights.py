@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from downslope.config.groups import Group, State, label, members
+from downslope.config.groups import Group, State, label, members, step_count
 from downslope.distributed.sharding import local, sharded_like
 from downslope.distributed.state import Placed
 from downslope.engine.base import Engine
@@ -34,7 +34,7 @@ def local_average(group: Group, layout: Layout, placed: Placed, param: Tensor) -
 
 def has_average(group: Group, entry: Mapping[str, Any]) -> bool:
     """Whether a parameter has been stepped under `ema`."""
-    return bool(group.get("ema_step") and entry.get("step") and AVERAGE in entry)
+    return bool(group.get("ema_step") and step_count(entry) and AVERAGE in entry)
 
 
 def ema_weights(engine: Engine, groups: Sequence[Group], state: State) -> dict[str, Tensor]:

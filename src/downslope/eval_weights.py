@@ -9,7 +9,7 @@ import torch
 
 from downslope.algorithms.base import Pass
 from downslope.backends.fingerprints import Inspector
-from downslope.config.groups import Group, Place, State, label, members
+from downslope.config.groups import Group, Place, State, label, members, step_count
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.ema_weights import has_average, local_average
 from downslope.engine.base import Engine
@@ -86,7 +86,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         config, place = configs[at], (at, position)
         if training and TRAIN_WEIGHTS in entry:
             restored.append((param, config, conform(config, groups, place, entry)[1].state))
-        elif config.modes and entry.get("step"):
+        elif config.modes and step_count(entry):
             computed.append(param)
             places[id(param)] = place
         elif config.stateful and not training:  # Even at step 0, so that all have the same keys.

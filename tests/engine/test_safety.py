@@ -238,3 +238,24 @@ def test_the_inspector_finds_the_state_and_keeps_no_reference(kind):
         inspector.read_with_state([weights], entries, ["b", "a"])
     after = sys.getrefcount(entries[50]["a"])
     assert after == references
+
+
+@pytest.mark.parametrize("count", [torch.ones(2), torch.ones(0), "x", float("nan"), float("inf")])
+@pytest.mark.parametrize(
+    "recipe",
+    [{"gradients": "compress"}, {"monitor": 2}, {"ema": 0.9}, {"type": "schedule_free_adamw"}],
+    ids=str,
+)
+def test_an_unusable_step_count_is_named_by_whatever_meets_it(count, recipe):
+    params = make_params()
+    base = {"type": "adamw", "backend": "torch", "min_quantized_size": 0}
+    optimizer = ds.build(params, base | recipe)
+    train(optimizer, params, 1)
+    optimizer.zero_grad()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.state[params[0]]["step"] = count
+    optimizer.backward(params[0].sum())
+    calls = [optimizer.step] + [optimizer.eval] * ("train_mode" in optimizer.param_groups[0])
+    for call in calls + [optimizer.ema_weights] * ("ema" in recipe):
+        with pytest.raises(ds.StepError, match=r"params\[0\] is unusable: 'step'"):
+            call()

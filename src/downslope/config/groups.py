@@ -173,10 +173,18 @@ def entries_in(state: State) -> list[Mapping[str, Any]]:
     return [entry for key, entry in state.items() if isinstance(key, Tensor) and entry]
 
 
+def step_count(entry: Mapping[str, Any]) -> int:
+    """An entry's `step`. An unusable one counts as 1, until the check of the entry refuses it."""
+    try:
+        return int(count) if (count := entry.get("step")) is not None else 0
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return 1
+
+
 def steps_taken(groups: Sequence[Group], state: State) -> int:
     """By the schedules, or else by the state."""
     counts = [group[STEP] for group in groups if STEP in group]
-    counts = counts or [entry.get("step", 0) for entry in entries_in(state)]
+    counts = counts or list(map(step_count, entries_in(state)))
     return int(max(counts, default=0))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from downslope.backends.launch import Column, Extent
 from downslope.backends.selection import Backends
-from downslope.config.groups import GroupConfig
+from downslope.config.groups import GroupConfig, step_count
 from downslope.distributed.sharding import local_gradient
 from downslope.gradients.base import HookedMode
 from downslope.gradients.buckets import GradientBucket
@@ -141,7 +141,7 @@ class Compress(HookedMode):
 
     def _seed(self, param: Tensor) -> int:
         """The noise is the same on every replica, and after a resume."""
-        count = int(self.state.get(param, {}).get("step", 0))
+        count = step_count(self.state.get(param, {}))
         return zlib.crc32(repr(("gradient", *self.places[id(param)], count)).encode()) % 2**31
 
     def _renew_seeds(self) -> None:

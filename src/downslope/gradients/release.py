@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from downslope.config.groups import step_count
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper
@@ -317,7 +318,7 @@ class Release(HookedMode):
     def _update(self, params: list[Tensor], loss_scale: float) -> None:
         self._drop_skipped_step()
         unused = [it for it in params if it.grad is None] if self._zeroes_unused else []
-        unused = [it for it in unused if self.state.get(it, {}).get("step")]
+        unused = [it for it in unused if step_count(self.state.get(it, {}))]
         if self._open is not None:
             self._open.check_before_end(self.state)
             step, self._open = self._open, None
