@@ -32,6 +32,7 @@ from downslope.distributed.sharding import Sharding, fsdp_modules
 from downslope.ema_weights import ema_weights
 from downslope.engine.base import Engine
 from downslope.engine.engine import KernelEngine
+from downslope.engine.group_states import forget_transforms_that_are_off
 from downslope.engine.outcome import StepInfo
 from downslope.errors import ConfigError, StepError
 from downslope.eval_weights import set_mode
@@ -425,6 +426,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups, self._engine.configs(self.param_groups), strict=True
         ):
             group.update(config.initial_state)
+            forget_transforms_that_are_off(group, config, self.state)
         self._engine.scheduler.restart(self.param_groups)
         self.state.clear()
         self._engine.restart([])

@@ -154,3 +154,27 @@ def test_a_schedule_that_cannot_be_followed_is_refused_at_once(options, key, mes
     schedule = {"type": "linear", "steps": 10, "to": 1}
     with pytest.raises(ds.ConfigError, match=message):
         build(model(), **options, option_schedules={key: schedule})
+
+
+@pytest.mark.parametrize("gap", ["steps", "reset"])
+@pytest.mark.parametrize(("name", "value"), [("ema", {"warmup": True}), ("schedule_free", True)])
+def test_an_average_that_is_turned_on_again_starts_afresh(name, value, gap):
+    """The twin takes over while it is off. The last parameter rests all that time."""
+    params = make_params()
+    optimizer = ds.build(params, {"type": "sgd", "lr": 0.1, "backend": "torch", name: value})
+    train(optimizer, params, 4)
+    optimizer.param_groups[0][name] = None
+    optimizer.zero_grad()
+    twin = ds.build(twins := make_params(), {"type": "sgd", "lr": 0.1, "backend": "torch"})
+    if gap == "reset":
+        optimizer.reset_state()
+    else:
+        train(optimizer, params[:-1], 2)
+        train(twin, twins[:-1], 6)
+    for param, other in zip(params, twins, strict=True):
+        other.detach().copy_(param.detach())
+    for it, own in (optimizer, params), (twin, twins):
+        it.param_groups[0][name] = value
+        train(it, own[:-1], 3)
+        it.eval()
+    assert_equal(params, twins)

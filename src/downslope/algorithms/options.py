@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from downslope.transforms.ema import EMA, Decay
 from downslope.transforms.schedule_free import ScheduleFreeWrapper
+from downslope.transforms.stateful import Stateful
 from downslope.validation import Block, TypeMismatch
 
 NonNegative = Annotated[float, Field(ge=0)]
@@ -120,6 +121,8 @@ def measures_update(options: Options) -> str | None:
 TRANSFORMS = ("cautious", "cautious_decay", "update_clip", "schedule_free", "ema")
 """The options that turn a transform on. A group has only those that were given, because a
 distributed checkpoint cannot be loaded into a group with a key that it lacks."""
+STATEFUL: dict[str, Stateful] = {"schedule_free": ScheduleFreeWrapper(), "ema": EMA()}
+"""Those that keep state, with their default options."""
 WIDTHS = ("state_bits", "min_quantized_size", "rounding")
 """The storage options that decide what a checkpoint holds."""
 PLACES = ("paged", "page_dir")

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
+from downslope.algorithms.options import STATEFUL
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.config.groups import Group, GroupConfig, State, steps_taken
 from downslope.distributed.collectives import Ranks
@@ -21,6 +23,18 @@ def algorithm_state(group: Group, config: GroupConfig) -> dict[str, Any]:
     """What the algorithm keeps in a group."""
     own = config.algorithm.init_group_state(config.options)
     return {key: group.get(key, start) for key, start in own.items()}
+
+
+def forget_transforms_that_are_off(group: Group, config: GroupConfig, state: State) -> None:
+    """Their state would be stale if they came back, also that of parameters without a gradient."""
+    for name, transform in STATEFUL.items():
+        start = transform.group_state
+        if name in config.stateful or not start.keys() <= group.keys():
+            continue
+        if any(map(group.get, start)):
+            group.update(start)  # The keys stay, as a distributed checkpoint's must.
+            for param, key in product(group["params"], (*transform.slots(), *transform.scalars)):
+                state.get(param, {}).pop(key, None)
 
 
 def joint_keys(groups: Sequence[Group], configs: Sequence[GroupConfig]) -> dict[int, Any]:

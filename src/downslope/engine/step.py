@@ -12,7 +12,7 @@ from downslope.engine.agreement import Agreement
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
-from downslope.engine.group_states import GroupStates
+from downslope.engine.group_states import GroupStates, forget_transforms_that_are_off
 from downslope.engine.guards import Guards, Subset
 from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
@@ -205,6 +205,7 @@ class Step:
         for at, (config, values) in enumerate(zip(self._configs, self._group_states, strict=True)):
             for key in config.initial_state:
                 self._groups[at][key] = values[key]
+            forget_transforms_that_are_off(self._groups[at], config, self._state)
             rates.append(config.algorithm.rate(config.options, self._counts.get(at, 1), values))
         scheduler.apply(self._next_rates)
         differs = engine.recipe.clip.value or (self._ranks.is_split and clipper.clips_norm)

@@ -13,8 +13,8 @@ _SWITCH = {"true": True, "false": False}
 class Stateful(Block):
     """A transform's options. Their methods declare its state, as an algorithm's do.
 
-    To add one, give `Options` a field of its type. Its keys in the state, in the group and in `hp`
-    start with that field's name, which keeps them apart from any algorithm's.
+    To add one, give `Options` a field of its type, and list it in `STATEFUL`. Its keys in the
+    state, in the group and in `hp` start with that field's name, apart from any algorithm's.
     """
 
     shorthand: ClassVar[str | None] = None
