@@ -6,15 +6,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: demo test test-full test-versions gpu bench bench-rivals bench-peak bench-storage bench-presets docs site
+.PHONY: demo test mypy pytest test-full test-versions gpu
+.PHONY: bench bench-rivals bench-peak bench-storage bench-presets docs site
 
 demo: .venv/demo.installed
 	$(BIN)/python -m examples.demo
 
+# Python compiles only the modules that the tests import, and keeps them for their subprocesses.
+test: PIP_FLAGS := --no-compile
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(MAKE) -j2 mypy pytest
+
+mypy: .venv/dev.installed
 	$(BIN)/mypy
+
+pytest: .venv/dev.installed
 	$(BIN)/pytest -q -n auto --dist loadgroup
 
 test-full: .venv/dev.installed
@@ -69,6 +78,6 @@ docs: .venv/dev.installed
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -q -c constraints.txt torch
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt torch
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
 	echo $* > $@

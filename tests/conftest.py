@@ -29,8 +29,9 @@ pytest.register_assert_rewrite("support")
 gc.set_threshold(50_000)  # Imports make millions of objects, and hardly any garbage.
 
 
-def pytest_collection_finish():
-    """The modules and the tests stay until the end, so the collector need not walk them again."""
+def pytest_runtest_logstart():
+    """What is alive between tests stays so. Collections and searches of the heap can skip it."""
+    gc.collect()
     gc.freeze()
 
 

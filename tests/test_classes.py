@@ -159,4 +159,4 @@ def test_one_new_file_gives_a_class_an_entry_and_tests(tmp_path):
     assert re.findall(r"^FAILED .*::(\S+)", report, re.M) == [
         "test_an_algorithm_has_a_reference[newcomer]"
     ], report
-    assert "1 failed, 6 passed" in report
+    assert "1 failed, 5 passed" in report

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+
+import downslope as ds
 
 from support.helpers import ROOT, output_of, start_python
 
 pytest.importorskip("triton")
-from benchmarks.gpu import kernels, runner, speed, systems
+from benchmarks.gpu import kernels, odd_shapes, runner, speed, systems
 
 MAIN = "from benchmarks.gpu.__main__ import main; main()"
 
@@ -28,11 +31,40 @@ def statuses(findings):
     return {finding["case"]: finding["status"] for finding in having("status", findings)}
 
 
-def test_the_four_dry_runs(tmp_path):
-    process = start_python(MAIN, "--dry-run", "--seconds=0", "--out", tmp_path, cwd=ROOT)
+def dry_run(folder, *arguments):
+    process = start_python(MAIN, "--dry-run", "--seconds=0", "--out", folder, *arguments, cwd=ROOT)
     output, errors = process.communicate()
     assert process.returncode == 0, output + errors
 
+
+def test_the_recipes_of_the_steps_are_valid():
+    for recipe, *_ in (*odd_shapes.RECIPES.values(), *speed.ROWS.values()):
+        assert ds.Recipe.load(recipe).optimizer.algorithm.name in recipe["type"]
+
+
+def test_a_dry_run_of_each_kind_of_case(tmp_path):
+    passing = {
+        "kernels": ["adamw_ema", "demo"],
+        "speed": ["beside torch", "64 registers", "host paged", "host offload"],
+        "systems": ["paged adamw_4bit", "fsdp2_compress muon", "fsdp2_offload adamw_4bit"],
+        "contract": ["part 1/2"],
+    }
+    dry_run(tmp_path, *(f"--only={case}" for cases in passing.values() for case in cases))
+    for step, cases in passing.items():
+        found = statuses(read(tmp_path / f"{step}.jsonl"))
+        assert {case for case, status in found.items() if status == "passed"} == set(cases)
+    assert having("distance", read(tmp_path / "kernels.jsonl"))[0]["same_bits"]
+    assert {it["row"] for it in having("ratio", read(tmp_path / "speed.jsonl"))} == set(speed.ROWS)
+
+
+def test_odd_shapes(capsys):
+    odd_shapes.main("cuda" if torch.cuda.is_available() else "cpu", "adamw_bf16")
+    assert capsys.readouterr().out == "adamw_bf16: distance 0\n"
+
+
+@pytest.mark.full
+def test_the_four_dry_runs(tmp_path):
+    dry_run(tmp_path)
     found = read(tmp_path / "kernels.jsonl")
     assert statuses(found) == dict.fromkeys([*kernels.COMPARISONS, "demo"], "passed")
     assert all(finding["same_bits"] for finding in having("distance", found))

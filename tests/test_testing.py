@@ -39,7 +39,8 @@ RUN = """
 import sys, downslope
 assert "pytest" not in sys.modules
 import pytest
-pytest.main(["-q", "--tb=line", "-k", "not (16- or 8- or float16)"])
+left_out = "16- or 8- or float16 or float64 or (with_a_transform and not ema)"
+pytest.main(["-q", "--tb=line", "-k", f"not ({left_out})"])
 """
 
 

@@ -20,7 +20,7 @@ def parse_arguments():
     add = parser.add_argument
     add("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}; all by default")
     add("--out", type=Path, default="gpu_findings", help="the folder for the findings")
-    add("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
+    add("--only", action="append", metavar="TEXT", help="run the cases whose name contains this")
     add("--limit", type=float, default=280, help="seconds for each step; a case may take half")
     add("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="cases at a time")
     add("--seconds", type=float, default=0.3, help="least time for each timing")
@@ -42,12 +42,14 @@ def main():
     if args.dry_run:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     setup, chosen = Setup(args.dry_run, args.seconds, args.jobs), {}
+    texts = args.only or [""]
     for name in args.steps or STEPS:
         step = import_module(f"benchmarks.gpu.{name}")
-        if cases := {key: case for key, case in step.cases(setup).items() if args.only in key}:
+        cases = step.cases(setup)
+        if cases := {key: cases[key] for key in cases if any(text in key for text in texts)}:
             chosen[name] = cases, args.jobs if step.PARALLEL else 1
     if not chosen:
-        parser.error(f"no case's name contains {args.only!r}")
+        parser.error(f"no case's name contains {' or '.join(map(repr, texts))}")
 
     args.out.mkdir(parents=True, exist_ok=True)
     passed = [

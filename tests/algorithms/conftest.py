@@ -4,54 +4,57 @@ import pytest
 
 from downslope.algorithms.options import TRANSFORMS
 from downslope.testing import Contract
-from downslope.testing.storage import DTYPES, FORMS
+from downslope.testing.storage import DTYPES
 
-from support.helpers import KERNEL_TYPES
+from support.helpers import KERNEL_TYPES, ONE_OF_EACH_KIND
 
-WIDTHS = list(dict.fromkeys(bits for bits, _ in FORMS))
+NARROW_WIDTHS = [16, 8, 4]
+TAKING_TURNS = ["test_release", "test_compress", "test_a_paged", "test_offload"]
 PROMISES = [name for name in vars(Contract) if name.startswith("test_with_a_transform")]
-TAKE_ALL = ["adamw", "lion", "muon", "prodigy", "adafactor"]
-"""One algorithm of each build, none of which refuses a transform."""
 
 
-def always_runs(name, bits, dtype):
-    """AdamW has every form. Each other algorithm has each width and each dtype at least once."""
-    turn = KERNEL_TYPES.index(name) + DTYPES.index(dtype)
-    return name == "adamw" or bits == WIDTHS[turn % len(WIDTHS)]
+def place_of(name):
+    """The algorithm of docs/extending.md comes last."""
+    return [*KERNEL_TYPES, name].index(name)
 
 
-def is_left_to_the_other_mode(test, name, dtype):
-    """Of an algorithm's forms, `release` takes half and `compress` the rest."""
-    modes = [at for at, mode in enumerate(["test_release", "test_compress"]) if mode in test]
-    turn = KERNEL_TYPES.index(name) // len(WIDTHS) + DTYPES.index(dtype)
-    return name != "adamw" and modes not in ([], [turn % 2])
+def covers_storage(test, name, bits, dtype):
+    """AdamW has every form. Each other algorithm has each narrow width, with the dtypes in turn.
+
+    Paging and each gradient mode take one of those three forms.
+    """
+    if name == "adamw":
+        return True
+    if bits not in NARROW_WIDTHS:
+        return False
+    place, width = place_of(name), NARROW_WIDTHS.index(bits)
+    turns = [place + at for at, start in enumerate(TAKING_TURNS) if test.startswith(start)]
+    has_its_turn = all(turn % len(NARROW_WIDTHS) == width for turn in turns)
+    return has_its_turn and dtype == DTYPES[(place + width) % len(DTYPES)]
 
 
-def offloads(name, bits, dtype):
-    """Of the forms that always run, `offload` takes one for each algorithm."""
-    forms = [form for form in FORMS if always_runs(name, *form)]
-    return (bits, dtype) == forms[KERNEL_TYPES.index(name) % len(forms)]
-
-
-def covers(test, name, transform):
+def covers_transform(test, name, transform):
     """Each algorithm has the maths of one transform, and each promise two transforms."""
     at = TRANSFORMS.index(transform)
     if test not in PROMISES:
-        return name == "adamw" or KERNEL_TYPES.index(name) % len(TRANSFORMS) == at
+        return name == "adamw" or place_of(name) % len(TRANSFORMS) == at
     turn = PROMISES.index(test)
-    return (at - turn) % len(TRANSFORMS) in (0, 3) and name == TAKE_ALL[(turn + at) % len(TAKE_ALL)]
+    its_algorithm = ONE_OF_EACH_KIND[(turn + at) % len(ONE_OF_EACH_KIND)]
+    return (at - turn) % len(TRANSFORMS) in (0, 3) and name == its_algorithm
+
+
+def always_runs(test, params, name):
+    if "transform" in params:
+        return covers_transform(test, name, params["transform"])
+    if "stored" in params:
+        return covers_storage(test, name, *params["stored"])
+    # For the built-in algorithms, test_references.py shows this too.
+    return test != "test_each_option_changes_the_result" or name not in KERNEL_TYPES
 
 
 def pytest_collection_modifyitems(items):
-    assert len(WIDTHS) <= len(DTYPES), "some width would be left out"
     for item in items:
-        if "::TestBuiltIn::" in item.nodeid and "transform" in item.fixturenames:
-            name, transform = (item.callspec.params[key] for key in ("name", "transform"))
-            if not covers(item.originalname, name, transform):
-                item.add_marker(pytest.mark.full)
-        if "::TestBuiltIn::" in item.nodeid and "stored" in item.fixturenames:
-            name, (bits, dtype) = item.callspec.params["name"], item.callspec.params["stored"]
-            is_spared = is_left_to_the_other_mode(item.originalname, name, dtype)
-            is_spared |= "test_offload" in item.originalname and not offloads(name, bits, dtype)
-            if is_spared or not always_runs(name, bits, dtype):
+        if item.cls and issubclass(item.cls, Contract) and item.cls.backend == "cpu":
+            params = item.callspec.params if hasattr(item, "callspec") else {}
+            if not always_runs(item.originalname, params, params.get("name", item.cls.algorithm)):
                 item.add_marker(pytest.mark.full)

@@ -6,15 +6,24 @@ import torch
 import downslope as ds
 from downslope.algorithms.eigenbases import average_gram
 from downslope.algorithms.registry import ALGORITHMS
+from downslope.testing.storage import weights
 from downslope.testing.variants import variants
 
-from support.helpers import KERNEL_TYPES, clones, give_gradients, make_params, train
+from support.helpers import (
+    KERNEL_TYPES,
+    ONE_OF_EACH_KIND,
+    clones,
+    full_unless,
+    give_gradients,
+    make_params,
+    train,
+)
 from support.references import REFERENCES, reference
 
 NAMES = [name for name in KERNEL_TYPES if name in REFERENCES]
 DEFAULTS = [pytest.param({"type": name}, id=name) for name in NAMES]
-VARIANTS = [
-    *(pytest.param(v.changed, id=str(v)) for name in NAMES for v in variants(name)),
+VARIANTS = [variant for name in NAMES for variant in variants(name)]
+COMBINATIONS = [
     pytest.param({"type": "prodigy", "betas": (0.0, 0.99)}, id="prodigy-no-momentum"),
     pytest.param({"type": "lars", "max_unorm": 0.1, "nesterov": True}, id="lars-capped-nesterov"),
     pytest.param(
@@ -62,16 +71,23 @@ def test_an_algorithm_has_a_reference(name):
     assert name in REFERENCES, f"add an independent {name} to tests/support/references.py"
 
 
+def trained(recipe, backend, steps):
+    params = make_params(shapes_for(recipe["type"]), torch.float64)
+    optimizer = ds.build(params, recipe | {"backend": backend})
+    train(optimizer, params, steps)
+    return optimizer
+
+
 def assert_follows_the_reference(recipe, backend, steps):
-    ours, theirs = (make_params(shapes_for(recipe["type"]), torch.float64) for _ in "ab")
-    optimizer, other = ds.build(ours, recipe | {"backend": backend}), reference(theirs, recipe)
-    train(optimizer, ours, steps)
-    train(other, theirs, steps)
+    optimizer = trained(recipe, backend, steps)
+    theirs = make_params(shapes_for(recipe["type"]), torch.float64)
+    train(other := reference(theirs, recipe), theirs, steps)
     assert_same_state(optimizer, other, 1e-8)
     for key in {"d", "d_max", "d_numerator", "k", "weight_sum", "lr_max"} & set(
         other.param_groups[0]
     ):
         assert optimizer.param_groups[0][key] == pytest.approx(other.param_groups[0][key], 1e-8)
+    return optimizer
 
 
 @pytest.mark.usefixtures("_float64")
@@ -80,19 +96,58 @@ def test_float64(recipe, backend):
     assert_follows_the_reference(recipe, backend, 100)
 
 
+@pytest.fixture(scope="module")
+def base_weights():
+    """By recipe, since most variants have the same base."""
+    return {}
+
+
 @pytest.mark.usefixtures("_float64")
-@pytest.mark.parametrize("recipe", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_each_option_acts_as_in_the_reference(variant, base_weights):
+    """The option moves the weights by more than the tolerance, so ignoring it would show."""
+    changed = weights(assert_follows_the_reference(variant.changed, "cpu", 25))
+    if (key := repr(variant.base)) not in base_weights:
+        base_weights[key] = weights(trained(variant.base, "cpu", 25))
+    assert (changed - base_weights[key]).abs().max() > 1e-8 * changed.abs().max()
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("recipe", COMBINATIONS)
+def test_options_that_act_together(recipe, backend):
+    assert_follows_the_reference(recipe, backend, 25)
+
+
+def selects_a_program(variant):
+    """Numbers are only arguments of a program."""
+    return isinstance(variant.changed[variant.option], bool | str) and variant.option != "maximize"
+
+
+@pytest.mark.usefixtures("_float64")
+@pytest.mark.parametrize("variant", list(filter(selects_a_program, VARIANTS)), ids=str)
+def test_other_programs_on_the_torch_back_end(variant):
+    assert_follows_the_reference(variant.changed, "torch", 12)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("_float64")
 @pytest.mark.parametrize(
-    ("backend", "steps"),
-    [("cpu", 100), ("torch", 12), pytest.param("torch", 100, marks=pytest.mark.full)],
+    "recipe", [*(pytest.param(it.changed, id=str(it)) for it in VARIANTS), *COMBINATIONS]
 )
-def test_float64_with_other_options(recipe, backend, steps):
-    """Both back ends run the same programs, so one long run shows what the later steps do."""
-    assert_follows_the_reference(recipe, backend, steps)
+def test_float64_with_other_options(recipe, backend):
+    assert_follows_the_reference(recipe, backend, 100)
 
 
-# In float32 that one rounds to bfloat16 as its reference does, so its own tests compare the two.
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "prodigy_schedule_free"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        full_unless(backend == "cpu" or name in ONE_OF_EACH_KIND, name, backend)
+        for name in NAMES
+        for backend in ("cpu", "torch")
+        # In float32 that one rounds to bfloat16 as its reference does; its own tests compare them.
+        if name != "prodigy_schedule_free"
+    ],
+)
 def test_float32_against_the_float64_reference(name, backend):
     # Prodigy's first steps, at the default d0, are a few float32 roundings long.
     recipe = {"type": name, "weight_decay": 0.01} | ({"d0": 1e-2} if name == "prodigy" else {})

@@ -16,9 +16,8 @@ from support.matrix import COVER, Case
 
 DEVICE = os.environ.get("DOWNSLOPE_TEST_DEVICE", "cuda")
 """The dry run of `make gpu` asks for the CPU."""
-pytestmark = pytest.mark.skipif(
-    DEVICE == "cuda" and not torch.cuda.is_available(), reason="there is no GPU"
-)
+if DEVICE == "cuda" and not torch.cuda.is_available():
+    pytest.skip("there is no GPU", allow_module_level=True)
 
 
 @pytest.fixture(autouse=True)

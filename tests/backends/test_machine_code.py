@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.helpers import KERNEL_TYPES, output_of, start_python
-from support.matrix import ALL, COVER, DEFAULTS
+from support.matrix import ALL, DEFAULTS
 
 pytest.importorskip("triton")
 
@@ -36,11 +36,18 @@ def assert_lean(rows):
 
 
 def test_a_cover_compiles_to_lean_code():
-    targets = ["sm_80", "sm_90", "gfx942"]
-    cases = [f"{case}@{targets[at // 3 % 3]}" for at, case in enumerate(COVER[:10])]
-    cases += "default-adamw-8-bfloat16-stochastic@sm_90", "adafactor-32-float32@sm_90"
-    cases += ["default-adamw-4-bfloat16-stochastic@sm_90"]
-    rows = compiled("default-adamw-32-float32", *cases)
+    """Each width and rounding, both half types, and sums along rows and columns."""
+    rows = compiled(
+        "default-adamw-32-float32",
+        "default-adamw-32-float64@sm_80",
+        "adadelta-8-float32@sm_80",
+        "adagrad-16-float16-nearest@sm_80",
+        "default-adamw-8-bfloat16-stochastic@sm_90",
+        "default-adamw-4-bfloat16-stochastic@sm_90",
+        "adafactor-32-float32@sm_90",
+        "adam-4-bfloat16-kahan@gfx942",
+        "adopt-8-float16-master@gfx942",
+    )
     assert_lean(rows)
     assert any(row.get("float64") for row in rows), "the float64 case shows that it is noticed"
 

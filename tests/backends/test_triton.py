@@ -24,12 +24,13 @@ from support.helpers import (
     KERNEL_TYPES,
     assert_equal,
     assert_same_optimizer,
+    full_unless,
     give_gradients,
     make_params,
     params_of,
     train,
 )
-from support.matrix import ALL, COVER, Case, DefaultCase
+from support.matrix import ALL, COVER, WEIGHTS, Case, DefaultCase
 
 pytest.importorskip("triton")
 from downslope.backends.triton import functions
@@ -37,12 +38,17 @@ from downslope.backends.triton.kernel import TritonKernel
 
 interpreted = pytest.mark.skipif(not functions.is_interpreted(), reason="the GPU tests run instead")
 CPU = torch.device("cpu")
+QUICK_COVER = [
+    case if at < len(WEIGHTS) or case.name == "prodigy" else case._replace(bits=max(case.bits, 16))
+    for at, case in enumerate(COVER)
+]
+"""The interpreter is slow at 8-bit and 4-bit codes, which know nothing of algorithms."""
 
 
 @interpreted
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.full] * (case not in COVER)) for case in ALL]
+    [full_unless(case in QUICK_COVER, case) for case in ALL]
     + [DefaultCase("adamw", 4, torch.bfloat16, "stochastic")],  # Without amsgrad, it keeps ratios.
     ids=str,
 )

@@ -5,7 +5,7 @@ import torch
 
 import downslope as ds
 
-from support.helpers import KERNEL_TYPES, assert_equal
+from support.helpers import KERNEL_TYPES, ONE_OF_EACH_KIND, assert_equal, full_unless
 from support.ranks import ON_ONE_WORKER, feed, make_model
 from support.sharded import (
     MIXED,
@@ -19,21 +19,30 @@ from support.sharded import (
 )
 
 pytestmark = ON_ONE_WORKER
+WORLDS = ["two_ranks", "three_ranks"]
+ELEMENTWISE = {"sgd", "lion", "rmsprop", "adagrad", "adadelta", "ademamix", "adopt"}
+ELEMENTWISE |= {"adam", "adamw_hf", "adamax", "nadam", "radam"}
+ELEMENTWISE |= {"schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd"}
+"""No rule of these needs another shard. AdamW stands for them in the larger products."""
 
 
-@pytest.mark.parametrize("name", KERNEL_TYPES)
-@pytest.mark.parametrize("shard", [fsdp, by_columns])
+def layouts_in_turn():
+    """Each algorithm has both cuts and both worlds. An elementwise one has one of each."""
+    for at, name in enumerate(KERNEL_TYPES):
+        for cut, shard in enumerate([fsdp, by_columns]):
+            for world in WORLDS:
+                has_its_turn = name not in ELEMENTWISE or cut == at // 2 % 2
+                yield full_unless(
+                    has_its_turn and world == WORLDS[(at + cut) % 2], world, name, shard
+                )
+
+
+@pytest.mark.parametrize(("ranks", "name", "shard"), list(layouts_in_turn()), indirect=["ranks"])
 def test_shards_match_one_process(ranks, name, shard):
     ranks.run(compare, recipe_of(name), shard)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        it if it in ("adamw", "muon") else pytest.param(it, marks=pytest.mark.full)
-        for it in KERNEL_TYPES
-    ],
-)
+@pytest.mark.parametrize("name", [full_unless(it in ("adamw", "muon"), it) for it in KERNEL_TYPES])
 def test_the_sums_of_an_update_span_the_shards(ranks, name):
     recipe = recipe_of(name) | {"cautious": True, "update_clip": 1e-3}
     recipe |= {"cautious_decay": True, "ema": 0.7} if name in ("adamw", "muon") else {}
@@ -41,7 +50,15 @@ def test_the_sums_of_an_update_span_the_shards(ranks, name):
         ranks.run(compare, recipe, shard)
 
 
-@pytest.mark.parametrize("name", KERNEL_TYPES)
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [
+        full_unless(world == WORLDS[at % 2], world, name)
+        for at, name in enumerate(KERNEL_TYPES)
+        for world in WORLDS
+    ],
+    indirect=["ranks"],
+)
 def test_zero_matches_one_process(ranks, name):
     ranks.run(compare, recipe_of(name), unsharded, make=ds.zero)
 
@@ -82,12 +99,20 @@ def compare_unstacked(*args, **options):
         compare(*args, **options)
 
 
-@pytest.mark.parametrize("name", KERNEL_TYPES)
+def narrow_recipe_of(name):
+    recipe = recipe_of(name) | NARROW | {"backend": "torch"}
+    return recipe | ({"d0": 1e-3} if name.startswith("prodigy") else {})
+
+
+@pytest.mark.parametrize("name", [full_unless(it in ONE_OF_EACH_KIND, it) for it in KERNEL_TYPES])
 def test_narrow_storage_matches_one_process(three_ranks, name):
     """Shards of whole rows draw the same noise, so only a last bit of a sum can flip a rounding."""
-    recipe = recipe_of(name) | NARROW | {"backend": "torch"}
-    recipe |= {"d0": 1e-3} if name.startswith("prodigy") else {}
-    three_ranks.run(compare, recipe, fsdp, torch.float32, 0.01, steps=4)
+    three_ranks.run(compare, narrow_recipe_of(name), fsdp, torch.float32, 0.01, steps=4)
+
+
+@pytest.mark.parametrize("name", [full_unless(it not in ELEMENTWISE, it) for it in KERNEL_TYPES])
+def test_half_weights_match_one_process(three_ranks, name):
+    recipe = narrow_recipe_of(name)
     at, roundings = KERNEL_TYPES.index(name), ["stochastic", "kahan", "master", "nearest"]
     half = recipe | {"state_bits": (32, 16, 8, 4, 4)[at % 5], "rounding": roundings[at % 4]}
     dtype = (torch.bfloat16, torch.float16)[at // 4 % 2]

@@ -113,7 +113,8 @@ def test_ctrl_c_waits_for_the_whole_step(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["prodigy_8bit", "muon"])
-def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
+@pytest.mark.parametrize("stride", [101, pytest.param(29, marks=pytest.mark.full)])
+def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name, stride):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     recipe = {"type": name, "min_quantized_size": 0, "schedule": "cosine", "clip": {"value": 1}}
     before = ds.build(make_params([(3, 40), (5,)]), recipe, total_steps=9)
@@ -121,7 +122,7 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_it_whole_or_not_begun(name):
     after = copy.deepcopy(before)
     train(after, params_of(after), 1)
     outcomes = set()
-    for moment in itertools.count(0, 29):
+    for moment in itertools.count(0, stride):
         optimizer, lines = copy.deepcopy(before), itertools.count()
 
         def trace(frame, event, _, moment=moment, lines=lines):

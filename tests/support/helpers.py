@@ -24,8 +24,15 @@ from downslope.testing.problem import unchanged as unchanged
 ROOT = Path(__file__).parents[2]
 KERNEL_TYPES = [name for name in ds.optimizer_types() if not ALGORITHMS[name].wraps]
 """An algorithm that wraps a torch optimizer is outside the contract."""
+ONE_OF_EACH_KIND = ["adamw", "lion", "muon", "prodigy", "adafactor"]
+"""Algorithms whose steps are built differently, and none of which refuses a transform."""
 device = "cpu"
 """Where `make_params` puts its tensors. The GPU tests change it."""
+
+
+def full_unless(always_runs, *values, id=None):
+    """A case of a parametrized test, which is left to `make test-full` unless it always runs."""
+    return pytest.param(*values, marks=() if always_runs else pytest.mark.full, id=id)
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32):

@@ -57,6 +57,8 @@ def _serve(rank, world_size, path, pipe, lock):
     store, limit = dist.FileStore(path, world_size), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=limit)
     while True:
+        gc.collect()
+        gc.freeze()
         try:
             function, args, options = pipe.recv()
             function(*args, **options)

@@ -1,11 +1,13 @@
 """The `downslope` command."""
 
 import json
+from functools import cache
 
 import pytest
 from click.testing import CliRunner
 
 import downslope as ds
+from downslope.tools.cli import describing
 from downslope.tools.cli.main import main
 
 RECIPE = """\
@@ -26,6 +28,7 @@ trainer:
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(describing, "json_schema", cache(ds.json_schema))  # It is slow to make.
     for name, text in {
         "good": RECIPE,
         "bad": RECIPE.replace("2.0", "-2"),

@@ -105,7 +105,7 @@ def test_percentile_clipping_follows_each_tensors_history(percentile, backend):
     for step in range(250):
         for param, twin, history in zip(params, expected, histories, strict=True):
             param.grad = torch.randn_like(param) * (1 + step % 7)
-            norm = param.grad.norm()
+            norm = param.grad.norm().item()
             history[:] = [*(history or 100 * [norm]), norm][-100:]
             twin.data -= param.grad * min(1, sorted(history)[percentile] / norm)
         optimizer.step()
