@@ -1,6 +1,6 @@
 """Emits a program's nodes, and one loop of them as explicit vectors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from downslope.backends.cpu import control
@@ -63,7 +63,7 @@ class Emitter:
         args = [values[arg] for arg in node.args]
         return lanes.compute(node, args, self._nodes[node.args[-1]].dtype)
 
-    def store(self, lanes: Lanes, name: str, offset: Any, values: Values, mask: Any) -> None:
+    def store(self, lanes: Lanes, name: str, offset: Any, values: Values, mask: Any = None) -> None:
         """Write a buffer's node there."""
         stored, index = self._program.buffers[name].dtype, self._program.stores[name]
         dtype = self._nodes[index].dtype
@@ -78,12 +78,13 @@ class Emitter:
         carried: Values,
         *,
         overlap: bool = False,
-        fetch_ahead: int = 0,
+        before: Callable[[Word], None] = lambda _: None,
     ) -> list[Any]:
         """Run a loop over a range, and return its block reductions.
 
         `carried` has the stack arrays through which nodes reach later loops. A last vector that the
-        range does not fill is masked. With `overlap`, it goes back over the one before instead.
+        range does not fill is masked. With `overlap`, it goes back over its neighbour instead.
+        `before` is called with each vector's first element.
         """
         builder, nodes, lanes = self._builder, self._nodes, self.lanes
         roots = [*loop.stores.values(), *(index for _, index in loop.reductions)]
@@ -97,8 +98,7 @@ class Emitter:
 
         def one_vector(at: Word, mask: Any) -> None:
             offset = (start + at).value
-            if fetch_ahead:
-                self._prefetch(offset, fetch_ahead)
+            before(start + at)
             for index in loop.per_element:
                 dtype = nodes[index].dtype
                 if index in loop.restored:
@@ -173,12 +173,10 @@ class Emitter:
         stored = self._program.buffers[node.attr].dtype
         return self.lanes.load(base, select(is_last.value, _I64(0), offset), stored, node.dtype)
 
-    def _prefetch(self, offset: Any, distance: int) -> None:
-        """Ask for the vector that lies so many elements further on, in every buffer."""
-        builder, width = self._builder, self.lanes.width
+    def prefetch(self, first: Word, count: int) -> None:
+        """Ask for so many elements of every buffer."""
         for name, (dtype, level) in self._program.buffers.items():
             bits = bits_of(dtype)
-            unit = builder.lshr(offset, _I64(1)) if bits == 4 else offset
-            address = builder.ptrtoint(builder.gep(self._bases[name], [unit]), _I64)
-            for line in range(0, width * bits // 8, 64) if level is Level.ELEMENT else ():
-                emit_prefetch(builder, address, _I64(distance * bits // 8 + line))
+            unit = self._builder.gep(self._bases[name], [(first >> int(bits == 4)).value])
+            for line in range(0, count * bits // 8, 64) if level is Level.ELEMENT else ():
+                emit_prefetch(self._builder, self._builder.ptrtoint(unit, _I64), _I64(line))

@@ -66,10 +66,8 @@ class Lanes:
         limit = self.spread(self.builder.trunc(count, TYPES["i32"]))
         return self.builder.icmp_signed("<", self.positions(TYPES["i64"](0)), limit)
 
-    def all(self, flags: Any, mask: Any = None) -> Any:
-        """Whether every lane is true, or every one within the `mask`."""
-        if mask is not None:
-            flags = self.builder.select(mask, flags, flags.type(1))
+    def all(self, flags: Any) -> Any:
+        """Whether every lane is true."""
         bits = ir.IntType(self.width)
         return self.builder.icmp_signed("==", self.builder.bitcast(flags, bits), bits(-1))
 
