@@ -97,3 +97,17 @@ def test_what_cannot_apply_is_refused(extra):
 def test_it_does_not_mix(types):
     with pytest.raises(ds.ConfigError, match="single group"):
         ds.build([{"params": make_params(), "type": name} for name in types], types[0])
+
+
+def test_negative_tolerances_turn_the_early_stops_off():
+    options = {"tolerance_grad": -1, "tolerance_change": -1, "max_iter": 3}
+    ours = descend(ds.LBFGS(make_params(), **options), 2)
+    assert_equal(ours, descend(torch.optim.LBFGS(make_params(), **options), 2))
+
+
+def test_a_resumed_run_saves_the_same_groups():
+    first, second = ds.LBFGS(make_params(), max_iter=3), ds.LBFGS(make_params(), max_iter=3)
+    descend(first, 1)
+    second.load_state_dict(first.state_dict())
+    assert "started_with" not in first.state_dict()["param_groups"][0]
+    assert first.state_dict()["param_groups"] == second.state_dict()["param_groups"]

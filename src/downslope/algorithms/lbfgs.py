@@ -6,7 +6,7 @@ import torch
 from pydantic import model_validator
 
 from downslope.algorithms.base import Algorithm, Shape, Slots
-from downslope.algorithms.options import NonNegative, Options, PositiveCount, Rate
+from downslope.algorithms.options import Options, PositiveCount, Rate
 from downslope.algorithms.registry import register_optimizer
 from downslope.errors import ConfigError
 
@@ -17,10 +17,10 @@ class LBFGSOptions(Options):
     """The maximum number of iterations per step."""
     max_eval: PositiveCount | None = None
     """The maximum number of closure calls per step. By default, 1.25 times `max_iter`."""
-    tolerance_grad: NonNegative = 1e-7
-    """Stop when no gradient value is larger than this."""
-    tolerance_change: NonNegative = 1e-9
-    """Stop when the loss or the weights change by less than this."""
+    tolerance_grad: float = 1e-7
+    """Stop when no gradient value is larger than this. A negative value never stops."""
+    tolerance_change: float = 1e-9
+    """Stop when the loss or the weights change by less than this. A negative value never stops."""
     history_size: PositiveCount = 100
     """The number of past updates used to approximate the curvature."""
     line_search_fn: Literal["strong_wolfe"] | None = None

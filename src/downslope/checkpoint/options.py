@@ -78,6 +78,11 @@ def _comparable(values: Values, *, cycled: bool) -> Values:
     return {name: value for name, value in values.items() if name != "momentum"} | rest
 
 
+def _without_derived(values: Values) -> Values:
+    """LBFGS fills in a `max_eval` of None at its first step."""
+    return {name: it for name, it in values.items() if name != "max_eval" or it is not None}
+
+
 def note_moved(
     saved: Sequence[Group], groups: Sequence[Group], known: Sequence[Stated], scheduler: Scheduler
 ) -> None:
@@ -85,6 +90,7 @@ def note_moved(
     for packed, group, stated in zip(saved, groups, stated_for(groups, known), strict=True):
         cycled = scheduler.cycles_momentum(group)
         now, then = (_comparable(it, cycled=cycled) for it in (_unscheduled(group), stated.started))
+        then = _without_derived(then)
         if moved := {key: stated.started[key] for key in then if then[key] != now.get(key)}:
             packed[STARTED_WITH] = moved
 
@@ -111,11 +117,9 @@ def differences(
         _comparable(it, cycled=cycled)
         for it in (stated.built, _unscheduled(group), restored, started)
     )
-    if built.get("max_eval", 0) is None:  # LBFGS fills it in.
-        built = {name: built[name] for name in built if name != "max_eval"}
     return [
         text
-        for name, value in built.items()
+        for name, value in _without_derived(built).items()
         if plain(group.get(name, 1)) != plain(new.get(name, 1)) or live[name] != theirs[name]
         if value not in (theirs[name], began[name])
         for text in _in_place_of(name, started[name], stated.built[name])
