@@ -317,3 +317,10 @@ def test_a_slot_written_before_the_first_step_counts():
     optimizer.write_slot(params[0], "momentum_buffer", torch.ones(4))
     train(optimizer, params, 1, scale=0)
     assert_equal(optimizer.read_slot(params[0], "momentum_buffer"), torch.full((4,), 0.5))
+
+
+def test_a_group_that_is_appended_by_hand_is_told_the_way():
+    optimizer = ds.AdamW(make_params())
+    optimizer.param_groups.append({**optimizer.defaults, "params": make_params()})
+    with pytest.raises(ds.ConfigError, match=r"param_groups\[1\].type: .* add_param_group"):
+        optimizer.step()

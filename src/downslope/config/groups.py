@@ -63,6 +63,9 @@ class GroupConfig:
     ) -> None:
         self.on_host = on_host
         """Whether the state lies on the host and is stepped there, wherever the parameters are."""
+        if "type" not in group:
+            message = "is missing; add groups with add_param_group(), which fills in every option"
+            raise ConfigError.at((*path, "type"), message)
         if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
             raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
         self.algorithm = algorithm = ALGORITHMS[name]
