@@ -1,5 +1,6 @@
 """Swaps training weights for evaluation weights and back, for groups that have both."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,14 @@ def _warn_of_missing_weights(name: str) -> None:
     )
 
 
+def _warn_of_lost_edits(name: str) -> None:
+    warnings.warn(
+        f"{name} was loaded or edited after eval(), and train() replaces it with the training "
+        "weights from before. To keep such a change, call train() before you make it.",
+        stacklevel=3,
+    )
+
+
 def _jobs(engine: Engine, subset: Subset, places: dict[int, Place], training: bool) -> list[Job]:
     """The compiled passes that work out these parameters' other weights by their `modes` rule."""
     groups, configs = subset.groups, subset.configs
@@ -79,13 +88,15 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         and (training or configs[at].modes or configs[at].stateful)
     ]
     # Weights come from their saved copy, from the `ema` average, or from a `modes` rule.
-    restored, averaged, computed, places = [], [], [], {}
+    restored, averaged, computed, edited, places = [], [], [], [], {}
     for at, position, param in members(groups):
         if at not in changing or not (entry := state.get(param)):
             continue
         config, place = configs[at], (at, position)
         if training and TRAIN_WEIGHTS in entry:
             restored.append((param, config, conform(config, groups, place, entry)[1].state))
+            if param._version > engine.eval_versions.get(id(param), math.inf) and step_count(entry):
+                edited.append(place)
         elif config.modes and step_count(entry):
             computed.append(param)
             places[id(param)] = place
@@ -93,6 +104,8 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
             averaged.append((param, at, *conform(config, groups, place, entry)))
     if training and computed:
         _warn_of_missing_weights(label(groups, *places[id(computed[0])]))
+    if edited:
+        _warn_of_lost_edits(label(groups, *edited[0]))
     copies = []
     if (on_host := engine.host_weights) is not None:
         on_host.follow(groups, computed)
@@ -126,4 +139,5 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
                 engine.note_pages_in_flight(job.device)
         for at in changing:
             groups[at]["train_mode"] = training
+        engine.eval_versions = {} if training else {id(it): it._version for it in swapped}
         engine.partially_updated = False

@@ -1,5 +1,7 @@
 """Evaluation weights, and checkpoints in either mode."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -93,3 +95,21 @@ def test_a_state_dict_from_evaluation_mode_outlives_it():
     with optimizer.eval_weights():
         checkpoint = optimizer.state_dict()
     assert "train_weights" in checkpoint["state"][0]
+
+
+@pytest.mark.parametrize("recipe", [RECIPE, {"type": "adamw", "ema": 0.9}])
+def test_train_warns_before_it_undoes_a_load(recipe):
+    params = make_params()
+    optimizer = ds.build(params, recipe)
+    train(optimizer, params, 3)
+    optimizer.eval()
+    saved = through_a_file(optimizer.state_dict())
+    params[1].detach().zero_()
+    with pytest.warns(UserWarning, match=r"params\[1\] was loaded or edited after eval"):
+        optimizer.train()
+
+    optimizer.eval()
+    params[1].detach().zero_()
+    optimizer.load_state_dict(saved)
+    with warnings.catch_warnings(action="error"):  # Both were loaded, as in a resume.
+        optimizer.train()

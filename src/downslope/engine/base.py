@@ -40,6 +40,8 @@ class Engine(ABC):
     """The process group whose ranks each have other `experts`, if there is one."""
     experts: Mapping[int, Tensor] = MappingProxyType({})
     """The parameters that differ between its ranks, by their `id`."""
+    eval_versions: Mapping[int, int] = MappingProxyType({})
+    """The version of each parameter as `eval` left it, by its `id`."""
     has_warned_of_skip = False
     on_host = False
     """Whether the state lies on the host, and the kernels step `host_weights` there."""
@@ -65,7 +67,7 @@ class Engine(ABC):
     def __getstate__(self) -> dict[str, Any]:
         weights = HostWeights() if self.on_host else None
         anew: dict[str, Any] = {"_configs": [], "_in_flight": {}, "host_weights": weights}
-        return vars(self) | anew | {"made_by": [*self.made_by.items()]}
+        return vars(self) | anew | {"made_by": [*self.made_by.items()], "eval_versions": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, made_by=WeakIdKeyDictionary(state["made_by"]))
@@ -78,6 +80,7 @@ class Engine(ABC):
         self.outcome, self.rates, self.skips = Outcome(), tuple[float, ...](), 0
         settings = self.recipe.settings.monitoring
         self.monitor = Monitor(settings) if settings else None
+        self.eval_versions = {}
         self.partially_updated = False
         self.awaits_step = False
         """Whether a backward pass has updated the weights, and `step` has yet to end that step."""
