@@ -101,6 +101,17 @@ def test_state_that_is_replaced_after_backward(replace):
         optimizer.step()
 
 
+def test_a_plain_backward_under_compiled_autograd_changes_nothing():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = ds.SGD([weight], lr=1.0, gradients="release")
+    refused = pytest.raises(ds.StepError, match="compiled autograd")
+    with refused, torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        weight.sum().backward()
+    optimizer.backward(weight.sum())
+    optimizer.step()
+    assert weight.tolist() == [-1, -1, -1]
+
+
 def test_a_hook_that_steps_during_backward():
     model, optimizer = build("release")
     model.first.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())

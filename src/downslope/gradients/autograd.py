@@ -18,6 +18,13 @@ def in_backward() -> bool:
     return current_pass() != -1
 
 
+def in_compiled_autograd() -> bool:
+    """Whether the running pass is a compiled one, which calls nothing at its end."""
+    from torch._dynamo import compiled_autograd
+
+    return bool(compiled_autograd.in_compiled_autograd_region)
+
+
 def retains_graph() -> bool:
     """Whether the running pass was given `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

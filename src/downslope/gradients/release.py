@@ -20,6 +20,7 @@ from downslope.gradients.autograd import (
     after_backward,
     allow_second_backward,
     has_reentrant_checkpoints,
+    in_compiled_autograd,
     leaves,
     random_state_kept,
     read_as_constants,
@@ -164,6 +165,12 @@ class Release(HookedMode):
                     "with gradients: release, a global norm or the skipping of steps needs every "
                     "gradient before the first update; call optimizer.backward(loss) in place of "
                     f"loss.backward(), or use gradients: compress. {IN_A_TRAINER}"
+                )
+            if in_compiled_autograd():
+                raise StepError(
+                    "gradients: release cannot tell when a pass of compiled autograd ends; call "
+                    "optimizer.backward(loss) in place of loss.backward(), or use gradients: "
+                    "compress"
                 )
             if retains_graph():
                 raise StepError(

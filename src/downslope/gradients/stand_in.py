@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 
 from downslope.distributed.sharding import local, sharded_like
@@ -182,6 +183,7 @@ class StandIn(Tensor):
         return StandIn(self, self.contents.to(self.device, self.dtype))
 
     @classmethod
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
