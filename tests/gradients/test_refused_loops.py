@@ -127,6 +127,16 @@ def test_a_gradient_that_is_logged_after_the_step():
         model.first.weight.grad.norm()
 
 
+@pytest.mark.parametrize("key", ["initial_lr", "lr_scale", "initial_weight_decay"])
+def test_a_schedules_base_that_is_set_after_backward(key):
+    schedules = {"schedule": "cosine", "option_schedules": {"weight_decay": "linear"}}
+    model, optimizer = build("release", schedules | {"total_steps": 9})
+    model(batch(0)).backward()
+    optimizer.param_groups[0][key] = 0.5
+    with pytest.raises(ds.StepError, match="set it before backward"):
+        optimizer.step()
+
+
 def test_a_rate_that_is_set_after_backward():
     model, optimizer = build("release")
     model(batch(0)).backward()

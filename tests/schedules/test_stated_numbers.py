@@ -163,3 +163,12 @@ def test_lr_scale_is_left_to_other_schedulers_and_must_be_a_number():
     assert ds.build_scheduler("constant", optimizer=theirs).get_last_lr() == [0.25]
     with pytest.raises(ds.ConfigError, match="lr_scale: got -1"):
         rates("cosine", lr_scale=-1)
+
+
+@pytest.mark.parametrize("scale", [-1, "x", None, True])
+def test_a_checkpoint_with_a_bad_lr_scale_is_refused(scale):
+    optimizer = ds.build(make_params(), {"type": "sgd", "schedule": "cosine"}, total_steps=9)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["lr_scale"] = scale
+    with pytest.raises(ds.CheckpointError, match="lr_scale"):
+        optimizer.load_state_dict(saved)

@@ -22,6 +22,7 @@ from downslope.gradients.stand_in import (
     put_stand_in,
 )
 from downslope.interrupts import Uninterrupted
+from downslope.schedules.scheduler import base_values
 from downslope.state.tensors import as_real
 
 SECOND_PASS = (
@@ -113,7 +114,10 @@ class OpenStep:
 
     def _settings(self) -> list[object]:
         pairs = zip(self._groups, self._engine.configs(self._groups), strict=True)
-        return [(identity(group["params"]), it.algorithm, it.options) for group, it in pairs]
+        return [
+            (identity(group["params"]), it.algorithm, it.options, base_values(group))
+            for group, it in pairs
+        ]
 
     def _label(self, param: Tensor) -> str:
         places = ((at, position) for at, position, it in members(self._groups) if it is param)

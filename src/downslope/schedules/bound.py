@@ -110,14 +110,19 @@ class BoundSchedule:
         return {"lr": rate, "momentum": momentum}
 
 
+def is_scale(given: Any) -> bool:
+    """Whether a value will do as a group's `lr_scale`."""
+    scale = plain(given)
+    return not isinstance(scale, bool) and is_number(scale) and 0 <= scale < math.inf
+
+
 def _scale(given: Any) -> float:
     """A torch-style group's own multiplier on its schedule, as timm has it."""
-    scale = plain(given)
-    if isinstance(scale, bool) or not (is_number(scale) and 0 <= scale < math.inf):
+    if not is_scale(given):
         raise ConfigError.at(
             ("param_groups", LR_SCALE), f"got {brief(given)}; expected a number >= 0"
         )
-    return float(scale)
+    return float(plain(given))
 
 
 def write(group: dict[str, Any], changes: Mapping[str, Any]) -> None:

@@ -18,6 +18,7 @@ from downslope.schedules.bound import (
     BoundSchedule,
     initial_key,
     initial_value,
+    is_scale,
     write,
 )
 from downslope.schedules.bound_option import BoundOption
@@ -53,6 +54,12 @@ def share_schedules(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def was_set(group: Mapping[str, Any]) -> bool:
     """Whether something other than its schedule has set a scheduled rate."""
     return _SCHEDULE_ID in group and plain(group["lr"]) != group[_SCHEDULED_LR]
+
+
+def base_values(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a group's schedules work from, which the user may edit between steps."""
+    keys = (key for key in group if key == LR_SCALE or str(key).startswith(initial_key("")))
+    return {key: plain(group[key]) for key in keys} if STEP in group else {}
 
 
 def apply(updates: GroupUpdates) -> None:
@@ -277,6 +284,9 @@ class Scheduler:
         progress: dict[str, Any] = {}
         if bound := self._bound(group):
             progress = bound.start(plain(saved.get(INITIAL_LR, saved.get("lr", group[INITIAL_LR]))))
+            if LR_SCALE in saved and not is_scale(saved[LR_SCALE]):
+                message = f"the checkpoint has {brief(saved[LR_SCALE])} for {LR_SCALE!r}"
+                raise CheckpointError(f"{message}. Use another checkpoint")
             for key, start in ((CALLBACK_SCALE, 1.0), (_PAUSED, 1.0)):
                 group.pop(key, None)
                 progress |= {key: start} if key in saved else {}
