@@ -260,3 +260,13 @@ def test_an_unusable_step_count_is_named_by_whatever_meets_it(count, recipe):
     for call in calls + [optimizer.ema_weights] * ("ema" in recipe):
         with pytest.raises(ds.StepError, match=r"params\[0\] is unusable: 'step'"):
             call()
+
+
+def test_an_entry_that_is_a_defaultdict_starts_afresh_when_it_is_cleared(backend):
+    optimizer = ds.AdamW(params := make_params(), backend=backend)
+    train(optimizer, params, 2)
+    entry = optimizer.state[params[0]] = collections.defaultdict(int, optimizer.state[params[0]])
+    train(optimizer, params, 2)
+    entry.clear()
+    twin = ds.AdamW(twins := clones(params[:1]), backend=backend)
+    assert_equal(train(optimizer, params, 1)[0], train(twin, twins, 1)[0])

@@ -59,6 +59,8 @@ def describe(tensor: Any) -> tuple[int, int, int, int]:
 
 def state_lists(entries: list[Any], keys: Sequence[str]) -> list[list[Any]]:
     """For each key, what the entries hold. It raises KeyError if one lacks it."""
+    if not {dict}.issuperset(map(type, entries)):  # A defaultdict would make a value up.
+        entries = list(map(dict, entries))
     return [list(map(itemgetter(key), entries)) for key in keys]
 
 
