@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections import OrderedDict, UserDict, defaultdict
 
 import pytest
 import torch
@@ -72,6 +73,8 @@ def tensors_in(optimizer):
 
 
 def odd_values(old):
+    if isinstance(old, dict):
+        return [*ODD, *[OrderedDict(old), UserDict(old), defaultdict(dict, old)] * 9]
     if not isinstance(old, torch.Tensor):
         return [*ODD, torch.ones(()), torch.ones(3), torch.ones((), device="meta")]
     forms = [
@@ -132,7 +135,7 @@ def test_damaged_state_dicts(rounds):
             for at, entry in (item for item in state.items() if item[0] != key):  # A wrapper's.
                 free = key, "step", "rounding_seed"  # Without momentum, nothing is rounded.
                 free += AVERAGES * (key == "step")  # At step 0, these copy the weights.
-                free += AVERAGES * key.startswith(("ema", "schedule_free"))
+                free += AVERAGES * key.startswith(("ema", "bits", "schedule_free"))
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]
                 assert_equal([entry[k] for k in rest], [sound["state"][at][k] for k in rest])
         try:

@@ -27,7 +27,7 @@ from downslope.config.groups import label, members
 from downslope.gradients import buckets
 from downslope.testing.storage import DTYPES, ROUNDINGS
 
-from support.edited_run import Run, contents, drawn
+from support.edited_run import Run, contents, drawn, norm
 from support.fuzzing import OPTION_SCHEDULES, TRANSFORMS
 from support.helpers import KERNEL_TYPES, assert_equal, params_of, through_a_file
 
@@ -77,6 +77,25 @@ MAPPINGS = {
     "default": lambda old: defaultdict(dict, old),
     "user": UserDict,
 }
+LATE_EDITS = {
+    "rate": lambda run, at: run.group(at).update(lr_scale=0.5),
+    "maximize": lambda run, at: run.group(at).update(maximize=not run.group(at)["maximize"]),
+    "width": lambda run, at: run.group(at).update(state_bits=32),
+    "transform": lambda run, at: run.group(at).update(cautious=True),
+    "reorder": lambda run, at: run.group(at)["params"].reverse(),
+    "group": lambda run, at: run.add_group(("lion", [(47,)], torch.float32, 32, {})),
+    "weights": lambda run, at: run.param(at).detach().mul_(0.5),
+    "move": lambda run, at: setattr(run.param(at), "data", run.guards.copy(run.param(at))),
+    "drop": lambda run, at: setattr(run.param(at), "grad", None),
+    "replace": lambda run, at: setattr(run.param(at), "grad", torch.ones_like(run.param(at))),
+    "scale": lambda run, at: run.param(at).grad.mul_(0.5),
+    "clear": lambda run, at: run.optimizer.zero_grad(),
+    "zero": lambda run, at: run.optimizer.zero_grad(set_to_none=False),
+    "evaluate": lambda run, at: (run.optimizer.eval(), run.optimizer.train()),
+    "reload": lambda run, at: run.optimizer.load_state_dict(run.optimizer.state_dict()),
+    "reset": lambda run, at: run.optimizer.reset_state(),
+    "forget": lambda run, at: run.optimizer.state.pop(run.param(at)),
+}
 REFUSALS = ds.StepError, ds.ConfigError, ds.CheckpointError
 
 
@@ -101,10 +120,6 @@ def assert_alike(ours, theirs, tolerance=0.0):
 def named_params(optimizer):
     groups = optimizer.param_groups
     return {label(groups, at, position): it for at, position, it in members(groups)}
-
-
-def norm(tensor):
-    return float(tensor.detach().to_dense().double().norm())
 
 
 class RandomEdits(RuleBasedStateMachine):
@@ -156,12 +171,16 @@ class RandomEdits(RuleBasedStateMachine):
         # Backward meets the parameters in another order, and so may meet another fault first.
         assert ours == twins or (self.modes[0] != "keep" and ours and twins), (ours, twins)
         if self.ours.optimizer._engine.partially_updated:
-            for param, twin in zip(*(params_of(it.optimizer) for it in self.runs), strict=True):
-                param.detach().copy_(twin.detach())
-            for run in self.runs:
-                run.optimizer.reset_state()
+            self.start_over()
         assert_alike(*(contents(run.optimizer) for run in self.runs), 1e-9)
         return ours
+
+    def start_over(self):
+        """From the twin's weights, after `release` has updated ours in vain."""
+        for param, twin in zip(*(params_of(it.optimizer) for it in self.runs), strict=True):
+            param.detach().copy_(twin.detach())
+        for run in self.runs:
+            run.optimizer.reset_state()
 
     def take_step(self):
         self.twin.optimizer._engine._guards = None
@@ -170,7 +189,7 @@ class RandomEdits(RuleBasedStateMachine):
         averages = self.averages()
         refusal = self.both(
             lambda run: run.step(self.passes),
-            (lambda run: run.step_with(self.ours.sums)) if decoded else None,
+            (lambda run: run.step(self.passes, like=self.ours)) if decoded else None,
         )
         if not refusal:
             info, twins = (run.optimizer.last_step for run in self.runs)
@@ -273,6 +292,37 @@ class RandomEdits(RuleBasedStateMachine):
                 param.grad = rows.to_sparse(1)
 
         self.edit(action)
+
+    @rule(at=INDEX, kind=one_of(sorted(LATE_EDITS)), passes=one_of([1, 1, 2]))
+    def edit_between_backward_and_step(self, at, kind, passes):
+        """It has the effect that it has on kept gradients, unless `release` refuses it."""
+        if not self.takes_a_whole_step(at):
+            return
+        for run in self.runs:
+            run.backward(passes)
+        try:
+            for run in self.runs:
+                LATE_EDITS[kind](run, at)
+            self.ours.end_step()
+        except REFUSALS:
+            if self.modes[0] != "release":
+                raise
+            self.start_over()
+        else:
+            if self.modes == ("compress", "keep"):
+                self.twin.take_sums(self.ours)
+            self.both(lambda run: None, Run.end_step)
+        for run in self.runs:
+            run.give_gradients(at)
+
+    @rule(seed=SEED, resting=st.sets(INDEX, max_size=2), scaled=st.booleans(), frees=st.booleans())
+    def usual_loop(self, seed, resting, scaled, frees):
+        params = params_of(self.ours.optimizer)
+        if self.modes == ("compress", "keep") or not all(map(torch.numel, params)):
+            return
+        scaled &= all(param.dtype == torch.float32 for param in params)
+        if self.takes_a_whole_step(seed):
+            assert not self.both(lambda run: run.loop(seed, resting, scaled, frees))
 
     @rule(group=GROUP)
     def add_group(self, group):

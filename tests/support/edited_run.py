@@ -1,6 +1,7 @@
 """An optimizer in guarded memory, and the training loop that the random edits interrupt."""
 
-from contextlib import contextmanager, nullcontext
+import math
+from contextlib import nullcontext
 
 import torch
 
@@ -26,6 +27,10 @@ _SMALL_SCALE = {
 
 def drawn(shape, seed):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def norm(tensor):
+    return float(tensor.detach().to_dense().double().norm())
 
 
 def assign(param, grad):
@@ -59,8 +64,8 @@ class Given(torch.autograd.Function):
         return torch.zeros(())
 
     @staticmethod
-    def backward(ctx, _):
-        return None, *ctx.grads
+    def backward(ctx, scale):
+        return None, *(it if scale == 1 else it * scale for it in ctx.grads)
 
 
 class Run:
@@ -109,42 +114,61 @@ class Run:
                 param.grad = self.guards.copy(grad, layout if at % 2 else "plain")
                 self.guards.retire(param.grad)
 
-    @contextmanager
-    def _gradients_aside(self):
+    def backward(self, passes):
+        """The gradients that autograd could have given come through so many backward passes."""
+        grads = {param: param.grad for param in params_of(self.optimizer)}
+        sent = {p: g for p, g in grads.items() if g is not None and g.shape == p.shape}
+        sent = {p: g for p, g in sent.items() if passes and p.grad_dtype in (None, g.dtype)}
+        if not any(map(torch.numel, sent)):  # `keep` could take it for a request to allocate.
+            sent = {}
+        self.sums = list(grads.values())
+        self.optimizer.zero_grad()
+        for param in grads.keys() - sent.keys():
+            assign(param, grads[param])
+        for left in reversed(range(passes if sent else 0)):
+            with self.optimizer.accumulating() if left else nullcontext():
+                copies = [it.clone() if it.is_sparse else it for it in sent.values()]
+                self.optimizer.backward(Given.apply(copies, *sent))
+        for param, grad in sent.items():
+            if (held := contents_of(param)) and held.is_sum and (size := norm(grad)) < math.inf:
+                assert norm(held.read() - passes * grad) <= 0.1 * passes * size
+
+    def take_sums(self, other):
+        """Take the gradients that another run's step has found, in place of backward passes."""
+        for param, grad in zip(params_of(self.optimizer), other.sums, strict=True):
+            param.grad_dtype = None
+            assign(param, grad)
+
+    def end_step(self):
+        sums = ((param.grad, contents_of(param)) for param in params_of(self.optimizer))
+        self.sums = [grad if it is None else it.read() if it.is_sum else None for grad, it in sums]
+        self.optimizer.step()
+
+    def step(self, passes, like=None):
         grads = {param: param.grad for param in params_of(self.optimizer)}
         try:
-            yield grads
+            self.take_sums(like) if like else self.backward(passes)
+            self.end_step()
         finally:
             for param, grad in grads.items():
                 assign(param, grad)
 
-    def step(self, passes):
-        """The gradients that autograd could have given come through so many backward passes."""
-        with self._gradients_aside() as grads:
-            sent = {p: g for p, g in grads.items() if g is not None and g.shape == p.shape}
-            sent = {p: g for p, g in sent.items() if passes and p.grad_dtype in (None, g.dtype)}
-            self.sums = list(grads.values())
-            self.optimizer.zero_grad()
-            for param in grads.keys() - sent.keys():
-                assign(param, grads[param])
-            for left in reversed(range(passes if sent else 0)):
-                with self.optimizer.accumulating() if left else nullcontext():
-                    copies = [it.clone() if it.is_sparse else it for it in sent.values()]
-                    self.optimizer.backward(Given.apply(copies, *sent))
-            self.sums = [self._sum(param) for param in grads]
-            self.optimizer.step()
-
-    def _sum(self, param):
-        if (held := contents_of(param)) is None:
-            return param.grad
-        return held.read() if held.is_sum else None
-
-    def step_with(self, sums):
-        self.sums = sums
-        with self._gradients_aside() as grads:
-            for param, grad in zip(grads, sums, strict=True):
-                assign(param, grad)
-            self.optimizer.step()
+    def loop(self, seed, resting, scaled, set_to_none):
+        """Four steps as a program takes them. The second has an overflow if they are `scaled`."""
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=scaled)
+        self.optimizer.zero_grad()
+        for step in range(4):
+            params = params_of(self.optimizer)
+            params = [p for at, p in enumerate(params) if not (step and at in resting)] or params
+            grads = [drawn(param.shape, seed + step).to(param.dtype) for param in params]
+            if scaled and step == 1:
+                grads[0].fill_(math.inf)
+            self.optimizer.backward(scaler.scale(Given.apply(grads, *params)))
+            scaler.step(self.optimizer)
+            scaler.update()
+            self.optimizer.zero_grad(set_to_none)
+        self.optimizer.zero_grad()
+        self.give_gradients(seed)
 
     def restart(self, changes):
         """Go on from a file, in an optimizer that is built as this one was."""
