@@ -67,7 +67,7 @@ class Release(HookedMode):
         self._zeroes_unused = False
         self._scalers = Scalers()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] | None = None
-        self._spent = self.params()
+        self._spent = [it for it in self.params() if it.grad is not None]
         """Those that may hold the stand-in of a step that has ended. A copy's may, too."""
         weakref.finalize(self, clear_spent, self._spent).atexit = False
         if self._needs_two_passes():
