@@ -19,6 +19,8 @@ _Read = Callable[[str, str, Level], Value]
 """`Graph.load` or `Graph.stored`."""
 _WIDEST_SPAN = 26 * _BINADE
 _HALF_OF_ONE = 0x3F800000 >> 1
+_IN_65536THS = 0x43000000
+"""The pattern of 128, whose last bit is worth 2**-16."""
 _ROOT_OF_INFINITY = (127 + 100) * _BINADE
 """2**100, so that a first moment whose square overflows does not set its block's unit."""
 
@@ -65,9 +67,18 @@ class PositiveNibbles(Nibbles):
     names = "levels", "low", "stride", "peak"
 
     def load(self, graph: Graph, key: str) -> Value:
+        code, *scales = self._read(graph.load, key)
+        return where(equal(code, 0), 0, self._pattern(code, *scales)).view("f32")
+
+    def _pattern(self, code: Value, low: Value, stride: Value, peak: Value) -> Value:
+        return where(equal(code, 15), peak, code * stride + (low - stride))
+
+    def loaded_root(self, graph: Graph, key: str) -> Value:
+        """The `rough_root` of the value that `load` gives, which has done most of the work."""
         code, low, stride, peak = self._read(graph.load, key)
-        bits = where(equal(code, 15), peak, code * stride + (low - stride))
-        return where(equal(code, 0), 0, bits).view("f32")
+        halved = ((self._pattern(code, low, stride, peak) >> 1) + _HALF_OF_ONE).view("f32")
+        ordinary = equal(stride & 1, 0), low >= stride, peak < _INFINITY
+        return shortcut(self.rough_root(graph.load, key), halved, *ordinary)
 
     def rough_root(self, read: _Read, key: str) -> Value:
         """The root of the value to within 7%, by halving its pattern. It is finite and above zero.
@@ -91,14 +102,16 @@ class PositiveNibbles(Nibbles):
         least = shortcut(least, block_min(raw), *ordinary)
         high = block_max(where(equal(bits, peak), 0, bits))
         low = maximum(minimum(least, high), maximum(high - _WIDEST_SPAN, 0))
-        # It is a little wide, so that no rounding puts `high` at the top level or above.
-        stride = ((high - low).to("f32") * ((1 + 2**-20) / 13)).to("i32") + 1
+        # It is even, and a little wide, so that no rounding puts `high` at the top level or above.
+        stride = (((high - low).to("f32") * ((1 + 2**-18) / 13)).to("i32") | 1) + 1
         raised = maximum(bits, low)
-        level = ((raised - low).to("f32") * (1 / stride.to("f32"))).to("i32")
-        pattern = level * stride + low
+        origin, per_stride = low - stride, (1 + 2**-21) / stride.to("f32")  # Never too small.
+        level = ((raised - origin).to("f32") * per_stride).to("i32")
+        pattern = level * stride + origin
         below, above = pattern.view("f32"), (pattern + stride).view("f32")
-        goes_up = (above - below) * (noise().to("f32") * 2.0**-16) < raised.view("f32") - below
-        code = where(equal(bits, peak), 15, level + goes_up.to("i32") + 1)
+        share = (noise() | _IN_65536THS).view("f32") - 128
+        goes_up = (above - below) * share < raised.view("f32") - below
+        code = where(equal(bits, peak), 15, level + goes_up.to("i32"))
         peak = where(peak < _TOO_LARGE, peak, _INFINITY)
         code = shortcut(where(equal(bits, 0), 0, code), code, *ordinary)
         self._write(graph, key, code, low, stride, peak)
@@ -147,7 +160,7 @@ class RatioNibbles(SignedNibbles):
         return *self.buffers(key), *PositiveNibbles().buffers(self.second_moment)
 
     def load(self, graph: Graph, key: str) -> Value:
-        root = PositiveNibbles().rough_root(graph.load, self.second_moment)
+        root = PositiveNibbles().loaded_root(graph, self.second_moment)
         return super().load(graph, key) * root
 
     def store(self, graph: Graph, key: str, value: Value, noise: Noise) -> None:
