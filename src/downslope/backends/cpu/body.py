@@ -7,7 +7,7 @@ from downslope.backends.cpu import control
 from downslope.backends.cpu.emitter import Emitter, Values
 from downslope.backends.cpu.instructions import TYPES, Lanes
 from downslope.backends.cpu.loops import loops_of, needs
-from downslope.backends.cpu.records import Frame
+from downslope.backends.cpu.records import TILE, Frame
 from downslope.backends.cpu.words import Function, Word
 from downslope.ir.graph import BLOCK, FastPath, Level, Program
 
@@ -18,14 +18,21 @@ _BLOCKED_WIDTH = 32
 _FETCH_AHEAD = 2 * BLOCK
 
 
-def body_module(program: Program) -> str:
-    """`body(frame, start, stop)` runs the program on a range of elements, of whole blocks."""
+def body_module(program: Program, streamed: tuple[str, ...] = ()) -> str:
+    """`body(frame, start, stop)` runs the program on a range of elements, of whole blocks.
+
+    Without blocks, it prefetches the `streamed` buffers a tile ahead, into the second-level cache.
+    """
     f = Function(3)
     frame, first, stop = f.arguments
     if not program.blocked:
         emitter = Emitter(f, frame, program, program.nodes, WIDTH)
         (loop,) = loops_of(program, program.nodes)
-        emitter.loop(loop, first, stop, emitter.uniform, {})
+
+        def fetch_ahead(element: Word) -> None:
+            emitter.prefetch(streamed, element + TILE, WIDTH, cache=2)
+
+        emitter.loop(loop, first, stop, emitter.uniform, {}, before=fetch_ahead)
         return f.finish()
     general = _Block(f, frame, program, FastPath(program.nodes, ()))
     fast = program.fast_path and _Block(f, frame, program, program.fast_path)
@@ -106,4 +113,6 @@ class _Block:
         """Each loop asks for its share of a later block, so that memory is busy all the time."""
         if (turns := len(self._loops)) > 1:
             progress = (element - start + (stop - start) * turn) // turns
-            self._emitter.prefetch(start + progress + _FETCH_AHEAD, -(-_BLOCKED_WIDTH // turns))
+            names = (n for n, it in self._program.buffers.items() if it.level is Level.ELEMENT)
+            share = -(-_BLOCKED_WIDTH // turns)
+            self._emitter.prefetch(names, start + progress + _FETCH_AHEAD, share, cache=1)

@@ -1,6 +1,6 @@
 """Emits a program's nodes, and one loop of them as explicit vectors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from downslope.backends.cpu import control
@@ -77,8 +77,8 @@ class Emitter:
         scalars: Values,
         carried: Values,
         *,
+        before: Callable[[Word], None],
         overlap: bool = False,
-        before: Callable[[Word], None] = lambda _: None,
     ) -> list[Any]:
         """Run a loop over a range, and return its block reductions.
 
@@ -173,10 +173,10 @@ class Emitter:
         stored = self._program.buffers[node.attr].dtype
         return self.lanes.load(base, select(is_last.value, _I64(0), offset), stored, node.dtype)
 
-    def prefetch(self, first: Word, count: int) -> None:
-        """Ask for so many elements of every buffer."""
-        for name, (dtype, level) in self._program.buffers.items():
-            bits = bits_of(dtype)
+    def prefetch(self, names: Iterable[str], first: Word, count: int, *, cache: int) -> None:
+        """Ask for so many elements of these buffers."""
+        for name in names:
+            bits = bits_of(self._program.buffers[name].dtype)
             unit = self._builder.gep(self._bases[name], [(first >> int(bits == 4)).value])
-            for line in range(0, count * bits // 8, 64) if level is Level.ELEMENT else ():
-                emit_prefetch(self._builder, self._builder.ptrtoint(unit, _I64), _I64(line))
+            for line in range(0, count * bits // 8, 64):
+                emit_prefetch(self._builder, self._builder.ptrtoint(unit, _I64), _I64(line), cache)

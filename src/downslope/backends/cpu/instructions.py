@@ -23,12 +23,12 @@ _INTEGER = {"and": "and_", "or": "or_", "shr": "lshr"}
 _COMPARE = {"lt": "<", "le": "<=", "eq": "=="}
 
 
-def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
-    """Start the cache line at `address + offset` on its way. Returns `address`."""
+def emit_prefetch(builder: Any, address: Any, offset: Any, cache: int = 1) -> Any:
+    """Start the line at `address + offset` on its way to a level of cache. Returns `address`."""
     byte, word = TYPES["i8"].as_pointer(), TYPES["i32"]
     hint = declare(builder.module, "llvm.prefetch.p0", ir.VoidType(), [byte, word, word, word])
     target = builder.inttoptr(builder.add(address, offset), byte)
-    builder.call(hint, [target, word(0), word(3), word(1)])
+    builder.call(hint, [target, word(0), word(4 - cache), word(1)])
     return address
 
 

@@ -10,7 +10,7 @@ from downslope.ir.graph import BLOCK
 if TYPE_CHECKING:
     from downslope.backends.cpu.words import Word
 
-TILE = 4096
+TILE = 2048
 """Elements whose row and column values lie on the stack at a time."""
 MARGIN = 32
 """Values past a tile or an accumulator that a whole vector may touch."""
