@@ -10,7 +10,7 @@ import torch
 
 from downslope.algorithms.base import Pass
 from downslope.backends.fingerprints import Inspector
-from downslope.config.groups import Group, Place, State, label, members, step_count
+from downslope.config.groups import Group, Place, State, label, members, params_in, step_count
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.ema_weights import has_average, local_average
 from downslope.engine.base import Engine
@@ -28,12 +28,12 @@ from downslope.state.conform import TRAIN_WEIGHTS
 _FSDP_MODULES = WeakKeyDictionary[Engine, WeakSet[Any]]()
 
 
-def _reshard(engine: Engine) -> None:
+def _reshard(engine: Engine, groups: Sequence[Group]) -> None:
     """After a forward pass without backward, FSDP2 goes on using the weights that it gathered."""
     from torch.distributed.fsdp import FSDPModule
 
     if not _FSDP_MODULES.get(engine):
-        _FSDP_MODULES[engine] = WeakSet(instances_of(FSDPModule))
+        _FSDP_MODULES[engine] = WeakSet(instances_of(FSDPModule, params_in(groups)))
     for module in _FSDP_MODULES[engine]:
         module.reshard()
 
@@ -117,7 +117,7 @@ def set_mode(engine: Engine, groups: Sequence[Group], state: State, training: bo
         placed.set_weights_aside()
     swapped = [*computed, *(it[0] for it in restored), *(it[0] for it in averaged)]
     if any(map(is_dtensor, swapped)):
-        _reshard(engine)
+        _reshard(engine, groups)
 
     with Uninterrupted():
         engine.partially_updated = True

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from downslope.config.groups import Group, members
+from downslope.config.groups import Group, members, params_in
 from downslope.distributed.collectives import RankGroup, Ranks
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper
@@ -61,7 +61,7 @@ def warn_of_stages(engine: Engine, groups: Sequence[Group]) -> None:
     if clipper.needs_all or any(it.algorithm.joint for it in configs):
         own = {id(param) for _, _, param in members(groups)}
         known = frozenset() if engine.partition is None else RankGroup.of(engine.partition).ranks
-        for stage in instances_of(module._PipelineStageBase):
+        for stage in instances_of(module._PipelineStageBase, params_in(groups)):
             if stage.group_size == 1 or own.isdisjoint(map(id, stage.submod.parameters())):
                 continue
             if not RankGroup.of(stage.group or dist.group.WORLD).ranks <= known:

@@ -1,6 +1,7 @@
 """The gradient modes under DDP, ZeRO and FSDP2, with each rank's own data."""
 
 import contextlib
+import gc
 import weakref
 
 import pytest
@@ -68,6 +69,17 @@ def with_ddp(options, make):
 )
 def test_ddp(two_ranks, option):
     two_ranks.run(with_ddp, {option: True} if option else {}, ds.build)
+
+
+def build_and_freeze(params, recipe):
+    optimizer = ds.build(params, recipe)
+    if recipe["gradients"] == "release":
+        gc.freeze()
+    return optimizer
+
+
+def test_ddp_is_found_after_gc_freeze(two_ranks):
+    two_ranks.run(with_ddp, {}, build_and_freeze)
 
 
 def test_zero(two_ranks):

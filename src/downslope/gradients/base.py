@@ -168,7 +168,7 @@ class HookedMode(GradientMode, ABC):
     def notes(self) -> list[str]:
         about = "DDP's buckets hold a whole copy of them, unlike FSDP2."
         # Not `in_ddp`, which would remember that DDP has yet to wrap the model.
-        if ddp_parameters().isdisjoint(self.places):
+        if ddp_parameters(self.params()).isdisjoint(self.places):
             about = self._describe()
         return [f"gradients: {self.name}. {about}", *self._memory_warnings()]
 
@@ -189,7 +189,7 @@ class HookedMode(GradientMode, ABC):
     def in_ddp(self) -> set[int]:
         """The `id` of each of our parameters whose gradient DDP averages."""
         if self._in_ddp is None:
-            self._in_ddp = ddp_parameters() & self.places.keys()
+            self._in_ddp = ddp_parameters(self.params()) & self.places.keys()
         return self._in_ddp
 
     def _is_listed(self, param: Tensor) -> bool:

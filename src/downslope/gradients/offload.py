@@ -55,7 +55,7 @@ class Offload(HookedMode):
         """Whether DDP is about to take the gradient. A wrong answer costs only time or memory."""
         if id(param) not in self.in_ddp():
             return False
-        self._ddps = self._ddps or WeakSet(ddp_modules())
+        self._ddps = self._ddps or WeakSet(ddp_modules([param]))
         return all(ddp.require_backward_grad_sync for ddp in self._ddps)
 
     def _on_gradient(self, param: Tensor) -> None:

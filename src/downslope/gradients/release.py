@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from downslope.config.groups import step_count
+from downslope.config.groups import params_in, step_count
 from downslope.distributed.sharding import is_dtensor, local
 from downslope.engine.base import Engine
 from downslope.engine.clipping import Clipper
@@ -205,7 +205,7 @@ class Release(HookedMode):
         if self._must_keep():
             super().backward(loss)
             return
-        loss_scale = self._scalers.scale_of(loss)
+        loss_scale = self._scalers.scale_of(loss, params_in(self.groups))
         self._open = self._begin(loss_scale)
         try:
             if self._has_new_params:
@@ -265,7 +265,7 @@ class Release(HookedMode):
     def _others_protected(self, loss: Tensor) -> Iterator[None]:
         """Tensors that are not ours keep the gradients of the first pass, rather than their sum."""
         if self._optimizers is None or self._has_new_params:
-            self._optimizers = weakref.WeakSet(instances_of(torch.optim.Optimizer))
+            self._optimizers = weakref.WeakSet(instances_of(torch.optim.Optimizer, self.params()))
         tensors = retaining_tensors() if self._has_new_params or self._retains_grads else []
         self._retains_grads |= bool(tensors)
         tensors += leaves(loss)

@@ -1,7 +1,8 @@
 """Finds what else acts on the gradients. torch tells an optimizer of none of it."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -19,9 +20,22 @@ def _with_subclasses(kind: type) -> Iterator[type]:
         yield from _with_subclasses(subclass)
 
 
-def instances_of(kind: type[T]) -> list[T]:
-    """All that are alive. This reads the whole heap, so it is not for every step."""
-    return [it for it in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(it), kind)]
+def instances_of(kind: type[T], params: Iterable[Tensor]) -> list[T]:
+    """All that are alive. This reads the whole heap, so it is not for every step.
+
+    `gc.freeze()` hides objects from the search. If it has hidden the first of `params`, it may
+    have hidden the model's wrappers too, so it is undone for a moment.
+    """
+    kinds, first = list(_with_subclasses(kind)), list(islice(params, 1))
+    found = gc.get_referrers(*kinds, *map(type, first))
+    if first and gc.get_freeze_count() and id(first[0]) not in map(id, found):
+        gc.collect()  # Garbage would be frozen for good.
+        gc.unfreeze()
+        try:
+            found = gc.get_referrers(*kinds)
+        finally:
+            gc.freeze()
+    return [it for it in found if issubclass(type(it), kind)]
 
 
 def retaining_tensors() -> list[Tensor]:
@@ -29,16 +43,16 @@ def retaining_tensors() -> list[Tensor]:
     return [it for it in gc.get_referrers(Tensor) if type(it) is Tensor and it.retains_grad]
 
 
-def ddp_modules() -> list[DistributedDataParallel]:
+def ddp_modules(params: Iterable[Tensor]) -> list[DistributedDataParallel]:
     """All that are alive."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
-    return instances_of(DistributedDataParallel)
+    return instances_of(DistributedDataParallel, params)
 
 
-def ddp_parameters() -> set[int]:
+def ddp_parameters(params: Iterable[Tensor]) -> set[int]:
     """The `id` of each parameter whose gradient DistributedDataParallel averages."""
-    return {id(param) for ddp in ddp_modules() for param in ddp.parameters()}
+    return {id(param) for ddp in ddp_modules(params) for param in ddp.parameters()}
 
 
 class Scalers:
@@ -47,7 +61,7 @@ class Scalers:
     def __init__(self) -> None:
         self._known: list[GradScaler] | None = None
 
-    def scale_of(self, loss: Tensor) -> float | None:
+    def scale_of(self, loss: Tensor, params: Iterable[Tensor]) -> float | None:
         """What a scaler has multiplied the loss by, if one has."""
         if loss.grad_fn is None or loss.grad_fn.name() != "MulBackward0":
             return None
@@ -55,7 +69,7 @@ class Scalers:
         if factor is None or factor.dim() or factor.requires_grad or factor.dtype != torch.float32:
             return None
         if self._known is None or (self._known and not self._has_scale(factor)):
-            self._known = [it for it in instances_of(GradScaler) if it.is_enabled()]
+            self._known = [it for it in instances_of(GradScaler, params) if it.is_enabled()]
         return float(factor) if self._has_scale(factor) else None
 
     def _has_scale(self, factor: Tensor) -> bool:

@@ -131,7 +131,8 @@ _MODES = {"keep": _keep, "release": _release, "compress": _compress, "offload": 
 
 def _moments(mode: str, weights: Sequence[Weight], accumulating: bool) -> list[_Moment]:
     moments = list(_MODES[mode](weights, accumulating))
-    are_views = {id(p): it.gradient_as_bucket_view for it in ddp_modules() for p in it.parameters()}
+    wrappers = ddp_modules(weight.param for weight in weights)
+    are_views = {id(p): it.gradient_as_bucket_view for it in wrappers for p in it.parameters()}
     if not (in_ddp := [weight for weight in weights if id(weight.param) in are_views]):
         return moments
     if mode != "keep" or all(are_views[id(weight.param)] for weight in in_ddp):
