@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -52,7 +53,13 @@ from downslope.schedules.torch_interface import PassiveScheduler, as_metric
 from downslope.slots import master_weights, move_state, read_slot, write_slot
 from downslope.step_hooks import with_hooks
 from downslope.validation import plain
-from downslope.wrappers import USE_ZERO, enclosing_zero, warn_of_stages, zero_groups_checked
+from downslope.wrappers import (
+    USE_ZERO,
+    enclosing_zero,
+    unwrapped,
+    warn_of_stages,
+    zero_groups_checked,
+)
 
 Loss = TypeVar("Loss")
 
@@ -66,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
     _is_in_torchs_zero = _has_looked_for_stages = False
 
     def __init__(self, params: Params, recipe: RecipeSource) -> None:
+        self._itself = weakref.ref(self)
         self.recipe = Recipe.load(recipe)
         is_lbfgs = self.recipe.optimizer.algorithm.wraps
         self._engine: Engine = (LBFGSEngine if is_lbfgs else KernelEngine)(self.recipe)
@@ -105,6 +113,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     @_disable_dynamo  # torch 2.11 traces `__dict__["state"]` back into this property, without end.
+    @unwrapped
     def state(self) -> defaultdict[Tensor, Any]:
         """Each parameter's state. Asking for it waits for any pages that a GPU is writing back."""
         self._engine.wait_for_pages()
@@ -112,6 +121,7 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     @state.setter
+    @unwrapped
     def state(self, state: defaultdict[Tensor, Any]) -> None:
         self.__dict__["state"] = state
 
@@ -165,6 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     @_disable_dynamo
+    @unwrapped
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any options of their own."""
         self._engine.require_between_steps()
@@ -338,6 +349,7 @@ class Optimizer(torch.optim.Optimizer):
             self.train() if was_training else self.eval()
 
     @_disable_dynamo
+    @unwrapped
     def _set_mode(self, *, training: bool) -> None:
         if self._is_in_torchs_zero and not training:
             configs = self._engine.configs(self.param_groups)
@@ -371,6 +383,7 @@ class Optimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     @_disable_dynamo
+    @unwrapped
     def load_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -407,7 +420,7 @@ class Optimizer(torch.optim.Optimizer):
                 options=options or self._resumes_with,
             )
             for message in [REGROUPED] * regrouped + restored.warnings:
-                warnings.warn(message, stacklevel=4)  # Past torch's wrappers.
+                warnings.warn(message, stacklevel=5)  # Past the decorators.
             with Uninterrupted():
                 self._stated = restored.stated
                 if regrouped:
@@ -432,6 +445,7 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.restart([])
         self._gradients.restart()
 
+    @unwrapped
     def __getstate__(self) -> dict[str, Any]:
         self._engine.require_whole()
         names = "recipe", "_engine", "_router", "_stated", "_fused", "_regroupings"
@@ -445,6 +459,7 @@ class Optimizer(torch.optim.Optimizer):
         old_ids, reasons = state.pop("_ids", None), state.pop("_routes", {})
         super().__setstate__(state)
         if old_ids is not None:
+            self._itself = weakref.ref(self)
             self._register()
             self._reasons = Reasons(self.param_groups, map(reasons.get, old_ids))
 

@@ -1,10 +1,11 @@
-"""Finds torch's ZeRO and pipeline stages around an optimizer, which tell it nothing."""
+"""What surrounds an optimizer, and tells it nothing: torch's ZeRO, pipelines and Lightning."""
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -15,6 +16,7 @@ from downslope.engine.clipping import Clipper
 from downslope.errors import ConfigError
 from downslope.gradients.surroundings import instances_of
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 USE_ZERO = "use downslope.zero(model, recipe) in place of torch's ZeroRedundancyOptimizer"
 
 
@@ -72,3 +74,17 @@ def warn_of_stages(engine: Engine, groups: Sequence[Group]) -> None:
                     stacklevel=2,
                 )
                 return
+
+
+def unwrapped(method: Method) -> Method:
+    """Runs a method on the optimizer itself, even if it was called on Lightning's wrapper.
+
+    That wrapper inherits from the optimizer's class, and forwards only the attributes that it
+    lacks. So it would see the class's defaults, and keep what the method assigns.
+    """
+
+    @wraps(method)
+    def on_itself(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self._itself(), *args, **kwargs)
+
+    return cast(Method, on_itself)

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from lightning.fabric import Fabric
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from omegaconf import OmegaConf
 
 import downslope as ds
 
-from support.helpers import make_params, train
+from support.helpers import assert_equal, make_params, train
 from support.trainers import FREE, Net, loader
 
 
@@ -40,3 +42,23 @@ def test_omegaconf_mappings_are_recipes():
         config.recipe.optimizer.lr = broken
         with pytest.raises(ds.ConfigError, match=r"recipe\.optimizer\.lr"):
             ds.Recipe.load(config.recipe)
+
+
+@pytest.mark.parametrize(
+    "wrap", [LightningOptimizer, lambda it: Fabric(accelerator="cpu").setup_optimizers(it)]
+)
+def test_lightnings_wrappers_reach_the_optimizer(wrap):
+    params, late = make_params(), make_params([(5,)])
+    optimizer = ds.AdamW(params, ema=0.9, gradients="release")
+    wrapper = wrap(optimizer)
+    train(optimizer, params, 2)
+    assert wrapper.state is optimizer.state
+    with wrapper.eval_weights():
+        assert_equal(params, list(optimizer.ema_weights().values()))
+    wrapper.add_param_group({"params": late, "lr": 0.5})
+    wrapper.load_state_dict(wrapper.state_dict())
+    late[0].sum().backward()
+    assert optimizer.state[late[0]]["step"] == 1  # It has its hook.
+    optimizer.step()
+    optimizer.param_groups[1]["lr"] = 0.1
+    assert optimizer.state_dict()["param_groups"][1]["started_with"] == {"lr": 0.5}
