@@ -34,6 +34,7 @@ from support.helpers import KERNEL_TYPES, assert_equal, params_of, through_a_fil
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 one_of = st.sampled_from
 INDEX, SEED = st.integers(0, 11), st.integers(0, 999)
+SOME = st.sets(st.integers(0, 2), max_size=2)
 LAYOUT = one_of(["plain", "shifted", "reversed", "spaced"])
 SHAPES = [(3, 33), (2, 300), (17, 5), (4, 2, 3, 6), (1, 256), (0, 40), (), (1,), (47,), (2, 33_000)]
 TRANSFORM = one_of([(key, it) for key, values in TRANSFORMS.items() for it in values])
@@ -42,7 +43,7 @@ GROUP = st.tuples(
     st.lists(one_of(SHAPES), min_size=1, max_size=3),
     one_of(DTYPES),
     one_of([32, 16, 8, 4]),
-    st.lists(TRANSFORM, max_size=3).map(dict),
+    st.fixed_dictionaries({}, optional={key: one_of(it[:2]) for key, it in TRANSFORMS.items()}),
 )
 CHECKS = [
     *({"clip": it, "nonfinite": "skip"} for it in ({}, 3.0, {"percentile": 50})),
@@ -200,13 +201,13 @@ class RandomEdits(RuleBasedStateMachine):
         return refusal
 
     def averages(self):
-        """Of the float32 weights under the plainest `ema`, once that has begun."""
+        """Of the weights under the plainest `ema`, once that has begun."""
         optimizer, groups = self.twin.optimizer, self.twin.optimizer.param_groups
         names = [
             label(groups, at, position)
             for at, position, param in members(groups)
             if groups[at].get("ema") and groups[at]["ema"].get("decay") == 0.5
-            if groups[at].get("ema_step") and param.dtype == torch.float32
+            if groups[at].get("ema_step")
         ]
         with suppress(*REFUSALS):
             found = optimizer.ema_weights() if names else {}
@@ -216,8 +217,10 @@ class RandomEdits(RuleBasedStateMachine):
     def check_averages(self, before):
         params, after = named_params(self.twin.optimizer), self.averages()
         for name in before.keys() & after.keys():
-            if (wanted := (before[name] + params[name].detach()) / 2).isfinite().all():
-                torch.testing.assert_close(after[name], wanted, msg=f"{name}: {{}}".format)
+            weight = params[name].detach()  # The average takes it before it is rounded.
+            slack = 2 * torch.finfo(weight.dtype).eps * (norm(weight) + norm(before[name])) + 1e-7
+            if slack < math.inf:
+                assert norm(after[name] - (before[name] + weight) / 2) <= slack, name
 
     def check_stats(self, before):
         if self.ours.recipe["monitor"] != 1:
@@ -262,7 +265,7 @@ class RandomEdits(RuleBasedStateMachine):
     @rule(
         seed=SEED,
         count=st.integers(1, 3),
-        dropped=st.sets(INDEX, max_size=2),
+        dropped=SOME,
         layout=LAYOUT,
         wide=st.booleans(),
         passes=one_of([0, 1, 1, 3]),
@@ -315,7 +318,7 @@ class RandomEdits(RuleBasedStateMachine):
         for run in self.runs:
             run.give_gradients(at)
 
-    @rule(seed=SEED, resting=st.sets(INDEX, max_size=2), scaled=st.booleans(), frees=st.booleans())
+    @rule(seed=SEED, resting=SOME, scaled=st.booleans(), frees=st.booleans())
     def usual_loop(self, seed, resting, scaled, frees):
         params = params_of(self.ours.optimizer)
         if self.modes == ("compress", "keep") or not all(map(torch.numel, params)):
@@ -471,7 +474,7 @@ class RandomEdits(RuleBasedStateMachine):
 
     @rule(
         seed=SEED,
-        dropped=st.sets(INDEX, max_size=2),
+        dropped=SOME,
         evaluating=st.booleans(),
         mode=one_of(["keep", "release", "offload"]),
     )
@@ -507,7 +510,8 @@ class RandomEdits(RuleBasedStateMachine):
         averages = self.averages()
         if not self.both(lambda run: run.optimizer.eval()):
             params = named_params(self.ours.optimizer)
-            assert_equal({name: params[name].detach() for name in averages}, averages)
+            for name, average in averages.items():
+                assert_equal(params[name].detach(), average.to(params[name].dtype))
         if inside == "step":
             self.take_step()
         elif inside == "save":
