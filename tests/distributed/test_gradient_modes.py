@@ -38,9 +38,13 @@ def run(model, optimizer, micro_batches=(1, 1, 3, 1), no_sync=contextlib.nullcon
         for number in numbers[1:]:
             with no_sync(), optimizer.accumulating():
                 optimizer.backward(model(batch(number)))
-        optimizer.backward(model(batch(numbers[0])))
+        loss = model(batch(numbers[0]))
+        if step == 1:  # As Lightning does. DDP has just rebuilt its buckets around `.grad`.
+            optimizer.zero_grad()
+        optimizer.backward(loss)
         optimizer.step()
-        optimizer.zero_grad()
+        if step or len(micro_batches) == 1:
+            optimizer.zero_grad()
     return weights(model) - start
 
 

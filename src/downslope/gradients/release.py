@@ -302,7 +302,7 @@ class Release(HookedMode):
         marked = set(map(id, spent))
         for param in self.params():
             if id(param) in marked:
-                mark_spent(param)
+                mark_spent(param, id(param) in self.in_ddp())
             else:
                 param.grad = None
         self._open, self._keeps_gradients, self.engine.awaits_step = None, False, False

@@ -16,12 +16,18 @@ class Spent(Contents):
     mode, is_sum = "release", True
     remedy = "To read gradients, run backward inside optimizer.accumulating()"
 
-    def __init__(self, following: Tensor | None = None) -> None:
-        self.following = following
+    def __init__(self, in_ddp: bool, following: Tensor | None = None) -> None:
+        self._in_ddp, self.following = in_ddp, following
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Contents:
         grad = self.following
-        return Spent(None if grad is None else grad.to(device, dtype, copy=True))
+        return Spent(self._in_ddp, None if grad is None else grad.to(device, dtype, copy=True))
+
+    def copy_to(self, target: Tensor) -> Tensor:
+        """DDP's second forward pass moves each gradient into a view of a new bucket."""
+        if self._in_ddp and target._is_view() and self.following is None:
+            return target.zero_()
+        return super().copy_to(target)
 
     def add_(self, other: Tensor) -> None:
         # A later node of the pass may overwrite `other`.
@@ -35,14 +41,15 @@ class Spent(Contents):
             torch._amp_foreach_non_finite_check_and_unscale_([self.following], found_inf, inv_scale)
 
 
-def mark_spent(param: Tensor) -> None:
+def mark_spent(param: Tensor, in_ddp: bool) -> None:
     """Free the parameter's gradient, and leave a stand-in."""
+    spent = Spent(in_ddp)
     if isinstance(part := local(param.grad), StandIn):
-        part.contents = Spent()
+        part.contents = spent
     elif part is None or part.layout is not torch.strided or part.shape != local(param).shape:
-        put_stand_in(param, local(param), Spent())
+        put_stand_in(param, local(param), spent)
     else:
-        put_stand_in(param, part, Spent())
+        put_stand_in(param, part, spent)
 
 
 def clear_spent(params: list[Tensor]) -> None:

@@ -51,6 +51,10 @@ class Contents(ABC):
         """Multiply or divide in place, as a pipeline schedule does by its micro-batches."""
         raise self.refusal(operation)
 
+    def copy_to(self, target: Tensor) -> Tensor:
+        """Write the values into another tensor."""
+        raise self.refusal(aten.copy_.default)
+
     @abstractmethod
     def add_(self, other: Tensor) -> None:
         """Take the gradient of a further backward pass."""
@@ -227,6 +231,8 @@ class StandIn(Tensor):
                     f"with gradients: {contents.mode}, DDP must wrap the model before the first "
                     "backward pass; wrap it earlier, or build a new optimizer afterwards"
                 )
+        if func is aten.copy_.default and not isinstance(first, StandIn):
+            return ours[0].copy_to(first)
         raise ours[0].refusal(func)
 
 
