@@ -287,3 +287,17 @@ def test_lbfgs_and_flat_shards(mode):
     param._is_flat_param = True
     with pytest.raises(ds.ConfigError, match="use FSDP2"):
         ds.AdamW([param], gradients=mode)
+
+
+@pytest.mark.parametrize("mode", ["compress", "offload"])
+@pytest.mark.parametrize("broken", [0, 2])
+def test_unusable_state_in_any_bucket_is_refused_before_the_first_update(mode, broken):
+    params = [nn.Parameter(torch.ones(2**16)) for _ in range(3)]
+    optimizer = ds.AdamW(params, gradients=mode)
+    optimizer.backward(sum(map(torch.sum, params)))
+    optimizer.step()
+    before = clones(params)
+    optimizer.state[params[broken]]["exp_avg"] = torch.ones(3)
+    with pytest.raises(ds.StepError, match="'exp_avg' has shape"):
+        optimizer.step()
+    assert_equal(params, before)

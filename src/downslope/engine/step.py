@@ -100,6 +100,10 @@ class Step:
             if self._has_other_groups():
                 self._states.move_on(self._ranks)
 
+    def check(self, params: list[Tensor], grads: list[Any]) -> None:
+        """Refuse now what `apply` would, before another part is written. No gradient is read."""
+        self._guards.batches(self._subset(params, grads), self._engine.wait_for_pages)
+
     def measure(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
         """Add the gradients of these parameters to the global norm. They may then be freed."""
         self._agree(params, is_last=False)

@@ -43,6 +43,12 @@ def decoded_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
+def _blank(param: Tensor) -> Tensor:
+    """A tensor like the parameter's decoded sum, without its values."""
+    held = local_gradient(param, param.grad)
+    return torch.empty(held.shape, dtype=decoded_dtype(held.dtype), device=held.device)
+
+
 @cache
 def sum_program(dtype: torch.dtype, reads_sum: bool, adds: bool) -> Program:
     """Adds `g` to the sum, or writes the sum to `g`."""
@@ -153,14 +159,16 @@ class Compress(HookedMode):
     def restart(self) -> None:
         self._renew_seeds()
 
-    def _buckets(self, params: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """The ordinary gradients, which alone may be refused, and then the sums, decoded."""
+    def _buckets(
+        self, params: list[Tensor], *, decodes: bool = True
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The ordinary gradients, and then the sums: decoded, or else tensors of that form."""
         sums = [(param, contents_of(param)) for param in params]
         if whole := [param for param, it in sums if it is None]:
             yield whole, [param.grad for param in whole]  # type: ignore[misc]
         bucket = GradientBucket(params)
         for param, contents in sums:
-            if contents is not None and bucket.add(param, contents.read()):
+            if contents and bucket.add(param, contents.read() if decodes else _blank(param)):
                 yield bucket.take()
         yield bucket.take()
 
@@ -172,8 +180,8 @@ class Compress(HookedMode):
             self.engine.step_all(self.groups, self.state, loss_scale, agreement)
             return
         step = self.engine.begin(self.groups, self.state, loss_scale, agreement=agreement)
-        for bucket in self._buckets(params) if step.needs_all_gradients else ():
-            step.measure(*bucket)
+        for bucket in self._buckets(params, decodes=step.needs_all_gradients):
+            (step.measure if step.needs_all_gradients else step.check)(*bucket)
             del bucket
         with Uninterrupted():
             for bucket in self._buckets(params):
