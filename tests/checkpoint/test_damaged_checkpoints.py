@@ -67,11 +67,6 @@ def trained(name, bits, features="none"):
     return optimizer
 
 
-def tensors_in(optimizer):
-    entries = (optimizer.state.get(param, {}) for param in params_of(optimizer))
-    return [{key: x for key, x in it.items() if torch.is_tensor(x)} for it in entries]
-
-
 def odd_values(old):
     if isinstance(old, dict):
         return [*ODD, *[OrderedDict(old), UserDict(old), defaultdict(dict, old)] * 9]
@@ -136,17 +131,19 @@ def test_damaged_state_dicts(rounds):
                 free = key, "step", "rounding_seed"  # Without momentum, nothing is rounded.
                 free += AVERAGES * (key == "step")  # At step 0, these copy the weights.
                 free += AVERAGES * key.startswith(("ema", "bits", "schedule_free"))
+                free += ("exp_avg", "max_") * (key == "amsgrad")  # It decides their codes.
                 rest = [name for name in sound["state"][at] if not name.startswith(free)]
                 assert_equal([entry[k] for k in rest], [sound["state"][at][k] for k in rest])
         try:
             before.load_state_dict(optimizer.state_dict())
         except ds.CheckpointError as error:
             raise AssertionError("what was accepted cannot be saved and loaded") from error
-        assert_equal(*(tensors_in(it) for it in (before, optimizer)))
-        optimizer.train()
         try:
-            train(optimizer, params_of(optimizer), 1)
-            optimizer.eval()
+            for it in optimizer, before:
+                it.train()
+                train(it, params_of(it), 1)
+                it.eval()
+            assert_equal(params_of(before), params_of(optimizer))
         except ds.ConfigError as error:
             if "lower its rate" not in str(error):  # A valid rate can overflow, as in a recipe.
                 raise

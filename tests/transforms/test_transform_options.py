@@ -178,3 +178,26 @@ def test_an_average_that_is_turned_on_again_starts_afresh(name, value, gap):
         train(it, own[:-1], 3)
         it.eval()
     assert_equal(params, twins)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("ema", "ema_clock", 1e308),
+        ("ema", "ema_step", -1),
+        ("schedule_free", "schedule_free_k", -1),
+    ],
+)
+def test_a_checkpoint_with_impossible_progress_is_refused(name, key, value):
+    optimizer = build(params := make_params(), **{name: True})
+    train(optimizer, params, 2)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0][key] = value
+    with pytest.raises(ds.CheckpointError, match=key):
+        optimizer.load_state_dict(saved)
+
+
+def test_a_rate_that_overflows_the_weight_of_a_step_is_named():
+    optimizer = build(params := make_params(), schedule_free=True, lr=1e200)
+    with pytest.raises(ds.ConfigError, match=r"schedule_free cannot go on .* lower its rate"):
+        train(optimizer, params, 1)

@@ -107,7 +107,15 @@ def restore_group(group: Group, saved: Mapping[str, Any], at: int) -> tuple[Grou
         if key == "k" and isinstance(value, int) and value < 0:  # The group's count of steps.
             message = f"the checkpoint's group {at} has taken {value} steps. Use another checkpoint"
             raise CheckpointError(message)
+        if key in config.added_group_state and not _is_reachable(key, value):
+            message = f"the checkpoint's group {at} has {value} for {key!r}. Use another checkpoint"
+            raise CheckpointError(message)
     return new, config
+
+
+def _is_reachable(key: str, value: Any) -> bool:
+    """A transform's group state only grows from 0. The clock must fit a parameter's `ema_time`."""
+    return bool(value >= 0 and (key != "ema_clock" or value < 2**63))
 
 
 def check_sizes(theirs: GroupConfig, new: Group, state: Mapping[Tensor, Any], at: int) -> None:

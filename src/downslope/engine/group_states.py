@@ -1,7 +1,7 @@
 """What algorithms and transforms keep in the groups, moved on to the step that begins."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -78,16 +78,12 @@ class GroupStates:
             for name, options, values in self._joint.groups.values():
                 by_algorithm.setdefault(ALGORITHMS[name], []).append((options, values))
         for algorithm, theirs in by_algorithm.items():
-            try:
-                algorithm.update_group_state(theirs)
-            except ArithmeticError as error:
-                message = f"{algorithm.name} cannot go on ({error}); lower its rate"
-                raise ConfigError.at("param_groups", message) from None
+            _update(algorithm.name, algorithm.update_group_state, theirs)
         for config, values in zip(configs, self.own, strict=True):
             if config.stateful:
                 rate = partial(_rate, config, values)
-                for transform in config.stateful.values():
-                    transform.update_group_state(values, rate, self._steps_taken)
+                for name, transform in config.stateful.items():
+                    _update(name, transform.update_group_state, values, rate, self._steps_taken)
 
     def _steps_taken(self) -> int:
         """Before this step, though it may have begun when the ranks' groups are joined."""
@@ -113,6 +109,14 @@ class GroupStates:
         numbers = range(len(self.own))
         groups: Any = {at: self._group(at) for at in numbers}
         return JointGroups(ranks, dict(zip(numbers, numbers, strict=True)), groups)
+
+
+def _update(name: str, update: Callable[..., None], *arguments: Any) -> None:
+    try:
+        update(*arguments)
+    except ArithmeticError as error:
+        message = f"{name} cannot go on ({error}); lower its rate"
+        raise ConfigError.at("param_groups", message) from None
 
 
 def _rate(config: GroupConfig, group: Group, t: int) -> float:
