@@ -133,8 +133,9 @@ def test_an_average_that_was_taken_out_starts_again_on_resume():
     del optimizer.param_groups[0]["ema"]
     train(optimizer, params, 1, start=2)
     again = resumed(optimizer, ema=0.9)
-    before = clones(params_of(again))
-    train(again, params_of(again), 1, start=3)
+    before = clones(train(again, params_of(again), 1, start=3))
+    assert_equal(list(again.ema_weights().values()), before)
+    train(again, params_of(again), 1, start=4)
     for average, old, new in zip(
         again.ema_weights().values(), before, params_of(again), strict=True
     ):
