@@ -9,7 +9,7 @@ import downslope as ds
 
 from support.helpers import give_gradients, make_params
 
-SHAPES = [(40, 64), (40, 34), (40, 62), (9, 288), (9, 290), (9, 260), (3, 1330)]
+SHAPES = [(40, 64), (40, 34), (40, 62), (9, 288), (9, 290), (9, 260), (5, 1330)]
 """Rows of whole vectors, rows whose last vector overlaps, and rows that need a mask."""
 
 
@@ -18,8 +18,11 @@ def state_and_weights(bits, dtype, backend):
     optimizer = ds.AdamW(params, state_bits=bits, min_quantized_size=0, backend=backend)
     for step in range(4):
         give_gradients(params, step)
+        if step == 3:  # A second moment that was above zero can then become zero.
+            optimizer.param_groups[0]["betas"] = 0.9, 0.0
         for param in params:  # Each of these takes only a few blocks off the fast path.
             param.grad[0, -1] = 0 if step < 2 else 1
+            param.grad[1, 0] = 1 if step < 3 else 0
             param.grad[-1, 0] = [1, math.inf, 1, 1][step]
             param.grad[len(param) // 2, -2] = [1, 1, 1e30, math.nan][step]
         optimizer.step()
