@@ -42,7 +42,7 @@ def run_tests(session, versions, without=()):
 def oldest(session):
     """Every floor at once, but Jinja's, as the site's theme needs a newer one."""
     versions = {name: floor for name, floor in floors().items() if name != "jinja2"}
-    run_tests(session, versions, without={"trl"})  # It needs a newer Accelerate and NumPy.
+    run_tests(session, versions, without={"heavyball", "trl"})  # They need a newer NumPy.
 
 
 @nox.session(python="3.13")

@@ -12,8 +12,7 @@ SHAPES = [(6, 8), (8, 5), (5, 3, 2), (1, 6)]
 
 @pytest.fixture
 def heavyball(monkeypatch):
-    import heavyball
-
+    heavyball = pytest.importorskip("heavyball")
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
     return heavyball
 

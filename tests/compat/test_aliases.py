@@ -28,7 +28,7 @@ WITHOUT_DEFAULT = {("CAME", "lr"), ("StableAdamW", "lr")}
 
 
 def located(path):
-    if path.startswith(("torchao", "timm")):
+    if path.startswith(("heavyball", "torchao", "timm")):
         pytest.importorskip(path.partition(".")[0])
     module, _, name = path.rpartition(".")
     return getattr(pydoc.locate(module), name)
