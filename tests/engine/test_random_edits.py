@@ -116,6 +116,8 @@ def assert_alike(ours, theirs, tolerance=0.0):
         rtol = tolerance * (getattr(value, "dtype", torch.float64) == torch.float64)
         tolerances = {"rtol": rtol, "atol": rtol / 1000, "equal_nan": True}
         torch.testing.assert_close(value, theirs[key], **tolerances, msg=f"{key}: {{}}".format)
+        if rtol and torch.is_tensor(value):
+            theirs[key].copy_(value)  # Or the differences would add up over a long run.
 
 
 def named_params(optimizer):
@@ -229,8 +231,10 @@ class RandomEdits(RuleBasedStateMachine):
         grads = {
             name: it for name, it in zip(params, self.twin.sums, strict=True) if it is not None
         }
+        if not any(map(torch.numel, grads.values())):  # At a rate of 0, that only allocates.
+            return
         stats = self.ours.optimizer.stats()
-        assert not grads or stats.keys() == grads.keys()
+        assert stats.keys() == grads.keys()
         for name, grad in grads.items():
             weight, norms = params[name].detach(), stats[name]
             size, error = norm(weight), 2 * torch.finfo(weight.dtype).eps + 1e-6
@@ -490,7 +494,7 @@ class RandomEdits(RuleBasedStateMachine):
             run.restart({"gradients": self.modes[0]})
             run.optimizer.train()
 
-        self.both(action, lambda run: None)
+        self.both(action, Run.align_state)
         self.plain_steps(seed)
 
     @rule(seed=SEED)

@@ -170,6 +170,13 @@ class Run:
         self.optimizer.zero_grad()
         self.give_gradients(seed)
 
+    def align_state(self):
+        """As a load does. The last bits of a matrix product depend on its addresses."""
+        for entry in self.optimizer.state.values():
+            for key, value in entry.items():
+                if torch.is_tensor(value) and value.data_ptr() % 64:
+                    entry[key] = value.clone()
+
     def restart(self, changes):
         """Go on from a file, in an optimizer that is built as this one was."""
         old, self.recipe = self.optimizer, self.recipe | changes
