@@ -196,7 +196,9 @@ class RandomEdits(RuleBasedStateMachine):
         )
         if not refusal:
             info, twins = (run.optimizer.last_step for run in self.runs)
-            assert (info.skipped, info.clipped) == (twins.skipped, twins.clipped)
+            assert info.skipped == twins.skipped
+            if ours.recipe.clip.percentile is None:  # A repeated norm ties with its percentile.
+                assert info.clipped == twins.clipped
             if not info.skipped:
                 self.check_stats(before)
                 self.check_averages(averages)
