@@ -72,5 +72,5 @@ def test_what_it_refuses(options, words):
 def test_use_muon_warns_on_another_algorithm_of_matrices():
     groups = [{"params": make_params(SHAPES[:1]), "use_muon": True}]
     ds.build(groups, "normuon")
-    with pytest.warns(UserWarning, match="use_muon.*kl_shampoo's"):
+    with pytest.warns(UserWarning, match="use_muon.*the group uses kl_shampoo"):
         ds.build(groups, "kl_shampoo")

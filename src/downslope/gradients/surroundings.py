@@ -28,7 +28,7 @@ def instances_of(kind: type[T], params: Iterable[Tensor]) -> list[T]:
     """
     kinds, first = list(_with_subclasses(kind)), list(islice(params, 1))
     found = gc.get_referrers(*kinds, *map(type, first))
-    if first and gc.get_freeze_count() and id(first[0]) not in map(id, found):
+    if first and id(first[0]) not in map(id, found) and gc.get_freeze_count():
         gc.collect()  # Garbage would be frozen for good.
         gc.unfreeze()
         try:
