@@ -53,7 +53,7 @@ def median_times(contenders, seconds, period=1, patience=30):
 
 def add_arguments(parser):
     parser.add_argument("--runs", type=int, default=3, help="how often each line is measured")
-    parser.add_argument("--seconds", type=float, default=1.5, help="least time for each run")
+    parser.add_argument("--seconds", type=float, default=1, help="least time for each run")
 
 
 def in_runs(lines, measure, runs):
