@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import FullyShardedDataParallelPlugin
 from torch.distributed.fsdp import FSDPModule
 
 from downslope.config.names import bare_name
@@ -20,7 +21,8 @@ from support.helpers import assert_equal
 from support.ranks import ON_ONE_WORKER, Ranks
 from support.sharded_hosts import in_accelerate, in_lightning, in_one_process, in_trainer, llama
 
-pytestmark = ON_ONE_WORKER
+HAS_FSDP2 = hasattr(FullyShardedDataParallelPlugin, "fsdp_version")
+pytestmark = [ON_ONE_WORKER, pytest.mark.skipif(not HAS_FSDP2, reason="Accelerate is too old")]
 HOSTS = [in_trainer, in_accelerate, in_lightning]
 RECIPE = {
     "optimizer": {
