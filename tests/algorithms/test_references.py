@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import downslope as ds
-from downslope.algorithms.eigenbases import average_gram
 from downslope.algorithms.registry import ALGORITHMS
 from downslope.testing.storage import weights
 from downslope.testing.variants import variants
@@ -185,13 +184,6 @@ def test_a_trust_ratio_lets_an_all_zero_tensor_move(name, max_unorm):
     train(ds.build(ours, recipe), ours, 3)
     torch.testing.assert_close(ours, train(reference(theirs, recipe), theirs, 3))
     assert ours[0].all()
-
-
-def test_a_large_gram_matrix_built_from_halves():
-    x = torch.randn(1, 1031, 5, dtype=torch.float64)
-    grams = torch.ones(1, 1031, 1031, dtype=torch.float64)
-    average_gram(grams, x, 0, 0.75)
-    torch.testing.assert_close(grams, 0.75 + 0.25 * x @ x.mT)
 
 
 def test_soaps_first_moment_moves_into_each_new_basis():

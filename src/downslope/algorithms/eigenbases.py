@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from downslope.algorithms.matrices import decomposable
-
-_HALVE_FROM = 256
+from downslope.algorithms.products import product, update_gram
 
 
 def rotate(x: Tensor, bases: Mapping[int, Tensor], *, back: bool = False) -> Tensor:
@@ -17,31 +16,19 @@ def rotate(x: Tensor, bases: Mapping[int, Tensor], *, back: bool = False) -> Ten
     for dim, basis in bases.items():
         matrix = basis.mT if back else basis
         if dim == len(shape) - 2:
-            x = x.reshape(len(x), -1, shape[-1]) @ matrix
+            x = product(x.reshape(len(x), -1, shape[-1]), matrix)
         elif dim == 0:
-            x = matrix.mT @ x.reshape(len(x), shape[1], -1)
+            x = product(matrix.mT, x.reshape(len(x), shape[1], -1))
         else:
             moved = x.reshape(shape).movedim(dim + 1, -1)
-            x = (moved.reshape(len(x), -1, shape[dim + 1]) @ matrix).view(moved.shape)
+            x = product(moved.reshape(len(x), -1, shape[dim + 1]), matrix).view(moved.shape)
             x = x.movedim(-1, dim + 1)
     return x.reshape(shape)
 
 
 def average_gram(grams: Tensor, x: Tensor, dim: int, beta: float) -> None:
     """Move `grams` towards each tensor times itself, summed over all dimensions but `dim`."""
-    _average_square(grams, x.movedim(dim + 1, 1).reshape(len(x), x.shape[dim + 1], -1), beta)
-
-
-def _average_square(grams: Tensor, x: Tensor, beta: float) -> None:
-    """The product is symmetric, so a large one is made of halves, and one corner is copied."""
-    if len(x) > 1 or x.shape[1] < 2 * _HALVE_FROM:
-        grams.baddbmm_(x, x.mT, beta=beta, alpha=1 - beta)
-        return
-    top, bottom = slice(x.shape[1] // 2), slice(x.shape[1] // 2, None)
-    for half in (top, bottom):
-        _average_square(grams[:, half, half], x[:, half], beta)
-    corner = grams[0, top, bottom].addmm_(x[0, top], x[0, bottom].T, beta=beta, alpha=1 - beta)
-    grams[0, bottom, top] = corner.T
+    update_gram(grams, x.movedim(dim + 1, 1).reshape(len(x), x.shape[dim + 1], -1), beta)
 
 
 def eigenvectors(grams: Tensor) -> Tensor:
@@ -59,13 +46,13 @@ def refine(grams: Tensor, basis: Tensor, shift: float = 0.0) -> tuple[Tensor, Te
 
     `shift` is added to all eigenvalues, as a share of the largest.
     """
-    product = grams @ basis
-    values = (basis * product).sum(1)
+    moved = product(grams, basis)
+    values = (basis * moved).sum(1)
     order = values.argsort(dim=1, descending=True, stable=True)
     if shift:
         largest = values.abs().amax(1).clamp_(min=torch.finfo(values.dtype).tiny ** 0.5)
-        product.addcmul_(basis, largest[:, None, None], value=shift)
-    ordered = product.gather(2, order.unsqueeze(1).expand_as(product))
+        moved.addcmul_(basis, largest[:, None, None], value=shift)
+    ordered = moved.gather(2, order.unsqueeze(1).expand_as(moved))
     return torch.linalg.qr(decomposable(ordered)).Q.to(grams.device), order
 
 

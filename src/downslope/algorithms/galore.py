@@ -1,7 +1,5 @@
 """GaLore: Adam along the gradient's leading singular vectors."""
 
-import torch
-
 from downslope.algorithms import projections
 from downslope.algorithms.adam import uncorrected_ratio
 from downslope.algorithms.adamw_hf import DEPRECATION_FLAG, correction, eps_at
@@ -9,6 +7,7 @@ from downslope.algorithms.base import Pass, ProjectedPass, Stage, Step, TorchSta
 from downslope.algorithms.hints import ContractHints
 from downslope.algorithms.matrices import copy_gradient, scaled_work
 from downslope.algorithms.other_names import Alias, Argument, OtherNames, refused
+from downslope.algorithms.products import product
 from downslope.algorithms.projections import (
     KEYS,
     LAYERWISE,
@@ -37,9 +36,9 @@ def project_back(step: Step) -> None:
     x, bases = step.scratch("projected"), projections.read_bases(step)
     out = projections.matrices(step)
     if LEFT in bases:
-        x = torch.bmm(bases[LEFT], x, out=None if RIGHT in bases else out)
+        x = product(bases[LEFT], x, out=None if RIGHT in bases else out)
     if RIGHT in bases:
-        torch.bmm(x, bases[RIGHT], out=out)
+        product(x, bases[RIGHT], out=out)
 
 
 @register_optimizer

@@ -37,6 +37,7 @@ from downslope.algorithms.options import (
     Rate,
 )
 from downslope.algorithms.other_names import Argument, OtherNames, ignored, means, refused
+from downslope.algorithms.products import product
 from downslope.algorithms.registry import register_optimizer
 from downslope.ir.graph import Value
 from downslope.ir.ops import ema
@@ -87,7 +88,7 @@ def _scaled(x: Tensor, scales: Mapping[int, Tensor]) -> Tensor:
 
 
 def _update_eigenvalues(factor: _Factor) -> None:
-    torch.sum((factor.gram @ factor.basis).mul_(factor.basis), 1, out=factor.eigenvalues)
+    torch.sum(product(factor.gram, factor.basis).mul_(factor.basis), 1, out=factor.eigenvalues)
 
 
 def _initialize(factor: _Factor, g: Tensor, dim: int, init_factor: float) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from downslope.algorithms.products import gram_of, quadratic
+
 Triple = tuple[float, float, float]
 """A step takes each singular value s to a s + b s³ + c s⁵."""
 
@@ -60,11 +62,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def _factor(gram: Tensor, triples: Sequence[Triple]) -> Tensor:
     """What these steps multiply a matrix by, worked out from its Gram matrix alone."""
     for step, (a, b, c) in enumerate(triples):
-        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # The step multiplies by a + rest.
         if step == 0:
+            rest = quadratic(gram, b, c)  # The step multiplies by a + rest.
             factor = rest.clone()
             factor.diagonal(dim1=1, dim2=2).add_(a)
-        else:
+        else:  # Rounding has left `gram` slightly asymmetric, and mirroring would add errors.
+            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor = torch.baddbmm(factor, factor, rest, beta=a)
         if step < len(triples) - 1:
             half = torch.baddbmm(gram, gram, rest, beta=a)
@@ -101,10 +104,10 @@ def newton_schulz(x: Tensor, triples: Sequence[Triple]) -> Tensor:
     """
     tall, oblong = x.shape[1] > x.shape[2], max(x.shape[1:]) > 1.5 * min(x.shape[1:])
     for steps in _rounds(triples, coarse=_is_coarse(x)) if oblong else zip(triples):
-        gram = x.mT @ x if tall else x @ x.mT
+        gram = gram_of(x.mT if tall else x)
         if len(steps) == 1:
             a, b, c = steps[0]
-            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            rest = quadratic(gram, b, c)
             x = torch.baddbmm(x, *((x, rest) if tall else (rest, x)), beta=a)
         else:
             x = x @ _factor(gram, steps) if tall else _factor(gram, steps) @ x

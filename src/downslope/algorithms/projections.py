@@ -16,6 +16,7 @@ from downslope.algorithms.adamw_hf import AdamWHFOptions
 from downslope.algorithms.base import Algorithm, Array, Shape, Slots, Step, TorchStage
 from downslope.algorithms.matrices import check_matrix, decomposable, matrix_shape
 from downslope.algorithms.options import NonNegative, Options, PositiveCount
+from downslope.algorithms.products import product
 from downslope.transforms.decay import DecayMode
 
 LEFT, RIGHT = "left_basis", "right_basis"
@@ -84,9 +85,9 @@ def project(step: Step, refresh: Refresh | None = None) -> None:
         for key, basis in bases.items():
             step.write(key, basis)
     if LEFT in bases:
-        x = torch.bmm(bases[LEFT].mT, x, out=None if RIGHT in bases else out)
+        x = product(bases[LEFT].mT, x, out=None if RIGHT in bases else out)
     if RIGHT in bases:
-        torch.bmm(x, bases[RIGHT].mT, out=out)
+        product(x, bases[RIGHT].mT, out=out)
 
 
 def is_due(step: Step) -> bool:
