@@ -1,6 +1,5 @@
 """The CPU kernels' launches, against plain torch: row and column buffers, indices and tables."""
 
-import ctypes
 import dataclasses
 import math
 import mmap
@@ -17,7 +16,7 @@ from downslope.backends.launch import DTYPES, ROW_INDICES, Column, Extent
 from downslope.ir.graph import BLOCK, Graph, Level
 from downslope.ir.ops import block_max
 
-from support.guards import Guards
+from support.guards import Guards, before_a_closed_page
 
 COLUMNS = 1, 2, 3, 4, 5, 8, 9, 16, 33
 SMALL = [(41, rows, columns) for rows in (1, 2, 3, 4, 8, 9, 17) for columns in COLUMNS]
@@ -103,15 +102,6 @@ def test_rows_and_columns_are_torchs_on_any_number_of_threads(dtype, blocked):
     alone, their_totals = run_matrices(SHAPES, dtype, blocked, torch.clone)
     torch.testing.assert_close(cases, alone, rtol=0, atol=0)
     assert np.array_equal(totals, their_totals)
-
-
-def before_a_closed_page(values):
-    """A copy that ends where the process's readable memory does."""
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    page = ctypes.c_void_p(memory.data_ptr() + size)
-    assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return memory[size - values.nbytes : size].view(values.dtype).view(values.shape).copy_(values)
 
 
 @pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")

@@ -42,8 +42,8 @@ def needs(text, target):
 
 
 @cache
-def bodies(case):
-    return [body_module(spec.by_element(program)) for program in case.programs()]
+def bodies(case, avx2):
+    return [body_module(spec.by_element(program), avx2=avx2) for program in case.programs()]
 
 
 def calling(name):
@@ -68,9 +68,21 @@ def test_every_routine_needs_only_allowed_symbols(target):
     ids=str,
 )
 def test_every_program_needs_only_allowed_symbols(case, target):
-    assert bodies(case)
-    for text in bodies(case):
+    texts = bodies(case, avx2=TARGETS[target][1] == "haswell")
+    assert texts
+    for text in texts:
         assert needs(text, target) <= symbols.ALLOWED
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("x86-64", False), ("sandybridge", False), ("znver3", True), ("skylake-avx512", False)],
+)
+def test_only_a_cpu_that_stops_at_avx2_gets_its_code(name, expected, monkeypatch):
+    generator("x86-64-macos")
+    triple = TARGETS["x86-64-macos"][0]
+    monkeypatch.setattr(machine, "_this_machine", lambda: machine.target_machine(triple, name, ""))
+    assert machine.stops_at_avx2() is expected
 
 
 @pytest.mark.parametrize("target", TARGETS)

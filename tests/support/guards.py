@@ -1,5 +1,7 @@
 """Tensors with guard bytes on both sides, and memory that nothing may write to any more."""
 
+import ctypes
+import mmap
 from collections import deque
 
 import torch
@@ -48,3 +50,12 @@ class Guards(TorchFunctionMode):
         if function in (torch.empty, torch.empty_like, torch.empty_strided) and result.is_cpu:
             return self.empty(result.shape, result.stride(), result.dtype)
         return result
+
+
+def before_a_closed_page(values):
+    """A copy that ends where the process's readable memory does."""
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    page = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[size - values.nbytes : size].view(values.dtype).view(values.shape).copy_(values)

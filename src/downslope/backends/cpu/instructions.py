@@ -1,5 +1,6 @@
 """The LLVM instruction for each operation of a graph, on one lane or on a vector of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from llvmlite import ir
@@ -8,6 +9,7 @@ from downslope.backends.cpu.control import declare
 from downslope.ir.graph import Node, bits_of
 
 TYPES = {
+    "bool": ir.IntType(1),
     "f16": ir.HalfType(),
     "f32": ir.FloatType(),
     "f64": ir.DoubleType(),
@@ -23,12 +25,12 @@ _INTEGER = {"and": "and_", "or": "or_", "shr": "lshr"}
 _COMPARE = {"lt": "<", "le": "<=", "eq": "=="}
 
 
-def emit_prefetch(builder: Any, address: Any, offset: Any, cache: int = 1) -> Any:
-    """Start the line at `address + offset` on its way to a level of cache. Returns `address`."""
+def emit_prefetch(builder: Any, address: Any, offset: Any) -> Any:
+    """Start the line at `address + offset` on its way to the cache. Returns `address`."""
     byte, word = TYPES["i8"].as_pointer(), TYPES["i32"]
     hint = declare(builder.module, "llvm.prefetch.p0", ir.VoidType(), [byte, word, word, word])
     target = builder.inttoptr(builder.add(address, offset), byte)
-    builder.call(hint, [target, word(0), word(4 - cache), word(1)])
+    builder.call(hint, [target, word(0), word(3), word(1)])
     return address
 
 
@@ -74,15 +76,14 @@ class Lanes:
     def load(self, base: Any, offset: Any, stored: str, dtype: str, mask: Any = None) -> Any:
         """Read values of type `stored` at any alignment, and widen them to `dtype`.
 
-        The memory of lanes outside the `mask` is not touched, and they are zero.
+        A `mask` is one from `below`. The memory of other lanes is not touched, and they are zero.
         """
         if stored == "u4":
             return self._load_nibbles(base, offset, mask)
-        pointer, kind = self._pointer(base, offset, stored), self.type(stored)
+        pointer = self._pointer(base, offset, stored)
         if mask is None:
             return self.cast(self.builder.load(pointer, align=1), stored, dtype)
-        operands = pointer, TYPES["i32"](1), mask, kind(None)
-        return self.cast(self._call("masked.load", stored, kind, *operands), stored, dtype)
+        return self.cast(self.masked_load(pointer, stored, mask), stored, dtype)
 
     def store(
         self, base: Any, offset: Any, stored: str, dtype: str, value: Any, mask: Any = None
@@ -95,13 +96,24 @@ class Lanes:
         if mask is None:
             self.builder.store(narrow, pointer, align=1)
         else:
-            self._call(
-                "masked.store", stored, ir.VoidType(), narrow, pointer, TYPES["i32"](1), mask
-            )
+            self.masked_store(pointer, stored, narrow, mask)
+
+    def masked_load(self, pointer: Any, dtype: str, mask: Any) -> Any:
+        """The instruction of a `load` with a mask."""
+        kind = self.type(dtype)
+        return self._call("masked.load", dtype, kind, pointer, TYPES["i32"](1), mask, kind(None))
+
+    def masked_store(self, pointer: Any, dtype: str, value: Any, mask: Any) -> None:
+        """That of a `store` with a mask."""
+        self._call("masked.store", dtype, ir.VoidType(), value, pointer, TYPES["i32"](1), mask)
+
+    def narrowed(self, nodes: Mapping[int, Node], values: Mapping[int, Any], index: int) -> Any:
+        """The low byte of each lane of a node."""
+        return self.cast(values[index], nodes[index].dtype, "u8")
 
     def _in_pairs(self, offset: Any, mask: Any) -> tuple["Lanes", Any, Any]:
         """The lanes, the offset and the mask of the bytes that hold 4-bit elements."""
-        pairs = Lanes(self.builder, self.width // 2)
+        pairs = type(self)(self.builder, self.width // 2)
         if mask is not None:
             even = pairs.type("i32")(list(range(0, self.width, 2)))
             mask = self.builder.shuffle_vector(mask, mask, even)
@@ -113,7 +125,8 @@ class Lanes:
         packed = builder.bitcast(pairs.load(base, offset, "u8", "u8", mask), words)
         kind, lanes = self.type("i32"), range(self.width)
         repeated = builder.shuffle_vector(packed, packed, kind([at // 8 for at in lanes]))
-        return builder.and_(builder.lshr(repeated, kind([at % 8 * 4 for at in lanes])), kind(15))
+        on_top = builder.shl(repeated, kind([28 - at % 8 * 4 for at in lanes]))
+        return builder.lshr(on_top, kind(28))  # LLVM can fold an extension of the sign into this.
 
     def _store_nibbles(self, base: Any, offset: Any, value: Any, mask: Any) -> None:
         builder, (pairs, offset, mask) = self.builder, self._in_pairs(offset, mask)
@@ -132,6 +145,8 @@ class Lanes:
             return value
         if source == "bool":
             return self.cast(self.builder.zext(value, self.type("i32")), "i32", target)
+        if target == "bool":
+            return self.builder.icmp_signed("!=", value, value.type(None))
         grows = bits_of(target) > bits_of(source)
         if source[0] == target[0] == "f":
             name = "fpext" if grows else "fptrunc"
@@ -183,15 +198,16 @@ class Lanes:
         """Combine all lanes into one, in a fixed order."""
         return self.builder.extract_element(self.narrow(op, dtype, vector, 1), TYPES["i32"](0))
 
-    def narrow(self, op: str, dtype: str, vector: Any, lanes: int) -> Any:
-        """Combine the halves of a vector until it has so many lanes."""
+    def narrow(self, op: str, dtype: str, vector: Any, lanes: int, runs: int = 1) -> Any:
+        """Combine the halves of a vector, or of its equal `runs`, until it has so many lanes."""
         width = self.width
         while width > lanes:
             width //= 2
-            mask = ir.VectorType(TYPES["i32"], width)
+            mask, half = ir.VectorType(TYPES["i32"], width), width // runs
+            places = [at + at // half * half for at in range(width)]
             low, high = (
-                self.builder.shuffle_vector(vector, vector, mask(list(range(at, at + width))))
-                for at in (0, width)
+                self.builder.shuffle_vector(vector, vector, mask([at + shift for at in places]))
+                for shift in (0, half)
             )
             vector = self.combine(op, dtype, low, high)
         return vector

@@ -5,6 +5,7 @@ The cache keeps plain object code, which llvmlite loads in a few milliseconds.
 
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -58,6 +59,15 @@ def target_machine(triple: str, name: str, features: str) -> Any:
 def _this_machine() -> Any:
     name, features = _cpu()
     return target_machine(llvm.get_process_triple(), name, features)
+
+
+def stops_at_avx2() -> bool:
+    """Whether AVX2's are the widest integer vectors. Only LLVM knows what a CPU's name implies."""
+    text = """define <16 x i32> @f(<16 x i32> %a, <16 x i32> %b) {
+      %sum = add <16 x i32> %a, %b
+      ret <16 x i32> %sum
+    }"""
+    return bool(re.search("vpaddd.*ymm", _this_machine().emit_assembly(llvm.parse_assembly(text))))
 
 
 @cache

@@ -1,12 +1,11 @@
 """Compiles all that a program needs, and describes it to the routines that launch it."""
 
 from dataclasses import replace
-from functools import partial
 
 from downslope.backends.cpu import machine, routines, threads
 from downslope.backends.cpu.records import MARGIN, TILE, Operand, Spec
 from downslope.backends.launch import DTYPES
-from downslope.ir.graph import Buffer, Level, Program, bits_of
+from downslope.ir.graph import Buffer, Level, Program
 
 
 def by_element(program: Program) -> Program:
@@ -38,15 +37,9 @@ def _operands(program: Program) -> tuple[list[dict[Operand, int]], int]:
 
 
 def _streamed(program: Program) -> tuple[str, ...]:
-    """The buffers that the body should prefetch.
-
-    The CPU's own prefetcher falls behind a body that pauses between tiles, or that has much
-    arithmetic for each byte.
-    """
-    buffers = program.buffers
-    helps = any(it.level > Level.ELEMENT or bits_of(it.dtype) < 32 for it in buffers.values())
-    names = (name for name, it in buffers.items() if it.level is Level.ELEMENT)
-    return tuple(names) if helps and not program.indexed else ()
+    """The buffers that the body walks through in order."""
+    names = (name for name, it in program.buffers.items() if it.level is Level.ELEMENT)
+    return () if program.indexed else tuple(names)
 
 
 def compile_spec(program: Program) -> list[int]:
@@ -56,7 +49,10 @@ def compile_spec(program: Program) -> list[int]:
     if program.indexed and program.blocked:
         raise NotImplementedError("a program with blocks cannot have indexed buffers")
     streamed = _streamed(program)
-    source = partial(routines.source, "body", "body_module", plain, streamed)
+
+    def source() -> str:
+        return routines.source("body", "body_module", plain, streamed, machine.stops_at_avx2())
+
     body = machine.entry_point(f"{plain.text()} {streamed}", source)
     walker = "indexed" if program.indexed else "tiles"
     sums = [program.buffers[name].level for name in program.sums]

@@ -100,7 +100,8 @@ class PositiveNibbles(Nibbles):
         peak = shortcut(block_max(bits), block_max(raw), *ordinary)
         least = (block_min(bits + _MAGNITUDE) ^ 0x80000000) + 1
         least = shortcut(least, block_min(raw), *ordinary)
-        high = block_max(where(equal(bits, peak), 0, bits))
+        headroom = 0x80000000 - peak  # Adding it wraps the peak round to the losing end.
+        high = maximum(block_max(bits + headroom), headroom) - headroom
         low = maximum(minimum(least, high), maximum(high - _WIDEST_SPAN, 0))
         # It is even, and a little wide, so that no rounding puts `high` at the top level or above.
         stride = (((high - low).to("f32") * ((1 + 2**-18) / 13)).to("i32") | 1) + 1
