@@ -28,7 +28,10 @@ from downslope.backends.cpu.records import API, OTHER_TYPE, Fingerprint, Inspect
 ADDRESS, BYTES, DIGEST, VALUE = map(int, Fingerprint)
 Rows = NDArray[np.int64]
 _INSPECTION = ctypes.c_int64 * len(Inspection)
+_FOUND, _OTHERS = int(Inspection.FOUND), int(Inspection.OTHERS)
+_ZEROS: list[Any] = [0] * (len(Inspection) - _FOUND)
 _BYTE = ctypes.c_char
+_GRAD = "grad"
 _WORTH_THREADS = 256
 _DESCRIPTOR_GETTER = 54
 """`Py_tp_descr_get`, of Python's stable interface."""
@@ -108,6 +111,8 @@ def _api() -> dict[str, int]:
         "list_item": python.PyList_GetItem,
         "set_item": python.PyList_SetItem,
         "dict_item": python.PyDict_GetItem,
+        "dict_size": python.PyDict_Size,
+        "attribute": python.PyObject_GetAttr,
         "retain": python.Py_IncRef,
         "type_of": python.PyObject_Type,
         "release": python.Py_DecRef,
@@ -123,6 +128,7 @@ def _api() -> dict[str, int]:
         "get": slot(("PyType_GetSlot", python))(type(cdata), _DESCRIPTOR_GETTER),
         "cdata": id(cdata),
         "dict": id(dict),
+        "grad": id(_GRAD),
         "Tensor": id(Tensor),
         "Parameter": id(torch.nn.Parameter),
         "strided": library.aoti_torch_layout_strided(),
@@ -131,41 +137,91 @@ def _api() -> dict[str, int]:
     }
 
 
-class _NativeInspector(Inspector):
+class _Inspection:
+    """A call of the native loop, which can be made again. It holds all that the call points to."""
+
+    def __init__(
+        self,
+        inspector: "NativeInspector",
+        lists: list[list[Any]],
+        team: bool,
+        entries: list[Any],
+        keys: Sequence[str],
+        known: Rows | None = None,
+    ) -> None:
+        self.lists, self._entries, self._keys, self._known = lists, entries, list(keys), known
+        self.rows = rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
+        # Without a thread's number, the others could not tell that they do not hold the GIL.
+        number = threads.thread_number() if team and rows.size > 4 * _WORTH_THREADS else 0
+        self._routine, self._has_team = inspector.routine, bool(number)
+        tables = _start_of(rows), ctypes.addressof(inspector.api)
+        state = id(entries), id(self._keys), len(keys), 0 if known is None else _start_of(known)
+        self._record = _INSPECTION(id(lists), *rows.shape[:2], *tables, number, *state)
+
+    def run(self) -> list[int]:
+        """Fill the rows. Returns how many `OTHERS`, `MISSES` and `CHANGES` there are."""
+        record, team = self._record, torch.get_num_threads() if self._has_team else 1
+        record[_FOUND:] = _ZEROS
+        with torch._C.DisableTorchFunction():
+            threads.run_with_gil(self._routine, record, team)
+        return record[_OTHERS:]
+
+
+class Rereader(_Inspection):
+    """Reads some parameters with their state and gradients again, into the same lists and rows."""
+
+    def __init__(self, inspector: "NativeInspector", known: Rows, keys: Sequence[str], team: bool):
+        self._empty = empty = [None] * known.shape[1]
+        super().__init__(inspector, [[*empty] for _ in known], team, [*empty], keys, known.copy())
+        self.rows[:] = known
+
+    def matches(self, params: Sequence[Tensor], entries: Sequence[Any]) -> bool:
+        """Whether only values differ from those known, and the addresses of the gradients."""
+        self.lists[0][:], self._entries[:] = params, entries
+        return not any(self.run())
+
+    def release(self) -> None:
+        """Let go of the objects."""
+        for objects in (self._entries, *self.lists):
+            objects[:] = self._empty
+
+
+def _start_of(rows: Rows) -> int:
+    return ctypes.addressof(_BYTE.from_buffer(rows.data))  # It is quicker than `rows.ctypes`.
+
+
+class NativeInspector(Inspector):
+    """The compiled form."""
+
     def __init__(self) -> None:
         from downslope.backends.cpu import routines
 
         super().__init__()
-        self._api = (ctypes.c_int64 * len(API))(*map(_api().__getitem__, API))
-        self._inspect = routines.address("inspector", "inspect")
+        self.api = (ctypes.c_int64 * len(API))(*map(_api().__getitem__, API))
+        self.routine = routines.address("inspector", "inspect")
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, *4 * [ctypes.c_void_p])
         self._count = signature(routines.address("inspector", "count"))
 
     def read(self, lists: list[list[Any]], team: bool = False) -> Rows:
-        return self._read(lists, team, [], [])[0]
+        return self._read(lists, team, [], ())[0]
 
     def read_with_state(
         self, lists: list[list[Any]], entries: list[Any], keys: Sequence[str], team: bool = False
     ) -> tuple[list[list[Any]], Rows]:
         filled = [lists[0], *[[None] * len(entries) for _ in keys], *lists[1:]]
-        rows, misses = self._read(filled, team, entries, list(keys))
+        rows, misses = self._read(filled, team, entries, keys)
         return super().read_with_state(lists, entries, keys, team) if misses else (filled, rows)
 
     def _read(
-        self, lists: list[list[Any]], team: bool, entries: list[Any], keys: list[str]
+        self, lists: list[list[Any]], team: bool, entries: list[Any], keys: Sequence[str]
     ) -> tuple[Rows, int]:
-        rows = np.empty((len(lists), min(map(len, lists)), 4), np.int64)
-        # Without a thread's number, the others could not tell that they do not hold the GIL.
-        number = threads.thread_number() if team and rows.size > 4 * _WORTH_THREADS else 0
-        tables = ctypes.addressof(_BYTE.from_buffer(rows.data)), ctypes.addressof(self._api)
-        state = id(entries), id(keys), len(keys)
-        call = _INSPECTION(id(lists), *rows.shape[:2], *tables, number, *state)
-        with torch._C.DisableTorchFunction():
-            threads.run_with_gil(self._inspect, call, torch.get_num_threads() if number else 1)
-            if call[Inspection.OTHERS]:
+        inspection = _Inspection(self, lists, team, entries, keys)
+        (others, misses, _), rows = inspection.run(), inspection.rows
+        if others:
+            with torch._C.DisableTorchFunction():
                 for which, at in np.argwhere(rows[..., BYTES] == OTHER_TYPE).tolist():
                     rows[which, at] = describe(lists[which][at])
-        return rows, call[Inspection.MISSES]
+        return rows, misses
 
     def count(self, counters: Sequence[Tensor], addresses: Rows) -> None:
         self._count(len(counters), addresses.tobytes(), None, counters[0].itemsize)
@@ -193,7 +249,7 @@ def _agrees(inspector: Inspector) -> bool:
 def fastest_inspector() -> Inspector:
     """The native form, if it builds here and is right."""
     try:
-        if _agrees(inspector := _NativeInspector()):
+        if _agrees(inspector := NativeInspector()):
             return inspector
         return Inspector("the native form gives wrong answers with this torch")
     except Exception as error:

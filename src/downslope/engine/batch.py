@@ -1,5 +1,6 @@
 """A bucket's tensors in one step, as the columns that kernels take."""
 
+import math
 from collections.abc import Container, Sequence
 from copy import copy
 from itertools import repeat
@@ -17,6 +18,7 @@ from downslope.distributed.state import sampled
 from downslope.engine.gradients import SparseRows
 from downslope.engine.plan import Bucket
 from downslope.state.codecs.base import Plain
+from downslope.state.conform import EXACT_COUNT
 from downslope.state.tensors import as_real, is_dense, is_in_order_of
 
 
@@ -31,12 +33,8 @@ class Batch:
         self.extent = bucket.extent
         columns = map(Column, tensors, fingerprints[..., ADDRESS])
         self.columns = dict(zip(("p", *self.kind.keys, "g"), columns, strict=False))
-        counts = self.values("step")
-        packed = counts.tobytes()
-        self.one_count = packed == packed[:8] * len(counts)
-        self.counts: list[float] = (
-            [counts.item(0)] * len(counts) if self.one_count else counts.tolist()
-        )
+        self._counts = self.values("step")
+        self.read_counts()
         self.odd_gradients: dict[int, Tensor | SparseRows] = {}
         """The gradients that are not known to be usable where they lie."""
         self.new: dict[int, frozenset[str]] = {}
@@ -47,6 +45,21 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.bucket.indices)
+
+    def read_counts(self) -> None:
+        """Take the step counts from the fingerprints."""
+        counts = self._counts
+        packed = counts.tobytes()
+        self.one_count = packed == packed[:8] * len(counts)
+        self.counts: list[float] = (
+            [counts.item(0)] * len(counts) if self.one_count else counts.tolist()
+        )
+
+    def not_counting(self) -> set[float]:
+        """Counts need a new binding at 0, when weights are copied, and where float32 ends."""
+        most = EXACT_COUNT if self.kind.count_dtype.itemsize < 8 else math.inf
+        counts = self.counts[:1] if self.one_count else set(self.counts)
+        return {count for count in counts if not 0 < count < most or count % 1}
 
     def values(self, key: str, dtype: type = np.float64) -> Any:
         """A scalar of the state, for each parameter, as it was before the step."""

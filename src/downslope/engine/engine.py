@@ -28,7 +28,7 @@ from downslope.engine.base import Closure, Engine
 from downslope.engine.clipping import Clipper
 from downslope.engine.guards import Guards
 from downslope.engine.kernels import Compiler
-from downslope.engine.step import Step, commit_state
+from downslope.engine.step import Prepared, Step, commit_state
 from downslope.entries import conform
 from downslope.errors import StepError
 from downslope.interrupts import Uninterrupted
@@ -58,6 +58,12 @@ def _only_asks_for_state(groups: Sequence[Group], state: State) -> bool:
             return False
     grads = (local(param.grad) for _, _, param in members(groups) if param.grad is not None)
     return not (entries_in(state) or any(check_dense(grad) or grad.any() for grad in grads))
+
+
+def _finish(step: Step, prepared: Prepared | None) -> None:
+    with Uninterrupted():
+        step.write(prepared)
+        step.end()
 
 
 class KernelEngine(Engine):
@@ -168,21 +174,38 @@ class KernelEngine(Engine):
         agreement: Agreement | None = None,
     ) -> None:
         """A whole step of the parameters that have a gradient."""
-        params = params_in(groups)
-        if self.others:
-            params = [param for param in params if id(param) not in self.others]
-        grads = list(map(_grad_of, params))
-        if not all(has_grad := list(map(is_not, grads, repeat(None)))):
-            params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+        listed = params = params_in(groups)
         with torch.no_grad():
-            agreement = agreement or self.agree(groups, state, params)
-            if self.allocates_only(groups, state, agreement):
+            if agreement is None and self._took_steady_step(groups, state, loss_scale, listed):
                 return
-            step = self.begin(groups, state, loss_scale, agreement=agreement)
-            prepared = step.prepare(params, grads)
-            with Uninterrupted():
-                step.write(prepared)
-                step.end()
+            if self.others:
+                params = [param for param in params if id(param) not in self.others]
+            grads = list(map(_grad_of, params))
+            if not all(has_grad := list(map(is_not, grads, repeat(None)))):
+                params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+            agreement = agreement or self.agree(groups, state, params)
+            if not self.allocates_only(groups, state, agreement):
+                step = self.begin(groups, state, loss_scale, agreement=agreement)
+                _finish(step, step.prepare(params, grads, among=None if agreement else listed))
+
+    def _took_steady_step(
+        self, groups: Sequence[Group], state: State, loss_scale: float, listed: list[Tensor]
+    ) -> bool:
+        """Step with the batches that were kept, if they still serve. Otherwise nothing changes."""
+        if (guards := self._guards) is None or (steady := guards.steady) is None:
+            return False
+        guards.steady = None  # No other thread may fill them meanwhile.
+        try:
+            if Agreement.of(self, groups, state) or not steady.find(listed, state):
+                return False
+            step = self.begin(groups, state, loss_scale)
+            if guards is not self._guards or not guards.still_suit(steady.batches, self._configs):
+                return False
+            _finish(step, step.prepare_batches(steady.batches, steady.params))
+        finally:
+            steady.release()
+        guards.steady = steady
+        return True
 
     def allocates_only(
         self, groups: Sequence[Group], state: State, agreement: Agreement | None

@@ -7,13 +7,21 @@ the bindings. Only a parameter that differs is checked in full and bound again.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from downslope.backends.fingerprints import DIGEST, VALUE, Inspector, Rows, state_lists
+from downslope.backends.fingerprints import (
+    DIGEST,
+    VALUE,
+    Inspector,
+    NativeInspector,
+    Rows,
+    state_lists,
+)
 from downslope.config.groups import Group, GroupConfig, Place, State, identity, label
 from downslope.distributed.sharding import Sharding, local, local_gradient
 from downslope.distributed.state import Placed, first_index
@@ -22,14 +30,16 @@ from downslope.engine.binding import Form, Kind
 from downslope.engine.gradients import SparseRows, usable_gradient
 from downslope.engine.overlaps import sharing_memory
 from downslope.engine.plan import Bucket, make_buckets
+from downslope.engine.steady import SteadyBatches
 from downslope.engine.table import KIND, UNBOUND, BindingTable
 from downslope.entries import conform
 from downslope.errors import StepError
-from downslope.state.conform import EXACT_COUNT
 from downslope.state.tensors import is_dense, is_in_order_of, is_neg_or_conj
 
 _NO_ENTRY: dict[str, Any] = {}
 _NO_GRAD = None, None, False
+_NO_PLAN: tuple[bytes | None, list[Bucket]] = None, []
+_kernel_key_of = attrgetter("kernel_key")
 
 
 class Subset:
@@ -77,11 +87,6 @@ class Subset:
         return grad, given.dtype.to_real(), is_given and is_in_order_of(weight, self.grads[index])
 
 
-def _is_counting(count: float, kind: Kind) -> bool:
-    """A count needs a new binding at 0, when weights are copied, and where float32 ends."""
-    return count > 0 and not count % 1 and (count < EXACT_COUNT or kind.count_dtype.itemsize == 8)
-
-
 class Guards:
     """One optimizer's bindings, and the buckets of the last subset that it stepped.
 
@@ -98,7 +103,8 @@ class Guards:
         self.inspector, self._table = inspector, BindingTable({})
         self._kinds: dict[Kind, int] = {}
         self._forms: dict[tuple[Any, ...], Form] = {}
-        self._plan: tuple[object, list[Bucket]] = None, []
+        self._plan, self._repeats, self._kernel_keys = _NO_PLAN, 0, list[object]()
+        self.steady: SteadyBatches | None = None
 
     @property
     def places(self) -> Sequence[Place]:
@@ -113,15 +119,17 @@ class Guards:
         """Take each parameter's place by its `id`, and forget those that have left."""
         if len(self._forms) > 2 * len(places) + 64:
             self._table, self._kinds, self._forms = BindingTable({}), {}, {}
-        self._table, self._plan = BindingTable(places, self._table), (None, [])
+        self._table, self._plan = BindingTable(places, self._table), _NO_PLAN
 
     def batches(self, subset: Subset, before_binding: Callable[[], None]) -> list[Batch]:
         """The subset's batches, which depend on nothing that earlier steps have left here."""
-        table, key = self._table, (subset.identity, [it.kernel_key for it in subset.configs])
-        (planned, buckets), self._plan = self._plan, (None, [])
+        self._follow(subset.configs)
+        table, (planned, buckets), self._plan = self._table, self._plan, _NO_PLAN
         stale: dict[int, int] = {}
-        is_new = table.follow(subset.configs) or key != planned
+        is_new, self.steady = subset.identity != planned, None
         batches = [] if is_new else self._check(buckets, subset, stale)
+        is_repeat = not (is_new or stale or any(batch.odd_gradients for batch in batches))
+        self._repeats = self._repeats + 1 if is_repeat else 0
         if is_new or stale:
             rows, indices = table.rows_of(subset.identity)
             unbound = table.numbers[rows, KIND] == UNBOUND
@@ -137,8 +145,30 @@ class Guards:
             if table.may_overlap() and (sharing := sharing_memory(batches, subset.groups)):
                 buckets = make_buckets(table, rows, indices, subset.configs, sharing)
                 batches = self._check(buckets, subset, stale)
-        self._plan = key, buckets
+        self._plan = subset.identity, buckets
         return batches
+
+    def _follow(self, configs: Sequence[GroupConfig]) -> None:
+        """Drop the plan if the groups now want other state or other kernels."""
+        known, self._kernel_keys = self._kernel_keys, list(map(_kernel_key_of, configs))
+        if self._table.follow(configs) or self._kernel_keys != known:
+            self._plan = _NO_PLAN
+
+    def keep(self, batches: Sequence[Batch], listed: list[Tensor], state: State) -> None:
+        """Make the last batches `steady`, if they repeated those before and need no copies.
+
+        They have all `listed` parameters with a gradient. Some are never found again, such as
+        tensor subclasses, so each attempt waits twice as long as the last.
+        """
+        if self._repeats.bit_count() == 1 and isinstance(self.inspector, NativeInspector):
+            is_direct = not any(it.kind.sharding or it.bucket.staged for it in batches)
+            if batches and is_direct and self._copies is None:
+                self.steady = SteadyBatches(batches, listed, state, self.inspector)
+
+    def still_suit(self, batches: Sequence[Batch], configs: Sequence[GroupConfig]) -> bool:
+        """Whether the groups would sort the same tensors into these batches again."""
+        self._follow(configs)
+        return batches[0].bucket in self._plan[1][:1]
 
     def _check(self, buckets: list[Bucket], subset: Subset, stale: dict[int, int]) -> list[Batch]:
         """The batches, unless it has to add the rows and indices of parameters to `stale`."""
@@ -195,12 +225,11 @@ class Guards:
         if written.tobytes() != bucket.fingerprints:
             known = np.frombuffer(bucket.fingerprints, np.int64).reshape(written.shape)
             members += np.flatnonzero((written != known).any((0, 2))).tolist()
-        counts = batch.counts[:1] if batch.one_count else set(batch.counts)
-        if subset.fresh or not all(_is_counting(count, kind) for count in counts):
+        if (stopped := batch.not_counting()) or subset.fresh:
             for at, (count, index) in enumerate(zip(batch.counts, bucket.index_list, strict=True)):
                 if index in subset.fresh:
                     batch.new[at] = frozenset(subset.fresh[index].new)
-                elif not _is_counting(count, kind):
+                elif count in stopped:
                     members.append(at)
         if members or kind.grad_dtype is None:
             return members

@@ -10,6 +10,7 @@ from downslope.config.groups import Group, GroupConfig, State, ids_in
 from downslope.distributed.collectives import Ranks
 from downslope.engine.agreement import Agreement
 from downslope.engine.base import Engine
+from downslope.engine.batch import Batch
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
 from downslope.engine.group_states import GroupStates, forget_transforms_that_are_off
@@ -27,15 +28,17 @@ from downslope.errors import NonFiniteError, StepError
 from downslope.interrupts import Uninterrupted
 from downslope.schedules import scheduler
 
+NewEntries = Iterable[tuple[Tensor, GroupConfig, dict[str, Any]]]
 _ALONE = Ranks()
 
 
 class Prepared(NamedTuple):
     """All that it takes to update a subset."""
 
-    subset: Subset
     jobs: list[Job]
     scalings: list[Scaling]
+    params: list[Tensor]
+    new_entries: NewEntries = ()
 
 
 class Step:
@@ -67,7 +70,6 @@ class Step:
         self._group_states = self._states.own
         self._has_measured = False
         self._applied: set[int] = set()
-        self._just_applied = b""
         self._updated: list[Bucket] = []
         self._counts: dict[int, int] = {}
         self._clipped: list[Any] = []
@@ -102,18 +104,19 @@ class Step:
 
     def check(self, params: list[Tensor], grads: list[Any]) -> None:
         """Refuse now what `apply` would, before another part is written. No gradient is read."""
-        self._guards.batches(self._subset(params, grads), self._engine.wait_for_pages)
+        self._batches(self._subset(params, grads))
 
     def measure(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
         """Add the gradients of these parameters to the global norm. They may then be freed."""
         self._agree(params, is_last=False)
         subset, self._has_measured = self._subset(params, grads), True
-        self._clipper.measure([it.batch for it in self._cohorts(subset)])
+        self._clipper.measure([it.batch for it in self._cohorts(self._batches(subset))])
 
     def apply(self, params: list[Tensor], grads: list[Any] | None = None) -> None:
         """Update these parameters, with `grads` or else with their own. Those may then be freed."""
         prepared = self.prepare(params, grads, more_follow=True)
         with Uninterrupted():
+            self._applied.update(map(id, params) if prepared else ())
             self.write(prepared)
             self._rounds.drop_used_gradients()
 
@@ -124,30 +127,53 @@ class Step:
                 raise StepError("a parameter has no gradient; leave it out, or run backward first")
         return Subset(params, grads, self._groups, self._configs, self._state)
 
-    def _cohorts(self, subset: Subset) -> list[Cohorts]:
+    def _batches(self, subset: Subset) -> list[Batch]:
+        return self._guards.batches(subset, self._engine.wait_for_pages)
+
+    def _cohorts(self, batches: Sequence[Batch]) -> list[Cohorts]:
         found: list[Cohorts] = []
-        for batch in self._guards.batches(subset, self._engine.wait_for_pages):
-            kind = batch.kind
-            if kind.is_flat:
+        for batch in batches:
+            if batch.kind.is_flat:
                 self._check_flat()
             for staged in batch.staged(self._engine.backends, clips=self._clipper.reads_gradients):
                 found += cohorts_of(staged, self._configs, self._group_states)
         return found
 
     def prepare(
-        self, params: list[Tensor], grads: list[Any] | None = None, *, more_follow: bool = False
+        self,
+        params: list[Tensor],
+        grads: list[Any] | None = None,
+        *,
+        more_follow: bool = False,
+        among: list[Tensor] | None = None,
     ) -> Prepared | None:
-        """The first half of `apply`: check, measure, compile and allocate. None means a skip."""
+        """The first half of `apply`: check, measure, compile and allocate. None means a skip.
+
+        If the parameters are all that have gradients `among` those listed, their batches may
+        become steady.
+        """
         if self._has_measured:
             self._agree()
         elif self._agreement:
             self._agree(params, is_last=not more_follow or self.needs_all_gradients)
-        subset, clipper = self._subset(params, grads), self._clipper
-        if self._just_applied:  # A step of one call needs no set.
-            self._applied.update(ids_in(self._just_applied))
+        subset = self._subset(params, grads)
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
-        cohorts = self._cohorts(subset)
+        batches = self._batches(subset)
+        if among:
+            self._guards.keep(batches, among, self._state)
+        return self.prepare_batches(batches, params, subset.new_entries(), more_follow=more_follow)
+
+    def prepare_batches(
+        self,
+        batches: Sequence[Batch],
+        params: list[Tensor],
+        new_entries: NewEntries = (),
+        *,
+        more_follow: bool = False,
+    ) -> Prepared | None:
+        """`prepare`, for parameters that are checked and in batches already."""
+        cohorts, clipper = self._cohorts(batches), self._clipper
         scalings = clipper.scalings([it.batch for it in cohorts], more_follow=more_follow)
         if scalings is None:
             return None
@@ -158,17 +184,16 @@ class Step:
             if monitors:
                 jobs[-1].squares = Squares(it.batch, kernels, self._engine.backends)
         self._rounds.allocate(jobs)
-        return Prepared(subset, jobs, scalings)
+        return Prepared(jobs, scalings, params, new_entries)
 
     def write(self, prepared: Prepared | None) -> None:
         """The second half of `apply`."""
         if prepared is None:
             return
-        subset, jobs, scalings = prepared
+        jobs, scalings, params, new_entries = prepared
         self._engine.partially_updated = True
-        self._just_applied = subset.identity
-        commit_state(self._engine, self._state, subset.new_entries())
-        torch.autograd.graph.increment_version(subset.params)
+        commit_state(self._engine, self._state, new_entries)
+        torch.autograd.graph.increment_version(params)
         self._rounds.start(jobs)
         for job, scaling in zip(jobs, scalings, strict=True):
             scaling.remember()
@@ -263,9 +288,7 @@ class Step:
             raise StepError("tensor_norm needs whole tensors, and these are flat shards; use FSDP2")
 
 
-def commit_state(
-    engine: Engine, state: State, new: Iterable[tuple[Tensor, GroupConfig, dict[str, Any]]]
-) -> None:
+def commit_state(engine: Engine, state: State, new: NewEntries) -> None:
     """Give parameters new state, in the dicts that they have."""
     for param, config, values in new:
         if (entry := state.setdefault(param, values)) is not values:

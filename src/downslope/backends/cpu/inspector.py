@@ -35,7 +35,7 @@ class _Inspector:
     def __init__(self) -> None:
         self.function = f = Function(1)
         (call,), builder = f.arguments, f.builder
-        lists, width, length, rows, api, thread_number, entries, keys, key_count = (
+        lists, width, length, rows, api, thread_number, entries, keys, key_count, known = (
             call[at] for at in range(Inspection.FOUND)
         )
         self._api = {name: api[at] for at, name in enumerate(API)}
@@ -53,6 +53,10 @@ class _Inspector:
                     with f.when((which > 0) & (which <= key_count)):
                         key = self._api["list_item"](keys, which - 1)
                         self._look_up(entries, key, objects, start, end)
+                    with f.when((known > 0) & which.equals(key_count)), f.range(start, end) as at:
+                        self._count_keys(self._api["list_item"](entries, at), key_count)
+                    with f.when((known > 0) & (which > key_count)):
+                        self._take_gradients(self._api["list_item"](lists, 0), objects, start, end)
                     with f.range(start, end) as at:
                         row = rows.skip((which * length + at) * len(Fingerprint))
                         self._find(self._api["list_item"](objects, at), row)
@@ -66,6 +70,12 @@ class _Inspector:
             for emit in (self._prefetch, self._find_storage, self._describe, self._read_value):
                 with f.range(start, end) as at:
                     emit(rows.skip(at * len(Fingerprint)))
+            with f.when(known > 0), f.range(start, end) as at:
+                row, old = (it.skip(at * len(Fingerprint)) for it in (rows, known))
+                moved = (row[ADDRESS] ^ old[ADDRESS]) | (row[BYTES] ^ old[BYTES])
+                change = (at < (width - 1) * length).pick(moved, 0) | (row[DIGEST] ^ old[DIGEST])
+                with f.when(change.equals(0).pick(0, 1) > 0):
+                    call[Inspection.CHANGES] = call[Inspection.CHANGES] + 1
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         return call_address(self.function.builder, self._api[name].value, result, *arguments)
@@ -104,6 +114,19 @@ class _Inspector:
             with f.when(value > 0):
                 self._call("retain", ir.VoidType(), value.value)
                 self._call("set_item", _I32, objects.value, at.value, value.value)
+
+    def _count_keys(self, entry: Word, count: Word) -> None:
+        with self.function.when(self._misses.equals(0)):  # So it is a dict.
+            self._misses.set(self._api["dict_size"](entry).equals(count).pick(0, 1))
+
+    def _take_gradients(self, weights: Word, objects: Word, start: Word, end: Word) -> None:
+        """`objects[at] = weights[at].grad`, over a block, unless the call is lost already."""
+        f, api = self.function, self._api
+        with f.range(start, end) as at, f.when((self._misses + self._others).equals(0)):
+            grad = api["attribute"](api["list_item"](weights, at), api["grad"])
+            self._misses.set(grad.equals(0).pick(1, 0))
+            with f.when(grad > 0):
+                self._call("set_item", _I32, objects.value, at.value, grad.value)
 
     def _find(self, tensor: Word, row: Word) -> None:
         f, api = self.function, self._api

@@ -170,6 +170,8 @@ class Inspection(_Fields):
     KEYS = auto()
     """A Python list. The lists from the second on are filled with what the dicts hold for these."""
     KEY_COUNT = auto()
+    KNOWN = auto()
+    """Earlier rows, or 0. With them, the last list is filled with the first one's gradients."""
     FOUND = auto()
     """The rows that the Python half is done with. This and the rest start at 0."""
     CLAIMS = auto()
@@ -177,14 +179,16 @@ class Inspection(_Fields):
     OTHERS = auto()
     """How many objects were marked `OTHER_TYPE`."""
     MISSES = auto()
-    """How often an entry was no plain dict, or lacked a key."""
+    """How often an entry was no plain dict or lacked a key, or with `KNOWN` had other keys."""
+    CHANGES = auto()
+    """How many rows differ from those `KNOWN`, but for values and the places of gradients."""
 
 
 OTHER_TYPE = -1
 """The `BYTES` that mark an object which is neither a Tensor nor a Parameter."""
 API = (
     *("list_item", "type_of", "release", "as_pointer", "get", "cdata", "Tensor", "Parameter"),
-    *("set_item", "dict_item", "retain", "dict"),
+    *("set_item", "dict_item", "retain", "dict", "dict_size", "attribute", "grad"),
     *("layout", "dtype", "dim", "sizes", "strides", "device_type", "device_index"),
     *("storage_offset", "storage_size", "data_ptr", "element_size", "is_neg", "is_conj"),
     *("strided", "float32", "cpu"),
