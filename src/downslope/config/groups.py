@@ -1,8 +1,8 @@
 """Reads parameter groups, which users and schedulers may edit between any two steps."""
 
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from functools import cache, reduce
-from itertools import compress, repeat, starmap
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
+from itertools import compress, starmap
 from operator import iadd, is_not, itemgetter, ne
 from typing import Any, get_args
 
@@ -28,8 +28,7 @@ State = dict[Tensor, dict[str, Any]]
 Place = tuple[int, int]
 """A group's number, and a position in its `params`."""
 _DECAY_MODES = get_args(DecayMode)
-_MISSING = object()
-_IMMUTABLE = {type(None), object, bool, int, float, str}
+_IMMUTABLE = {type(None), bool, int, float, str}
 
 
 def _is_immutable(value: object) -> bool:
@@ -40,9 +39,15 @@ def _is_flat_dict(value: object) -> bool:
     return type(value) is dict and all(map(_is_immutable, value.values()))
 
 
-@cache
-def _keys_of(options: type[Options]) -> tuple[str, ...]:
-    return "type", "momentum", *options.model_fields
+@lru_cache(256)
+def _view(
+    options: type[Options], held: frozenset[Any]
+) -> tuple[list[str], list[str], Callable[[Mapping[str, Any]], Any]]:
+    """Of the keys that matter, those that a group has and those that it lacks; and what reads the
+    former into a tuple."""
+    keys = dict.fromkeys(("type", "momentum", *options.model_fields))
+    present = ["type", *(key for key in keys if key in held)]  # Of one key, it would give no tuple.
+    return present, [key for key in keys if key not in held], itemgetter(*present)
 
 
 class GroupConfig:
@@ -69,13 +74,13 @@ class GroupConfig:
         if not isinstance(name := group.get("type"), str) or name not in ALGORITHMS:
             raise ConfigError.at((*path, "type"), f"got {name!r}. {choices(name, ALGORITHMS)}")
         self.algorithm = algorithm = ALGORITHMS[name]
-        fields = _keys_of(algorithm.options)[2:]
+        fields = algorithm.options.model_fields
         self.users_keys = users_keys(group, algorithm.options, path, ours)
         stated = {key: group[key] for key in fields if key in group and key not in self.users_keys}
         cycled = mixture and "max_momentum" in group and "momentum" in group
         if cycled and "momentum" not in fields and isinstance(stated.get("betas"), tuple | list):
             stated["betas"] = (group["momentum"], *stated["betas"][1:])
-        self._keys = _keys_of(algorithm.options)
+        self._keys, self._absent, self._look = _view(algorithm.options, frozenset(group))
         options = validate(algorithm.options, stated, path)
         check_cautious_decay(algorithm, options, path)
         check_one_average(algorithm, options, path)
@@ -112,9 +117,6 @@ class GroupConfig:
         options = self.options
         return bool(options.__dict__.get("weight_decay")), self.algorithm.decay_mode(options)
 
-    def _look(self, group: Mapping[str, Any]) -> list[Any]:
-        return list(map(group.get, self._keys, repeat(_MISSING)))
-
     @property
     def values(self) -> Values:
         """The options as a rule sees them."""
@@ -126,7 +128,12 @@ class GroupConfig:
         """The group's config now, if at most some numbers have moved, as under a schedule."""
         if not self._is_frozen or (self._mappings and any(starmap(ne, self._mappings))):
             return None
-        seen = self._look(group)
+        try:
+            seen = self._look(group)
+        except KeyError:
+            return None
+        if not group.keys().isdisjoint(self._absent):
+            return None
         if not (changed := list(compress(self._keys, map(is_not, seen, self._seen)))):
             return self
         if (options := with_floats(self.options, changed, group)) is None:

@@ -13,6 +13,9 @@ from downslope.distributed.collectives import Ranks
 from downslope.distributed.reductions import JointGroup, JointGroups
 from downslope.errors import ConfigError
 
+_TRANSFORMS_KEYS = tuple(next(iter(it.group_state)) for it in STATEFUL.values())
+"""A group that has ever had one of these transforms has its key."""
+
 
 def shared_options(config: GroupConfig) -> dict[str, Any]:
     """A group's options, but for where each rank keeps its state."""
@@ -27,6 +30,8 @@ def algorithm_state(group: Group, config: GroupConfig) -> dict[str, Any]:
 
 def forget_transforms_that_are_off(group: Group, config: GroupConfig, state: State) -> None:
     """Their state would be stale if they came back, also that of parameters without a gradient."""
+    if group.keys().isdisjoint(_TRANSFORMS_KEYS):
+        return
     for name, transform in STATEFUL.items():
         start = transform.group_state
         if name in config.stateful or not start.keys() <= group.keys():
@@ -84,6 +89,13 @@ class GroupStates:
                 rate = partial(_rate, config, values)
                 for name, transform in config.stateful.items():
                     _update(name, transform.update_group_state, values, rate, self._steps_taken)
+
+    def write(self) -> None:
+        """Put them into the groups."""
+        for group, config, values in zip(self._groups, self._configs, self.own, strict=True):
+            for key in config.initial_state:
+                group[key] = values[key]
+            forget_transforms_that_are_off(group, config, self._state)
 
     def _steps_taken(self) -> int:
         """Before this step, though it may have begun when the ranks' groups are joined."""

@@ -13,8 +13,8 @@ from downslope.engine.base import Engine
 from downslope.engine.batch import Batch
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
-from downslope.engine.group_states import GroupStates, forget_transforms_that_are_off
-from downslope.engine.guards import Guards, Subset
+from downslope.engine.group_states import GroupStates
+from downslope.engine.guards import Guards, Selection, Subset
 from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
 from downslope.engine.monitor import Monitor, Part
@@ -120,12 +120,14 @@ class Step:
             self.write(prepared)
             self._rounds.drop_used_gradients()
 
-    def _subset(self, params: list[Tensor], grads: list[Any] | None) -> Subset:
+    def _subset(
+        self, params: list[Tensor], grads: list[Any] | None, selection: Selection | None = None
+    ) -> Subset:
         if grads is None:
             grads = [param.grad for param in params]
             if any(grad is None for grad in grads):
                 raise StepError("a parameter has no gradient; leave it out, or run backward first")
-        return Subset(params, grads, self._groups, self._configs, self._state)
+        return Subset(params, grads, self._groups, self._configs, self._state, selection)
 
     def _batches(self, subset: Subset) -> list[Batch]:
         return self._guards.batches(subset, self._engine.wait_for_pages)
@@ -145,23 +147,22 @@ class Step:
         grads: list[Any] | None = None,
         *,
         more_follow: bool = False,
-        among: list[Tensor] | None = None,
+        selection: Selection | None = None,
     ) -> Prepared | None:
         """The first half of `apply`: check, measure, compile and allocate. None means a skip.
 
-        If the parameters are all that have gradients `among` those listed, their batches may
-        become steady.
+        With a `selection` they are all of the step's parameters, and their batches may be kept.
         """
         if self._has_measured:
             self._agree()
         elif self._agreement:
             self._agree(params, is_last=not more_follow or self.needs_all_gradients)
-        subset = self._subset(params, grads)
+        subset = self._subset(params, grads, selection)
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         batches = self._batches(subset)
-        if among:
-            self._guards.keep(batches, among, self._state)
+        if selection and not self._agreement:
+            self._guards.keep(batches, selection.listed, self._state)
         return self.prepare_batches(batches, params, subset.new_entries(), more_follow=more_follow)
 
     def prepare_batches(
@@ -230,12 +231,11 @@ class Step:
             others_may=is_joint and self._ranks.is_split,
         )
         self._count(self._rounds.take_finished())
-        rates = []
-        for at, (config, values) in enumerate(zip(self._configs, self._group_states, strict=True)):
-            for key in config.initial_state:
-                self._groups[at][key] = values[key]
-            forget_transforms_that_are_off(self._groups[at], config, self._state)
-            rates.append(config.algorithm.rate(config.options, self._counts.get(at, 1), values))
+        self._states.write()
+        rates = [
+            config.algorithm.rate(config.options, self._counts.get(at, 1), self._group_states[at])
+            for at, config in enumerate(self._configs)
+        ]
         scheduler.apply(self._next_rates)
         differs = engine.recipe.clip.value or (self._ranks.is_split and clipper.clips_norm)
         ranks, culprit = (

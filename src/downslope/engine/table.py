@@ -1,8 +1,9 @@
 """What is known of each parameter, as a table from which any subset can be picked at once."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import chain, repeat
+from operator import attrgetter, is_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,16 @@ from downslope.errors import StepError
 KIND, GROUP, GRAD_DIGEST, FIRST_INDEX, IS_STAGED = range(5)
 SIZES, WHOLE_SIZES = slice(5, 9), slice(9, 13)
 UNBOUND = -1
+_moved_of = attrgetter("moved")
 
 
-def _only_others_moved(config: GroupConfig, known: GroupConfig, form: Form) -> bool:
-    """Whether two configs differ in nothing that decides the form, as under a schedule."""
-    return config.moved is known.moved and form.deciding_options.isdisjoint(config.moved)
+def _only_others_moved(
+    configs: Sequence[GroupConfig], known: Sequence[GroupConfig], deciding: Set[str]
+) -> bool:
+    """Whether the configs differ from those known in no deciding option, as under a schedule."""
+    moved = list(map(_moved_of, configs))
+    is_lineage = len(configs) == len(known) and all(map(is_, moved, map(_moved_of, known)))
+    return is_lineage and all(map(deciding.isdisjoint, moved))
 
 
 class BindingTable:
@@ -53,6 +59,7 @@ class BindingTable:
         self._forms_of = defaultdict[int, set[Form]](set)
         for (group, _), form in zip(self.places, self.forms, strict=True):
             self._forms_of[group].update([form] if form else ())
+        self._deciding_options: set[str] = old._deciding_options if old else set()
         self._configs: Sequence[GroupConfig] = ()
         self._may_overlap: bool | None = None
 
@@ -81,19 +88,22 @@ class BindingTable:
         self.numbers[row] = form.kind_number, group, *facts, *sizes
         self.forms[row], self.entry_keys[row], self._may_overlap = form, keys, None
         self._forms_of[group].add(form)
+        self._deciding_options |= form.deciding_options
 
     def follow(self, configs: Sequence[GroupConfig]) -> bool:
         """Unbind the parameters whose groups now want other state. Returns whether any do."""
-        if configs == self._configs:
+        known = self._configs
+        if configs == known or _only_others_moved(configs, known, self._deciding_options):
+            self._configs = configs
             return False
         unsuited = [
             (group, form)
-            for group, (config, known) in enumerate(
-                zip(configs, chain(self._configs, repeat(None)), strict=False)
+            for group, (config, old) in enumerate(
+                zip(configs, chain(known, repeat(None)), strict=False)
             )
-            if config is not known
+            if config is not old
             for form in self._forms_of[group]
-            if not (known and _only_others_moved(config, known, form)) and not form.suits(config)
+            if not form.suits(config)
         ]
         for group, form in unsuited:
             self.numbers[(self.forms == form) & (self.numbers[:, GROUP] == group), KIND] = UNBOUND
