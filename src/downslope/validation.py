@@ -143,7 +143,6 @@ _set = object.__setattr__
 B = TypeVar("B", bound=Block)
 
 
-@cache
 def _number_checks(model: type[Block]) -> dict[str, Callable[[Any], Any]]:
     """pydantic's check of each field that no validator of the model has a say in."""
     own = model.__pydantic_decorators__
@@ -164,8 +163,8 @@ def _number_checks(model: type[Block]) -> dict[str, Callable[[Any], Any]]:
 
 
 @cache
-def _field_count(model: Any) -> int:
-    return len(model.model_fields)
+def _checks_and_field_count(model: Any) -> tuple[dict[str, Callable[[Any], Any]], int]:
+    return _number_checks(model), len(model.model_fields)
 
 
 def with_floats(block: B, names: Iterable[str], source: Mapping[str, Any]) -> B | None:
@@ -174,8 +173,8 @@ def with_floats(block: B, names: Iterable[str], source: Mapping[str, Any]) -> B 
     This is for options that move at every step. It gives None where it takes `validate` to tell.
     """
     model, values = type(block), block.__dict__.copy()
-    checks: Mapping[str, Any] = _number_checks(model)
-    if len(values) != _field_count(model):  # A cached property would go stale.
+    checks, field_count = _checks_and_field_count(model)
+    if len(values) != field_count:  # A cached property would go stale.
         return None
     for name in names:
         value: Any = source.get(name)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import downslope as ds
-from downslope.backends import fingerprints
+from downslope.backends import fingerprints, native_fingerprints
 from downslope.engine import engine
 from downslope.engine.job import Job
 
@@ -80,7 +80,7 @@ def test_a_lazily_negated_gradient():
 
 
 def test_the_native_inspector_is_in_use():
-    assert fingerprints.fastest_inspector().slow_because is None
+    assert native_fingerprints.fastest_inspector().slow_because is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=7), st.data())
@@ -89,7 +89,7 @@ def test_native_addresses_equal_pythons(dims, data):
     dtype = data.draw(st.sampled_from([torch.uint8, torch.float32, torch.complex128]))
     view = torch.zeros(300, dtype=dtype).as_strided(sizes, strides, data.draw(st.integers(0, 9)))
     view.untyped_storage().resize_(data.draw(st.integers(0, 300)))
-    rows = fingerprints.fastest_inspector().read([40 * [view]])[0].tolist()
+    rows = native_fingerprints.fastest_inspector().read([40 * [view]])[0].tolist()
     address, size, digest, _ = fingerprints.describe(view)
     assert {(*row[:2], bool(row[2])) for row in rows} == {(address, size, bool(digest))}
 
@@ -190,8 +190,10 @@ def test_explain_says_when_the_checks_are_slow(monkeypatch):
         "checks before each step run in Python"
         in ds.AdamW(make_params(), backend="torch").explain()
     )
-    monkeypatch.setattr(fingerprints, "_api", lambda: 1 / 0)
-    monkeypatch.setattr(engine, "fastest_inspector", fingerprints.fastest_inspector.__wrapped__)
+    monkeypatch.setattr(native_fingerprints, "_api", lambda: 1 / 0)
+    monkeypatch.setattr(
+        engine, "fastest_inspector", native_fingerprints.fastest_inspector.__wrapped__
+    )
     assert "did not build (ZeroDivisionError" in ds.AdamW(make_params()).explain()
 
 
@@ -219,14 +221,14 @@ def test_two_threads_inspect_as_one_does():
         torch.ones(0),
     ]
     lists = [[*kinds, *map(torch.ones, range(300))][at:][:200] for at in (0, 3, 90)]
-    inspector = fingerprints.fastest_inspector()
+    inspector = native_fingerprints.fastest_inspector()
     for _ in range(50):
         assert (inspector.read(lists, team=True) == inspector.read(lists)).all()
 
 
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
 def test_the_inspector_finds_the_state_and_keeps_no_reference(kind):
-    inspector, weights = fingerprints.fastest_inspector(), list(torch.zeros(70, 3))
+    inspector, weights = native_fingerprints.fastest_inspector(), list(torch.zeros(70, 3))
     entries = [{"a": torch.zeros(at), "b": torch.tensor(1.0 * at)} for at in range(70)]
     entries[40] = kind(entries[40])
     expected = [weights, [it["b"] for it in entries], [it["a"] for it in entries], weights]

@@ -88,7 +88,7 @@ def total_norm(norms: Sequence[Any], order: float) -> Any:
     if norms and isinstance(norms[0], Tensor):
         return _joined(torch.cat(list(norms)).sort().values, order)
     # In sorted order, the result does not depend on how the gradients were batched.
-    listed = sorted([norm for batch in norms for norm in batch.tolist()])
+    listed = np.sort(np.concatenate([(), *norms])).tolist()
     # `hypot` is quicker than NumPy from a cold cache, but lets an infinity hide a NaN.
     if order == 2 and (total := math.hypot(*listed)) < math.inf:
         return total

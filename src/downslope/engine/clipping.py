@@ -179,7 +179,8 @@ class Clipper:
         return [self._scaling(*it, shared) for it in zip(batches, lengths, strict=True)]
 
     def _scaling(self, batch: Batch, norms: Any, factor: Any) -> Scaling:
-        clip, histories = self._clip, list[Any]()
+        clip = self._clip
+        histories: Sequence[tuple[Tensor, Any]] = ()
         arguments = {} if clip.value is None else {LIMIT: clip.value}
         if not self._scales:
             return Scaling(arguments)

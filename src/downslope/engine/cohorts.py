@@ -38,22 +38,21 @@ class Cohort:
     read_shape = False
     job: Any = None
     """A weak proxy of the job that runs it, once there is one."""
+    stages: Sequence[Stage]
+    numbers: list[dict[str, Any]]
+    """What each stage adds to the options' numbers."""
 
-    def __init__(self, batch: Batch, member: int, config: GroupConfig, group_state: Any) -> None:
-        self._batch, self._member, self.config = batch, member, config
-        self.options, self.group = config.options, group_state
+    def __init__(
+        self, batch: Batch, member: int, configs: Sequence[GroupConfig], group_states: Sequence[Any]
+    ) -> None:
+        self._batch, self._member = batch, member
+        self.group_number = at = batch.bucket.groups[member]
+        self.config = config = configs[at]
+        self.options, self.group = config.options, group_states[at]
         self.t = int(batch.counts[member]) + 1
         keys = config.scalars
         self.scalars = {key: batch.values(key).item(member) for key in keys} if keys else {}
         self.values: dict[str, Any] = {}
-        self.stages: Sequence[Stage] = ()
-        self.numbers: list[dict[str, Any]] = []
-        """What each stage adds to the options' numbers."""
-
-    @property
-    def group_number(self) -> int:
-        """Which of the optimizer's groups the parameters are in."""
-        return self._batch.bucket.groups[self._member]
 
     @property
     def shape(self) -> Shape:
@@ -90,7 +89,8 @@ class Cohort:
 
     def take_stages(self, stages: Iterable[Stage]) -> tuple[Any, ...]:
         """Note the stages. Cohorts can share their launches if this returns the same for them."""
-        self.stages, signature = list(stages), list[Any]()
+        self.stages, self.numbers = tuple(stages), []
+        signature: list[Any] = []
         added = self._transform_values() if self.config.stateful else None
         for stage in self.stages:
             every, inner = (stage.every, stage.inner) if type(stage) is Sample else (1, stage)
@@ -178,7 +178,7 @@ def cohorts_of(
     keys = varying[0] if len(varying) == 1 else list(zip(*varying, strict=True)) or [()]
     alike: dict[tuple[Any, ...], dict[Any, Cohort]] = {}
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
-        cohort = Cohort(batch, member, configs[groups[member]], group_states[groups[member]])
+        cohort = Cohort(batch, member, configs, group_states)
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
         signature = cohort.take_stages(its_stages)
         if cohort.read_shape and not (by_shape or batch.kind.format.scratch):

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from downslope.backends import transfers
-from downslope.backends.fingerprints import Inspector, fastest_inspector
+from downslope.backends.fingerprints import Inspector
+from downslope.backends.native_fingerprints import fastest_inspector
 from downslope.config.groups import (
     Group,
     GroupConfig,
@@ -26,7 +27,7 @@ from downslope.distributed.sharding import local
 from downslope.engine.agreement import Agreement
 from downslope.engine.base import Closure, Engine
 from downslope.engine.clipping import Clipper
-from downslope.engine.guards import Guards, Selection
+from downslope.engine.guards import Guards
 from downslope.engine.kernels import Compiler
 from downslope.engine.step import Prepared, Step, commit_state
 from downslope.entries import conform
@@ -181,13 +182,12 @@ class KernelEngine(Engine):
             if self.others:
                 params = [param for param in params if id(param) not in self.others]
             grads = list(map(_grad_of, params))
-            if 0 in (has_grad := bytes(map(is_not, grads, repeat(None)))):
+            if not all(has_grad := list(map(is_not, grads, repeat(None)))):
                 params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
-            selection = None if self.others else Selection(listed, has_grad)
             agreement = agreement or self.agree(groups, state, params)
             if not self.allocates_only(groups, state, agreement):
                 step = self.begin(groups, state, loss_scale, agreement=agreement)
-                _finish(step, step.prepare(params, grads, selection=selection))
+                _finish(step, step.prepare(params, grads, among=None if self.others else listed))
 
     def _took_steady_step(
         self, groups: Sequence[Group], state: State, loss_scale: float, listed: list[Tensor]

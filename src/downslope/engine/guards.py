@@ -6,9 +6,9 @@ the bindings. Only a parameter that differs is checked in full and bound again.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import compress, repeat
+from itertools import repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from downslope.backends.fingerprints import (
     DIGEST,
     VALUE,
     Inspector,
-    NativeInspector,
     Rows,
     state_lists,
 )
+from downslope.backends.native_fingerprints import NativeInspector
 from downslope.config.groups import Group, GroupConfig, Place, State, identity, label
 from downslope.distributed.sharding import Sharding, local, local_gradient
 from downslope.distributed.state import Placed, first_index
@@ -29,7 +29,7 @@ from downslope.engine.batch import Batch
 from downslope.engine.binding import Form, Kind
 from downslope.engine.gradients import SparseRows, usable_gradient
 from downslope.engine.overlaps import sharing_memory
-from downslope.engine.plan import Bucket, Indices, make_buckets
+from downslope.engine.plan import Bucket, make_buckets
 from downslope.engine.steady import SteadyBatches
 from downslope.engine.table import KIND, UNBOUND, BindingTable
 from downslope.entries import conform
@@ -42,17 +42,6 @@ _NO_PLAN: tuple[bytes | None, list[Bucket]] = None, []
 _kernel_key_of = attrgetter("kernel_key")
 
 
-class Selection(NamedTuple):
-    """All that the groups list, and for each a byte that tells whether it has a gradient."""
-
-    listed: list[Tensor]
-    has_grad: bytes
-
-
-def _has_just(state: State, params: list[Tensor]) -> bool:
-    return len(state) == len(params) and identity(state) == identity(params)
-
-
 class Subset:
     """Some of an optimizer's parameters, with their state, and gradients unless those are None."""
 
@@ -63,17 +52,13 @@ class Subset:
         groups: Sequence[Group],
         configs: Sequence[GroupConfig],
         state: State,
-        selection: Selection | None = None,
     ) -> None:
-        """The `selection` that gave these parameters spares looking each one up."""
         if grads and not {torch.nn.Parameter, Tensor}.issuperset(map(type, params)):
             grads = list(map(local_gradient, params, grads))
         self.params, self.grads, self.groups, self.configs = params, grads, groups, configs
-        self.identity, self.selection = identity(params), selection
-        if _has_just(state, params):  # Hashing a tensor runs Python code.
-            self.entries = list(state.values())
-        elif selection and _has_just(state, selection.listed):
-            self.entries = list(compress(state.values(), selection.has_grad))
+        self.identity = identity(params)
+        if len(state) == len(params) and identity(state) == self.identity:
+            self.entries = list(state.values())  # Hashing a tensor runs Python code.
         else:
             self.entries = list(map(state.get, params, repeat(_NO_ENTRY)))
         self.fresh: dict[int, Placed] = {}
@@ -146,7 +131,7 @@ class Guards:
         is_repeat = not (is_new or stale or any(batch.odd_gradients for batch in batches))
         self._repeats = self._repeats + 1 if is_repeat else 0
         if is_new or stale:
-            rows, indices = self._rows_of(subset)
+            rows, indices = table.rows_of(subset.identity)
             unbound = table.numbers[rows, KIND] == UNBOUND
             stale |= zip(rows[unbound].tolist(), indices[unbound].tolist(), strict=True)
             while is_new or stale:
@@ -162,12 +147,6 @@ class Guards:
                 batches = self._check(buckets, subset, stale)
         self._plan = subset.identity, buckets
         return batches
-
-    def _rows_of(self, subset: Subset) -> tuple[Indices, Indices]:
-        if subset.selection and len(subset.selection.listed) == len(self.places):  # No repeats.
-            (rows,) = np.frombuffer(subset.selection.has_grad, bool).nonzero()
-            return rows, np.arange(len(rows))
-        return self._table.rows_of(subset.identity)
 
     def _follow(self, configs: Sequence[GroupConfig]) -> None:
         """Drop the plan if the groups now want other state or other kernels."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from downslope.backends.fingerprints import NativeInspector, Rereader
+from downslope.backends.native_fingerprints import NativeInspector, Rereader
 from downslope.config.groups import State, identity, ids_in
 from downslope.engine.batch import Batch
 

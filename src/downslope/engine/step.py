@@ -1,6 +1,7 @@
 """One optimizer step, from its beginning to its end."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from downslope.engine.batch import Batch
 from downslope.engine.clipping import Clipper, Scaling
 from downslope.engine.cohorts import Cohorts, cohorts_of
 from downslope.engine.group_states import GroupStates
-from downslope.engine.guards import Guards, Selection, Subset
+from downslope.engine.guards import Guards, Subset
 from downslope.engine.job import Job
 from downslope.engine.kernels import Compiler
 from downslope.engine.monitor import Monitor, Part
@@ -30,6 +31,7 @@ from downslope.schedules import scheduler
 
 NewEntries = Iterable[tuple[Tensor, GroupConfig, dict[str, Any]]]
 _ALONE = Ranks()
+_group_and_count = attrgetter("group_number", "t")
 
 
 class Prepared(NamedTuple):
@@ -120,14 +122,12 @@ class Step:
             self.write(prepared)
             self._rounds.drop_used_gradients()
 
-    def _subset(
-        self, params: list[Tensor], grads: list[Any] | None, selection: Selection | None = None
-    ) -> Subset:
+    def _subset(self, params: list[Tensor], grads: list[Any] | None) -> Subset:
         if grads is None:
             grads = [param.grad for param in params]
             if any(grad is None for grad in grads):
                 raise StepError("a parameter has no gradient; leave it out, or run backward first")
-        return Subset(params, grads, self._groups, self._configs, self._state, selection)
+        return Subset(params, grads, self._groups, self._configs, self._state)
 
     def _batches(self, subset: Subset) -> list[Batch]:
         return self._guards.batches(subset, self._engine.wait_for_pages)
@@ -147,22 +147,22 @@ class Step:
         grads: list[Any] | None = None,
         *,
         more_follow: bool = False,
-        selection: Selection | None = None,
+        among: list[Tensor] | None = None,
     ) -> Prepared | None:
         """The first half of `apply`: check, measure, compile and allocate. None means a skip.
 
-        With a `selection` they are all of the step's parameters, and their batches may be kept.
+        If they are all that have gradients `among` those listed, their batches may be kept.
         """
         if self._has_measured:
             self._agree()
         elif self._agreement:
             self._agree(params, is_last=not more_follow or self.needs_all_gradients)
-        subset = self._subset(params, grads, selection)
+        subset = self._subset(params, grads)
         if self._applied and not self._applied.isdisjoint(ids_in(subset.identity)):
             raise StepError("a parameter was updated twice in one step; call step() in between")
         batches = self._batches(subset)
-        if selection and not self._agreement:
-            self._guards.keep(batches, selection.listed, self._state)
+        if among and not self._agreement:
+            self._guards.keep(batches, among, self._state)
         return self.prepare_batches(batches, params, subset.new_entries(), more_follow=more_follow)
 
     def prepare_batches(
@@ -199,7 +199,7 @@ class Step:
         for job, scaling in zip(jobs, scalings, strict=True):
             scaling.remember()
             self._clipped += [scaling.acts]
-            self._counts.update([(it.group_number, it.t) for it in job.cohorts.each])
+            self._counts.update(map(_group_and_count, job.cohorts.each))
         self._count(self._rounds.take_finished())
 
     def take_updated(self) -> list[Tensor]:

@@ -146,7 +146,8 @@ class Values(NamedTuple):
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Values":
         """Split `values`. Those that no rule could use, such as mappings, are left out."""
-        numbers, flags = dict[str, Any](), list[tuple[str, Any]]()
+        numbers: dict[str, Any] = {}
+        flags: list[tuple[str, Any]] = []
         for name, value in values.items():
             if type(value) is float:
                 numbers[name] = value

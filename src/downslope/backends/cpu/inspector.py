@@ -1,4 +1,4 @@
-"""The native loops behind `fingerprints`. They only call functions, whose addresses they get."""
+"""The loops behind `native_fingerprints`. They only call functions, whose addresses they get."""
 
 from typing import Any
 
