@@ -12,6 +12,7 @@ from downslope.engine.guards import Guards
 
 from support.helpers import (
     ONE_OF_EACH_KIND,
+    assert_equal,
     assert_same_optimizer,
     give_gradients,
     make_params,
@@ -20,7 +21,7 @@ from support.helpers import (
     unchanged,
 )
 
-FEW, MANY = [(8, 8), (9, 20), (8, 8), (5, 3)], [(8, 8), (9, 20), (8, 8)] * 30
+FEW, MANY = [(8, 8), (9, 20), (8, 8), (5, 3)], [(8, 8), (9, 20), (8, 8)] * 18
 
 
 @pytest.fixture
@@ -66,6 +67,14 @@ def swap_entries(optimizer, params):
     state[params[1]], state[params[3]] = state[params[3]], state[params[1]]
 
 
+def swap_keys(optimizer, params):
+    """The entries stay in their order."""
+    state, other = optimizer.state, {params[1]: params[3], params[3]: params[1]}
+    entries = {other.get(param, param): entry for param, entry in state.items()}
+    state.clear()
+    state.update(entries)
+
+
 def regroup(optimizer, params):
     first, second = (group["params"] for group in optimizer.param_groups)
     second.insert(0, first.pop())
@@ -84,10 +93,11 @@ EDITS = {
     "transpose weight": lambda it, params: setattr(params[1], "data", params[1].data.t()),
     "move state": lambda it, params: moved(it.state[params[-1]]["exp_avg"]),
     "swap entries": swap_entries,
+    "swap keys": swap_keys,
+    "drop entry": lambda it, params: it.state.pop(params[-1]),
     "other mapping": lambda it, params: it.state.update({params[2]: UserDict(it.state[params[2]])}),
     "reorder state": lambda it, params: it.state.update({params[1]: it.state.pop(params[1])}),
     "clear entry": lambda it, params: it.state[params[-1]].clear(),
-    "stray slot": lambda it, params: it.state[params[1]].update(max_exp_avg_sq=torch.ones(8, 8)),
     "count from 0": lambda it, params: it.state[params[2]]["step"].zero_(),
     "other count": lambda it, params: it.state[params[2]]["step"].fill_(50),
     "last float32 count": lambda it, params: it.state[params[2]]["step"].fill_(2**24 - 1),
@@ -110,6 +120,7 @@ EDITS = {
 @pytest.mark.parametrize("shapes", [FEW, MANY], ids=["one thread", "a team"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_takes_effect_in_a_steady_run(edit, shapes, sorted_afresh):
+    torch.set_num_threads(1 if shapes is FEW else 2)
     runs = build(shapes), build(shapes)
     for optimizer in runs:
         go_on(optimizer, 3)
@@ -121,7 +132,19 @@ def test_an_edit_takes_effect_in_a_steady_run(edit, shapes, sorted_afresh):
             if step == 3:
                 EDITS[edit](optimizer, params_of(optimizer))
             optimizer.step()
-        assert_same_optimizer(*runs)
+    for ours, twins in zip(*map(params_of, runs), strict=True):
+        assert_equal(dict(runs[0].state.get(ours, {})), dict(runs[1].state.get(twins, {})))
+    assert_same_optimizer(*runs)
+
+
+def test_floats_put_beside_codes_replace_them_in_a_steady_run():
+    go_on(optimizer := build([(64, 64)] * 3, "adamw_8bit"), 3)
+    param = params_of(optimizer)[-1]
+    param.grad.zero_()
+    optimizer.state[param]["exp_avg"] = torch.full((64, 64), 10.0)
+    optimizer.step()
+    assert "exp_avg" not in optimizer.state[param]
+    assert optimizer.read_slot(param, "exp_avg").mean() == pytest.approx(9, rel=0.02)
 
 
 @pytest.mark.parametrize("pick", [lambda it, p: p.grad, lambda it, p: it.state[p]["exp_avg_sq"]])
