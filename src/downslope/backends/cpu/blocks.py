@@ -71,6 +71,7 @@ class _Path:
         self._emitter, self._across = Emitter(f, program, path.nodes, lanes), Lanes(f.builder, size)
         self._loops = loops_of(program, path.nodes, overlap=bool(path.conditions))
         self._carried = self._emitter.stack_arrays(self._loops, size * BLOCK)
+        self._extremes = [self._emitter.extreme_arrays(loop, size) for loop in self._loops]
         self._streamed = sorted(streamed, key=lambda name: -bits_of(program.buffers[name].dtype))
 
     def emit(
@@ -82,14 +83,13 @@ class _Path:
         values = {index: across.spread(x) for index, x in emitter.uniform.items()}
         by_slot: Values = {}
         holds = _Slots(across, "bool", across.type("bool")(1))
-        for loop in self._loops:
+        for loop, extremes in zip(self._loops, self._extremes, strict=True):
             for index in loop.per_block:
                 if index not in values:
                     values[index] = emitter.value(across, index, block.value, values, mask)
                 by_slot[index] = _Slots(across, self._nodes[index].dtype, values[index])
                 if index in self._conditions:  # After a failed one, it may be undefined.
                     holds.set_all(f.builder.select(holds.all(), values[index], holds.all()))
-            extremes = emitter.extreme_arrays(loop, across.width)
             with f.range(0, count) as slot, f.cases() as case:
                 span = bounds[slot], bounds[slot + 1]
                 with f.attempt() as require, case(Word(f.builder, holds[slot])):

@@ -16,6 +16,7 @@ WIDTH = 16
 _STRIP = 256
 """Elements that one loop takes before the next does, where there are several."""
 _FETCH_AHEAD = 512
+"""In elements. It is doubled where other buffers are tiles, since the body pauses between those."""
 
 
 def body_module(program: Program, streamed: tuple[str, ...] = (), avx2: bool = False) -> str:
@@ -35,10 +36,11 @@ def _emit_elements(
     emitter = Emitter(f, program, program.nodes, lanes(f.builder, WIDTH))
     loops, totals = loops_of(program, program.nodes), Totals(program, emitter.lanes)
     carried = emitter.stack_arrays(loops, _STRIP)
+    distance = _FETCH_AHEAD * (1 if len(streamed) == len(program.buffers) else 2)
     strip = stop - first if len(loops) == 1 else _STRIP
     with f.range(first, stop, strip) as start:
         span = start, stop.min(start + strip)
         for loop in loops:
-            ahead = partial(emitter.prefetch, streamed * (loop is loops[0]), _FETCH_AHEAD)
+            ahead = partial(emitter.prefetch, streamed * (loop is loops[0]), distance)
             emitter.loop(loop, span, emitter.uniform, carried, totals, before=ahead)
     totals.add_to(emitter.results)

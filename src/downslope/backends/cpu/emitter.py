@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from downslope.backends.cpu import control
@@ -142,9 +143,12 @@ class Emitter:
         return [builder.load(cell) for cell in extremes.values()]
 
     def extreme_arrays(self, loop: Loop, blocks: int) -> Values:
-        """Room for what a loop returns for so many blocks."""
-        kind = Lanes(self._builder, _EXTREME_LANES).type("i32")
-        return {i: control.stack_array(self._builder, kind, blocks) for i in loop.block_reductions}
+        """Room for what a loop returns for so many blocks. Unused, it must not hold denormals."""
+        builder, kind = self._builder, Lanes(self._builder, _EXTREME_LANES).type("i32")
+        arrays = {i: control.stack_array(builder, kind, blocks) for i in loop.block_reductions}
+        for array, at in product(arrays.values(), range(blocks)):
+            control.set_item(builder, array, at, kind(None))
+        return arrays
 
     def fold(self, index: int, array: Any, across: Lanes) -> Any:
         """A block reduction from such an array, with a block in each lane."""

@@ -48,6 +48,7 @@ def loops_of(program: Program, nodes: Mapping[int, Node], *, overlap: bool = Fal
         folds = [i for i in nodes if phases[i] == phase + 1 and nodes[i].op in BLOCK_REDUCTIONS]
         results = (stores, reductions) if phase == last else ({}, [])
         roots = [*results[0].values(), *results[1], *early * (phase == 0)]
+        roots += _noise(nodes) if 1 == phase < last else []
         needed = needs(nodes, roots + [nodes[index].args[0] for index in folds], kept)
         loops.append(Loop(per_block, needed, kept.intersection(needed), folds, *results))
         # Flags are cheaper to compute again than to keep.
@@ -83,6 +84,15 @@ def needs(
             chains |= {arg: max(chains.get(arg, 0), chains[index]) for arg in node.args}
     needed = (index for index in chains if nodes[index].level is Level.ELEMENT)
     return sorted(needed, key=lambda index: (-chains[index], index))
+
+
+def _noise(nodes: Mapping[int, Node]) -> list[int]:
+    """The products that need no load. A second loop only searches, so it has registers for them."""
+    free = {index for index, node in nodes.items() if node.level is Level.TENSOR}
+    for index, node in nodes.items():
+        if node.op not in ("load", *BLOCK_REDUCTIONS) and free.issuperset(node.args):
+            free.add(index)
+    return [i for i in free if nodes[i].op == "mul"]
 
 
 def _phases(nodes: Mapping[int, Node]) -> dict[int, int]:
