@@ -1,6 +1,9 @@
 """Finding, checking and registering schedule types."""
 
+import inspect
+
 import pytest
+import torch
 from torch.optim import lr_scheduler as torchs
 
 import downslope as ds
@@ -92,3 +95,25 @@ def test_a_schedulers_arguments_may_have_the_names_of_shared_keys(monkeypatch):
     schedule = {"type": "Ramp", "warmup": 2, "steps": 2, "plateau": 1}
     assert applied(schedule, 6) == [0.5, 1, 1, 0.5, 0.5, 0.25]
     assert ds.json_schema()["$defs"]["schedule.Ramp"]["properties"]["warmup"]["type"] == "integer"
+
+
+@pytest.mark.parametrize(
+    "key", ["name", "scheduler", "arguments", "instance", "reductions", "curve"]
+)
+def test_a_schedulers_argument_may_have_the_name_of_a_schedules_attribute(monkeypatch, key):
+    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+
+    @ds.register_schedule
+    class Falling(torchs.ExponentialLR):
+        __signature__ = inspect.Signature(
+            parameters=[inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=0.25)]
+        )
+
+        def __init__(self, optimizer, **given):
+            super().__init__(optimizer, given.get(key, 0.25))
+
+    schedule = {"type": "Falling", key: 0.5}
+    assert applied(schedule, 3) == [1, 0.5, 0.25]
+    assert applied({"type": "Falling"}, 3) == [1, 0.25, 0.0625]
+    optimizer = ds.build(torch.nn.Linear(2, 2), {"optimizer": "sgd", "schedule": schedule})
+    assert optimizer.recipe.schedule.as_data() == schedule

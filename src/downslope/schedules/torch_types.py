@@ -22,6 +22,8 @@ from downslope.schedules.plateau import Plateau
 from downslope.validation import validate
 
 _NOT_OPTIONS = ("optimizer", "last_epoch", "verbose")
+_OURS = {"name", "scheduler", "arguments", "instance", "reductions", "curve"}
+"""Attributes of a schedule that a scheduler's argument might be named after."""
 _FUNCTION = Annotated[
     abc.Callable[..., Any], WithJsonSchema({"not": {}, "title": "a Python function"})
 ]
@@ -57,9 +59,7 @@ class TorchSchedule(Schedule):
 
     def instance(self, optimizer: torch.optim.Optimizer, span: Span) -> LRScheduler:
         """The real scheduler. A length that it needs and was not given is the span's."""
-        given = {
-            name: getattr(self, name) for name in self.arguments if name in self.model_fields_set
-        }
+        given = {name: vars(self)[name] for name in self.arguments if name in self.model_fields_set}
         if "T_max" in self.arguments and given.get("T_max") is None:
             given["T_max"] = max(1, math.ceil(span.length))
         by_epochs = given.get("epochs") and given.get("steps_per_epoch")
@@ -159,6 +159,20 @@ def _plain_type(hint: Any, nested: Any) -> Any:
     return hint if hint in (int, float, bool, str, type(None)) or origin is typing.Literal else Any
 
 
+class _Unhidden:
+    """Keeps an attribute of ours in sight beside an argument of its name, such as `curve`."""
+
+    def __init__(self, attribute: Any) -> None:
+        self._attribute = attribute
+
+    def __get__(self, schedule: Any, model: Any) -> Any:
+        is_method = inspect.isfunction(self._attribute)
+        return self._attribute.__get__(schedule, model) if is_method else self._attribute
+
+    def __set__(self, schedule: Any, value: Any) -> None:
+        raise AttributeError("a schedule is frozen")
+
+
 def model_for(kind: type[LRScheduler], nested: Any) -> type[TorchSchedule]:
     """A schedule whose options are the arguments of a scheduler class.
 
@@ -182,4 +196,6 @@ def model_for(kind: type[LRScheduler], nested: Any) -> type[TorchSchedule]:
         warnings.simplefilter("ignore")  # An argument such as `factor` hides a method of ours.
         model = create_model(kind.__name__, __base__=TorchSchedule, __doc__=summary, **fields)
     model.name, model.scheduler, model.arguments = kind.__name__, kind, tuple(fields)
+    for name in fields.keys() & _OURS:
+        setattr(model, name, _Unhidden(vars(model).get(name) or getattr(TorchSchedule, name)))
     return model
