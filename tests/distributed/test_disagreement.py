@@ -49,6 +49,8 @@ def other_settings():
     take_step(params, optimizer, 0)
     optimizer.state[params[NAMES[1]]]["step"] += rank
     refused(params, optimizer, r"step count \(layers.0.experts.0.weight\)")
+    optimizer.state[params[NAMES[1]]]["step"] = "one"
+    refused(params, optimizer, "'one'")
     refused(*sharded(type="prodigy", lr=1.0 + rank), r"option \(param_groups\[0\].lr\)")
     refused(*sharded(type="soap", precondition_frequency=2 + rank), "precondition_frequency")
     refused(*sharded(clip=[None, 1.0][rank]), "clip, nonfinite or monitor")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from downslope.config.groups import Group, State, label, members, params_in
+from downslope.config.groups import Group, State, label, members, params_in, step_count
 from downslope.distributed.collectives import (
     Range,
     RankGroup,
@@ -232,7 +232,7 @@ class Agreement:
         listed = [(order[at], it.shape, it.dtype, it.placements) for at, _, it in own]
         types = [(configs[at].algorithm.name, *configs[at].stateful) for at in order]
         counts = [
-            ((at, position), float(state.get(it, {}).get("step", 0)) if id(it) in ways else None)
+            ((at, position), step_count(state.get(it, {})) if id(it) in ways else None)
             for at, position, it in own
         ]
         return {
