@@ -23,6 +23,7 @@ optimizer.step()
 print(imported, time.perf_counter() - start)
 """
 TYPES = ["adamw", "prodigy"]
+RUNS = 5
 
 
 def run(name, cache):
@@ -32,14 +33,23 @@ def run(name, cache):
     return [float(word) for word in output.split()]
 
 
+def cold_then_warm(name):
+    with tempfile.TemporaryDirectory() as cache:
+        _, cold = run(name, cache)
+        imported, warm = run(name, cache)
+    return imported, cold, warm
+
+
+def median_and_range(seconds):
+    return f"{statistics.median(seconds):.2f} ({min(seconds):.2f}-{max(seconds):.2f})"
+
+
 def main():
     print(hardware(), end="\n\n")
     print_header("type, with clipping", "import, s", "cold first step, s", "warm first step, s")
     for name in TYPES:
-        with tempfile.TemporaryDirectory() as cache:
-            (_, cold), *warm = (run(name, cache) for _ in range(4))
-        imported, step = map(statistics.median, zip(*warm, strict=True))
-        print_row(name, f"{imported:.2f}", f"{cold:.2f}", f"{step:.2f}")
+        columns = zip(*(cold_then_warm(name) for _ in range(RUNS)), strict=True)
+        print_row(name, *map(median_and_range, columns))
 
 
 if __name__ == "__main__":
