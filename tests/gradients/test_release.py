@@ -10,6 +10,7 @@ import torch._functorch.config
 from torch import nn
 
 import downslope as ds
+from downslope.algorithms import prodigy
 from downslope.gradients.stand_in import has_whole_gradient
 
 from support.helpers import assert_equal, assert_same_optimizer, params_of
@@ -80,6 +81,20 @@ def test_no_two_large_gradients_are_alive_at_once(recipe):
         gc.enable()
     assert most == [0] * (16 if "clip" in recipe else 8)
     assert not any(map(has_whole_gradient, model.parameters()))
+
+
+@pytest.mark.parametrize("mode", ["keep", "release", "compress"])
+def test_prodigy_visits_its_moments_once_where_gradients_are_kept(mode, monkeypatch):
+    stages, last_rules = prodigy.Prodigy.stages, set()
+
+    def watch(self, options, step):
+        found = stages(self, options, step)
+        last_rules.add(found[-1].rule)
+        return found
+
+    monkeypatch.setattr(prodigy.Prodigy, "stages", watch)
+    trained(mode, ONE_PASS["prodigy"])
+    assert last_rules == {prodigy.moments_and_update if mode == "keep" else prodigy.update}
 
 
 @pytest.mark.parametrize(

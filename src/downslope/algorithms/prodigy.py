@@ -195,7 +195,8 @@ class Prodigy(Algorithm[ProdigyOptions]):
         sums = {"keep": beta3_of(options), "take": take}
         sample = Sample(options.slice_p, Pass(measure, **sums))
         reduce = GlobalReduce(estimate, gives=("new_d", "moves"))
-        if self.holds_gradients(options):
+        # In float32 both orders give the same result, and this one moves fewer bytes.
+        if self.holds_gradients(options) or (step.keeps_gradients and options.state_bits == 32):
             has_momentum = options.betas[0] > 0
             last = Update(moments_and_update, d=d, rate=rate, has_momentum=has_momentum)
             return [sample, reduce, last]

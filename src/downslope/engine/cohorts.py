@@ -35,7 +35,7 @@ class PassKey(NamedTuple):
 class Cohort:
     """The `Step` that an algorithm sees: parameters that it could not tell apart."""
 
-    read_shape = False
+    read_shape = keeps_gradients = False
     job: Any = None
     """A weak proxy of the job that runs it, once there is one."""
     stages: Sequence[Stage]
@@ -163,6 +163,7 @@ def cohorts_of(
     stages: Sequence[Stage] | None = None,
     *,
     by_shape: bool = False,
+    keeps_gradients: bool = False,
 ) -> Iterator[Cohorts]:
     """The batch in one piece, unless its cohorts need other kernels. `stages` replace their own."""
     algorithm, groups = batch.kind.algorithm, batch.bucket.groups
@@ -179,10 +180,13 @@ def cohorts_of(
     alike: dict[tuple[Any, ...], dict[Any, Cohort]] = {}
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
         cohort = Cohort(batch, member, configs, group_states)
+        cohort.keeps_gradients = keeps_gradients
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
         signature = cohort.take_stages(its_stages)
         if cohort.read_shape and not (by_shape or batch.kind.format.scratch):
-            yield from cohorts_of(batch, configs, group_states, by_shape=True)
+            yield from cohorts_of(
+                batch, configs, group_states, by_shape=True, keeps_gradients=keeps_gradients
+            )
             return
         alike.setdefault(signature, {})[key] = cohort
     for signature, cohorts in alike.items():

@@ -134,11 +134,14 @@ class Step:
 
     def _cohorts(self, batches: Sequence[Batch]) -> list[Cohorts]:
         found: list[Cohorts] = []
+        keeps = self._engine.recipe.settings.gradients == "keep"
         for batch in batches:
             if batch.kind.is_flat:
                 self._check_flat()
             for staged in batch.staged(self._engine.backends, clips=self._clipper.reads_gradients):
-                found += cohorts_of(staged, self._configs, self._group_states)
+                found += cohorts_of(
+                    staged, self._configs, self._group_states, keeps_gradients=keeps
+                )
         return found
 
     def prepare(

@@ -50,6 +50,8 @@ def _storages(values: Any) -> dict[StorageWeakRef, int]:
 class _Step:
     """The `Step` of `count` whole tensors of one shape."""
 
+    keeps_gradients = False
+
     def __init__(
         self, config: GroupConfig, layout: Layout, count: int, device: torch.device, copies: bool
     ) -> None:
