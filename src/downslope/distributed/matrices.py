@@ -82,6 +82,7 @@ class WholeMatrices:
         ]
         self.t, self.shape, self.options = shards.t, shards.shape, shards.options
         self.group, self.scalars, self.is_new = shards.group, shards.scalars, shards.is_new
+        self.keeps_gradients = shards.keeps_gradients
         self.values: dict[str, Any] = {}
         self._wholes: dict[str, Tensor] = {}
 

@@ -41,6 +41,7 @@ class Job:
         first, kind = cohorts.each[0], cohorts.batch.kind
         self.t, self.shape, self.options = first.t, first.shape, first.options
         self.group, self.scalars, self.is_new = first.group, first.scalars, first.is_new
+        self.keeps_gradients = first.keeps_gradients
         self.stages, self.device = first.stages, kind.device
         self.layout, self.algorithm = self.batch.bucket.form.layout, kind.algorithm
         for cohort in cohorts.each:  # A stage's closure may hold its cohort, and so the gradients.
