@@ -64,7 +64,7 @@ class Step(Protocol):
     """Each sum so far, for each parameter: an array in a `GlobalReduce`, and else an array or a
     tensor."""
     keeps_gradients: bool
-    """Whether the gradients stay until the step ends, so that a late read costs no memory."""
+    """Whether the recipe has `gradients: keep`, so that reading them late costs no memory."""
 
     def is_new(self, slot: str) -> bool:
         """Whether the slot has never been updated."""

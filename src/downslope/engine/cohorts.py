@@ -35,7 +35,7 @@ class PassKey(NamedTuple):
 class Cohort:
     """The `Step` that an algorithm sees: parameters that it could not tell apart."""
 
-    read_shape = keeps_gradients = False
+    read_shape = False
     job: Any = None
     """A weak proxy of the job that runs it, once there is one."""
     stages: Sequence[Stage]
@@ -43,9 +43,14 @@ class Cohort:
     """What each stage adds to the options' numbers."""
 
     def __init__(
-        self, batch: Batch, member: int, configs: Sequence[GroupConfig], group_states: Sequence[Any]
+        self,
+        batch: Batch,
+        member: int,
+        configs: Sequence[GroupConfig],
+        group_states: Sequence[Any],
+        keeps_gradients: bool,
     ) -> None:
-        self._batch, self._member = batch, member
+        self._batch, self._member, self.keeps_gradients = batch, member, keeps_gradients
         self.group_number = at = batch.bucket.groups[member]
         self.config = config = configs[at]
         self.options, self.group = config.options, group_states[at]
@@ -179,8 +184,7 @@ def cohorts_of(
     keys = varying[0] if len(varying) == 1 else list(zip(*varying, strict=True)) or [()]
     alike: dict[tuple[Any, ...], dict[Any, Cohort]] = {}
     for key, member in dict(zip(keys, range(len(keys)), strict=True)).items():
-        cohort = Cohort(batch, member, configs, group_states)
-        cohort.keeps_gradients = keeps_gradients
+        cohort = Cohort(batch, member, configs, group_states, keeps_gradients)
         its_stages = algorithm.stages(cohort.options, cohort) if stages is None else stages
         signature = cohort.take_stages(its_stages)
         if cohort.read_shape and not (by_shape or batch.kind.format.scratch):
